@@ -1,0 +1,1 @@
+"""Subjects: the glue between the suite and the code under test."""

@@ -1,0 +1,180 @@
+"""The subjects `reference` and `reference:<faulty variant>`."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from kvconform import source, trace
+from kvconform.errors import UsageError
+from kvconform.model import CacheLayer, Work, page_bytes
+from kvconform.protocols import Bench, Output, Subject
+from kvconform.rules import RULES
+from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, QueueSetup, RingSetup
+from kvconform.validation import suggestion
+from kvconform_adapters.tap import tap
+from kvconform_reference.config import Config, Group
+from kvconform_reference.engine import Engine
+from kvconform_reference.event_queue import EventQueue
+from kvconform_reference.faulty import VARIANTS
+from kvconform_reference.messages import Plan, Report, Step
+from kvconform_reference.planner import OffloadPlanner
+from kvconform_reference.prefetch_ring import PrefetchRing
+from kvconform_reference.request import Request
+from kvconform_reference.scheduler import Scheduler
+from kvconform_reference.worker import OffloadWorker
+
+
+@dataclass(frozen=True)
+class Parts:
+    scheduler: type[Scheduler] = Scheduler
+    planner: type[OffloadPlanner] = OffloadPlanner
+    worker: type[OffloadWorker] = OffloadWorker
+    queue: type[EventQueue] = EventQueue
+    ring: type[PrefetchRing] = PrefetchRing
+
+
+def _allocate_caches(num_blocks: int, block_size: int, bench: Bench) -> list[torch.Tensor]:
+    shape, device = (num_blocks, page_bytes(block_size)), bench.device.torch_device
+    return [torch.zeros(shape, dtype=torch.int8, device=device) for _ in range(LAYERS_PER_GROUP)]
+
+
+class ReferenceEngine:
+    def __init__(self, parts: Parts, setup: EngineSetup, bench: Bench) -> None:
+        config = Config(
+            groups=tuple(Group(group.block_size, group.window) for group in setup.groups),
+            device_blocks=setup.device_blocks,
+            host_blocks=setup.host_blocks,
+            token_budget=setup.token_budget,
+            max_running=setup.max_running,
+            blocks_per_chunk=setup.blocks_per_chunk,
+            async_scheduling=setup.async_scheduling,
+            priority=setup.priority,
+            recompute_failed_loads=setup.on_load_failure == "recompute",
+            offload_decode=setup.offload_decode,
+            sync_load=setup.sync_load,
+        )
+        # As in vLLM, the groups share their tensors, and a block belongs to one group at a time.
+        caches = _allocate_caches(setup.device_blocks, setup.largest_block, bench)
+        bench.model.bind(
+            [
+                CacheLayer(f"group {number}, layer {i}", cache, number, g.block_size, g.window)
+                for number, g in enumerate(config.groups)
+                for i, cache in enumerate(caches)
+            ]
+        )
+        self._model, self._emit, self._is_async = bench.model, bench.trace.emit, not setup.sync_load
+        self._queue = parts.queue(caches, setup.host_blocks)
+        worker = parts.worker(self._queue, setup.sync_load)
+        self._report_site = source.definition(worker.report)
+        self._scheduler = parts.scheduler(config, parts.planner(config))
+        self._engine = Engine(self._scheduler, worker, self._forward)
+        for hook in ("lookup", "grant", "build_plan", "finish", "update"):
+            tap(self._scheduler.planner, hook, getattr(self, f"_on_{hook}"))
+        tap(self._scheduler, "preempt", self._on_preempt)
+
+    def _forward(self, step: Step) -> dict[str, int]:
+        tables = step.block_tables
+        self._model.forward([Work(r, t.start, t.stop, tables[r]) for r, t in step.work.items()])
+        return {r: self._model.next_token(r, step.work[r].stop) for r in step.sampling}
+
+    def _on_lookup(self, lookup: Callable[..., Any], request: Request, local: int) -> Any:
+        hit, is_async = lookup(request, local)
+        site = source.definition(lookup)
+        self._emit(trace.LookedUp(request.id, request.num_tokens, local, hit, is_async, site))
+        return hit, is_async
+
+    def _on_grant(self, grant: Callable[..., None], request: Request, *counts: int) -> None:
+        local, external = counts
+        self._emit(trace.Granted(request.id, request.block_tables, local, external, self._is_async))
+        grant(request, *counts)
+
+    def _on_build_plan(self, build_plan: Callable[[Step], Plan], step: Step) -> Plan:
+        before = repr(step)
+        plan = build_plan(step)
+        self._emit(trace.MetadataBuilt(plan, repr(step) != before, source.definition(build_plan)))
+        return plan
+
+    def _on_finish(self, finish: Callable[..., bool], request: Request, is_loading: bool) -> bool:
+        counts = len(request.tokens), request.num_computed
+        held = finish(request, is_loading)
+        self._emit(trace.Finished(request.id, *counts, held))
+        return held
+
+    def _on_update(self, update: Callable[[Report], None], report: Report) -> None:
+        self._emit(trace.Reported(self._report_site, report.received, report.sent, report.failed))
+        update(report)
+
+    def _on_preempt(self, preempt: Callable[[Request], None], request: Request) -> None:
+        self._emit(trace.Preempted(request.id))
+        preempt(request)
+
+    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None:
+        self._scheduler.add(Request(request, prompt, max_tokens, priority))
+
+    def step(self, aborting: str | None = None) -> list[Output]:
+        return [Output(*output) for output in self._engine.step(aborting)]
+
+    def abort(self, request: str) -> None:
+        self._scheduler.abort(request)
+
+    def reset(self, external: bool, running: bool) -> bool:
+        return self._scheduler.reset(external, running)
+
+    def has_work(self) -> bool:
+        return self._engine.has_work()
+
+    def requests(self) -> Collection[str]:
+        return self._scheduler.requests
+
+    def used_blocks(self) -> int:
+        return len(self._scheduler.pool.references)
+
+    def shutdown(self) -> None:
+        self._queue.shutdown()
+
+
+class ReferenceQueue:
+    def __init__(self, parts: Parts, setup: QueueSetup, bench: Bench) -> None:
+        self.kv_caches = _allocate_caches(setup.device_blocks, setup.block_size, bench)
+        self._queue = queue = parts.queue(self.kv_caches, setup.host_blocks)
+        self.poll, self.flush, self.shutdown = queue.poll, queue.flush, queue.shutdown
+
+    def store(self, job: int, blocks: list[int], slots: list[int]) -> None:
+        self._queue.submit(job, True, blocks, slots)
+
+    def load(self, job: int, slots: list[int], blocks: list[int]) -> None:
+        self._queue.submit(job, False, blocks, slots)
+
+
+def _parts(variant: str) -> Parts:
+    if not variant:
+        return Parts()
+    if variant not in VARIANTS:
+        raise UsageError(f"unknown faulty variant {variant!r}; {suggestion(variant, VARIANTS)}")
+    part = VARIANTS[variant].part
+    replaced: Any = {f.name: part for f in fields(Parts) if issubclass(part, getattr(Parts, f.name))}
+    return Parts(**replaced)
+
+
+def subject(variant: str, config: object = None) -> Subject:
+    parts = _parts(variant)
+
+    def ring(setup: RingSetup, modules: list[torch.nn.Module], bench: Bench) -> Sequence[Any]:
+        parts.ring(modules, setup.prefetch_step, setup.group_size, setup.num_in_group)
+        return modules
+
+    return Subject(
+        name=f"reference:{variant}" if variant else "reference",
+        engine=lambda setup, bench: ReferenceEngine(parts, setup, bench),
+        queue=lambda setup, bench: ReferenceQueue(parts, setup, bench),
+        ring=ring,
+        capabilities=("hybrid", "window-only", "external-reset", "load-failure", "host-tier"),
+        options={
+            "blocks_per_chunk": (1, 2, 3),
+            "offload_decode": (False, True),
+            "sync_load": (False, True),
+        },
+        claims=tuple(RULES),
+    )

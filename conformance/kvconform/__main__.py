@@ -1,0 +1,5 @@
+import sys
+
+from kvconform.cli import main
+
+sys.exit(main())

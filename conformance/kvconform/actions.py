@@ -1,0 +1,127 @@
+"""What a case may do. The machines, the walker, the reducer and case files share these."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from kvconform.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup, Strict
+from kvconform.trace import Role
+
+Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
+Times = Annotated[int, Field(ge=1, le=1000)]
+
+
+class Action(Strict):
+    name: ClassVar[str]
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+    def __str__(self) -> str:
+        """For example `submit A (tokens 20)` or `reset (external)`."""
+        arguments = self.arguments()
+        subject = [str(arguments.pop(k)) for k in ("request", "job", "role") if k in arguments]
+        times = [f"x{arguments.pop('times')}"] if "times" in arguments else []
+        rest = ", ".join(k if v is True else f"{k} {v}" for k, v in arguments.items())
+        return " ".join([self.name, *subject, *times, *([f"({rest})"] if rest else [])])
+
+
+class Submit(Action):
+    """A request's text is its prompt and then its output. With `prefix`, the first `shared`
+    tokens (all of them by default) are that request's, so a longer prompt is a follow-up."""
+
+    name = "submit"
+    request: Name
+    tokens: int = Field(ge=1, lt=MAX_TOKENS)
+    max_tokens: int = Field(default=1, ge=1, lt=MAX_TOKENS)
+    prefix: Name | None = None
+    shared: int | None = Field(default=None, ge=0, le=MAX_TOKENS)
+    priority: int = Field(default=0, ge=0, le=100)
+
+
+class Step(Action):
+    name = "step"
+    times: Times = 1
+
+
+class Abort(Action):
+    """With `mid_step`, runs one step, during whose forward pass the abort arrives."""
+
+    name = "abort"
+    request: Name
+    mid_step: bool = False
+
+
+class Reset(Action):
+    """Resets the device's prefix cache; also the `external` one; after preempting `running`."""
+
+    name = "reset"
+    external: bool = False
+    running: bool = False
+
+
+class FailLoad(Action):
+    name = "fail_load"
+
+
+class Hold(Action):
+    name = "hold"
+    role: Role
+
+
+class Release(Action):
+    name = "release"
+    role: Role
+
+
+class Store(Action):
+    """Computes `blocks` blocks and submits their store at once."""
+
+    name = "store"
+    job: Name
+    blocks: int = Field(default=1, ge=1, le=32)
+
+
+class Load(Action):
+    """Loads what the completed store `source` wrote."""
+
+    name = "load"
+    job: Name
+    source: Name
+
+
+class Poll(Action):
+    name = "poll"
+
+
+class Flush(Action):
+    name = "flush"
+
+
+class Shutdown(Action):
+    name = "shutdown"
+
+
+class Forward(Action):
+    name = "forward"
+    times: Times = 1
+
+
+class Vocabulary(NamedTuple):
+    drives: str
+    """The field of `Subject` that the suite needs."""
+    setup: type[Strict]
+    actions: dict[str, type[Action]]
+
+
+def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Vocabulary:
+    return Vocabulary(drives, setup, {a.name: a for a in (*actions, Hold, Release)})
+
+
+_ENGINE = _vocabulary("engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad)
+SUITES = {
+    "lifecycle": _ENGINE,
+    "stores": _ENGINE,
+    "queue": _vocabulary("queue", QueueSetup, Store, Load, Poll, Flush, Shutdown),
+    "ring": _vocabulary("ring", RingSetup, Forward),
+}

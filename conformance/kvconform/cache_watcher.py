@@ -1,0 +1,32 @@
+"""Restates what the device says about addresses in terms of KV cache blocks."""
+
+from kvconform.protocols import Bench
+from kvconform.trace import NULL_BLOCK, BufferRace, CacheRace, Executed, Loaded, Race, Stored
+
+
+class CacheWatcher:
+    """Drops all that concerns the null block, whose bytes mean nothing."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._model, self._trace, self._device = bench.model, bench.trace, bench.device
+
+    def on_executed(self, event: Executed) -> None:
+        model = self._model
+        read = dict(page for span in event.reads for page in model.pages_in(span))
+        for address, block in read.items():
+            if block != NULL_BLOCK:
+                data = self._device.peek(address, model.layers[0].page_bytes)
+                page = model.identify(data)
+                content = "" if page else model.describe_page(data)
+                self._trace.emit(Stored(event.operation, block, page, content))
+        for span, changed in zip(event.writes, event.changed, strict=True):
+            for _, block in model.pages_in(span):
+                if block != NULL_BLOCK:
+                    self._trace.emit(Loaded(event.operation, block, changed))
+
+    def on_race(self, race: Race) -> None:
+        page = next(self._model.pages_in((race.address, race.address + 1)), None)
+        if page is None:
+            self._trace.emit(BufferRace(race.first, race.second, race.on_device))
+        elif page[1] != NULL_BLOCK:
+            self._trace.emit(CacheRace(race.first, race.second, page[1]))

@@ -1,0 +1,1 @@
+"""The case file format, and the regression cases that ship with kvconform."""

@@ -1,0 +1,99 @@
+"""Reads and writes cases as YAML."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kvconform.actions import SUITES
+from kvconform.cases.format import Case, KnownFailure
+from kvconform.errors import UsageError
+from kvconform.setups import Group
+from kvconform.validation import Location, read_text, validate
+
+BUNDLED = Path(__file__).parent
+MAX_NESTING = 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what would let a small file be huge, or a typo pass unseen."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(None, None, "aliases are not allowed", event.start_mark)
+        if self._depth > MAX_NESTING:
+            problem = f"nested deeper than the limit of {MAX_NESTING}"
+            raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _line(node: yaml.Node | None, location: Location) -> int:
+    line = 1
+    for part in location:
+        if isinstance(node, yaml.MappingNode):
+            start, node = next((pair for pair in node.value if pair[0].value == part), (None, None))
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            start = node = node.value[part]
+        else:
+            break
+        line = start.start_mark.line + 1 if start else line
+    return line
+
+
+def _valid_keys(data: Any, location: Location) -> Collection[str]:
+    match location:
+        case ("setup",):
+            return SUITES[data["suite"]].setup.model_fields
+        case ("setup", *_):
+            return Group.model_fields
+        case ("actions", _):
+            return SUITES[data["suite"]].actions
+        case ("actions", _, str(action)):
+            return SUITES[data["suite"]].actions[action].model_fields or ["no arguments"]
+        case ("known_failures", _):
+            return KnownFailure.model_fields
+    return Case.model_fields
+
+
+def load(path: Path) -> Case:
+    try:
+        loader = _Loader(read_text(path))
+        root = loader.get_single_node()
+        data = loader.construct_document(root) if root else None  # type: ignore[no-untyped-call]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path}: not valid YAML: {error}") from None
+    return validate(
+        Case,
+        data,
+        lambda location: f"{path}:{_line(root, location)}",
+        lambda location: _valid_keys(data, location),
+    )
+
+
+def load_folder(folder: Path) -> dict[Path, Case]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".yaml", ".yml"))
+    return {path: load(path) for path in paths if not path.name.startswith(".")}
+
+
+def dumps(case: Case) -> str:
+    return yaml.safe_dump(
+        case.to_data(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=100
+    )

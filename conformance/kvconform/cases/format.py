@@ -1,0 +1,100 @@
+"""A case: a suite, a set-up, actions and a schedule."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from packaging.specifiers import SpecifierSet
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    create_model,
+    field_serializer,
+    field_validator,
+)
+
+from kvconform.actions import SUITES, Action
+from kvconform.rules import RULES
+from kvconform.setups import Strict
+from kvconform.validation import FormatOne, QuotedVersion, one_of
+
+MAX_ACTIONS = 2000
+MAX_SCHEDULE = 4096
+
+SuiteName = Annotated[str, one_of(SUITES, "suite")]
+RuleName = Annotated[str, one_of(RULES, "rule")]
+
+
+def _is_specifier(text: str) -> str:
+    SpecifierSet(text)
+    return text
+
+
+class KnownFailure(Strict):
+    subject: str
+    vllm: Annotated[QuotedVersion, AfterValidator(_is_specifier)] | None = None
+    rule: RuleName
+
+    def covers(self, subject: str, vllm_version: str | None) -> bool:
+        if self.vllm is None or vllm_version is None:
+            return subject == self.subject and self.vllm is None
+        in_range = SpecifierSet(self.vllm).contains(vllm_version, prereleases=True)
+        return subject == self.subject and in_range
+
+
+def _as_mapping(entry: Any) -> Any:
+    """`- step`, `- step:` and `- step: {}` all mean the same."""
+    if isinstance(entry, str):
+        return {entry: {}}
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise ValueError("an action is one name with its arguments, such as `step: {times: 2}`")
+    return {name: {} if arguments is None else arguments for name, arguments in entry.items()}
+
+
+def _action_list(suite: str) -> TypeAdapter[Any]:
+    fields: Any = {name: (action | None, None) for name, action in SUITES[suite].actions.items()}
+    entry: Any = create_model("Action", __base__=Strict, **fields)
+    entries = list[Annotated[entry, BeforeValidator(_as_mapping)]]
+    return TypeAdapter(Annotated[entries, Field(max_length=MAX_ACTIONS)])
+
+
+_action_lists = {suite: _action_list(suite) for suite in SUITES}
+
+
+class Case(Strict):
+    format: FormatOne
+    title: str = ""
+    source: str | None = None
+    subject: str | None = None
+    vllm: QuotedVersion | None = None
+    kv_transfer_config: dict[str, Any] | None = None
+    suite: SuiteName
+    setup: dict[str, Any] = Field(default_factory=dict)
+    actions: tuple[Action, ...]
+    schedule: tuple[Annotated[int, Field(ge=0)], ...] = Field(default=(), max_length=MAX_SCHEDULE)
+    known_failures: tuple[KnownFailure, ...] = ()
+
+    @field_validator("setup", mode="before")
+    @classmethod
+    def _fits_suite(cls, setup: Any, info: ValidationInfo) -> Any:
+        if "suite" not in info.data:
+            return {}
+        parsed = SUITES[info.data["suite"]].setup.model_validate({} if setup is None else setup)
+        return parsed.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+    @field_validator("actions", mode="plain")
+    @classmethod
+    def _parse_actions(cls, actions: Any, info: ValidationInfo) -> tuple[Action, ...]:
+        if "suite" not in info.data:
+            return ()
+        entries = _action_lists[info.data["suite"]].validate_python(actions)
+        return tuple(getattr(entry, *entry.model_fields_set) for entry in entries)
+
+    @field_serializer("actions")
+    def _name_actions(self, actions: tuple[Action, ...]) -> list[dict[str, Any]]:
+        return [{action.name: action.arguments()} for action in actions]
+
+    def to_data(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)

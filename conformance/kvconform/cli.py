@@ -1,0 +1,53 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from kvconform.errors import UsageError
+from kvconform.flags import FLAGS, SUBJECT_HELP
+
+_REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "out", "strict", "watchdog")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvconform",
+        description="Finds order-dependent bugs in vLLM's KV cache and weight offloading.",
+        epilog="Exit status: 0 pass, 1 findings, 2 wrong usage, 3 inconclusive.",
+    )
+    parser.add_argument("--version", action="version", version=version("kvconform"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, flags: Iterable[str] = ()) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for flag in flags:
+            subparser.add_argument(f"--{flag}", default=None, **FLAGS[flag])
+        return subparser
+
+    run = command("run", "replay the regression cases, then search for new failures", FLAGS)
+    run.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
+    replay = command("replay", "run saved cases", _REPLAY_FLAGS)
+    replay.add_argument("case", nargs="+", type=Path, metavar="CASE")
+    replay.add_argument("--subject", help="default: the one that the case remembers")
+    command("demo", "show the five founding bugs being caught, without vLLM", ["out"])
+    command("rules", "list the rules")
+    promote = command("promote", "keep a found case as a regression test", ["cases"])
+    promote.add_argument("case", type=Path, metavar="CASE")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # Only now, so that --help answers at once.
+    from kvconform import commands
+    from kvconform.report.text import printable
+
+    try:
+        status: int = getattr(commands, arguments.command)(arguments)
+    except UsageError as error:
+        print(printable(f"kvconform: {error}"), file=sys.stderr)
+        return 2
+    return status

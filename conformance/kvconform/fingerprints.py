@@ -1,0 +1,73 @@
+"""The fake model's KV: every slot holds a word that says whose it is.
+
+    bits 62-32  hash of the tokens up to this one     bits 23-16  layer
+    bits 31-24  weights epoch                         bits 15-0   position
+"""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+WORD_BYTES = 8
+VOCAB_SIZE = 32000
+
+
+class Text:
+    """A request's prompt followed by all that the model would generate after it."""
+
+    def __init__(self, owner: str, tokens: list[int]) -> None:
+        self.owner = owner
+        self.tokens = tokens
+        self.hashes: list[int] = []
+        running = 0
+        for token in tokens:
+            running = hash((running, token)) & 0x7FFF_FFFF
+            self.hashes.append(running)
+        self._slots: dict[tuple[int, int, int], bytes] = {}
+
+    def slots(self, layer: int, epoch: int, slot_bytes: int) -> bytes:
+        """The KV of every position, end to end."""
+        key = (layer, epoch, slot_bytes)
+        if key not in self._slots:
+            words = np.array(self.hashes, dtype="<i8") << 32 | np.arange(len(self.hashes))
+            words |= (epoch & 0xFF) << 24 | layer << 16
+            self._slots[key] = np.repeat(words, slot_bytes // WORD_BYTES).tobytes()
+        return self._slots[key]
+
+
+@functools.lru_cache(maxsize=256)
+def own_tokens(name: str, length: int) -> list[int]:
+    """Tokens that depend on a request's name alone, so that deleting others changes nothing."""
+    seed = zlib.crc32(name.encode())
+    return [1 + hash((seed, position)) % (VOCAB_SIZE - 1) for position in range(length)]
+
+
+class Fingerprint(NamedTuple):
+    prefix_hash: int
+    epoch: int
+    layer: int
+    position: int
+
+    @classmethod
+    def read(cls, data: bytes, offset: int = 0) -> "Fingerprint":
+        word = int.from_bytes(data[offset : offset + WORD_BYTES], "little")
+        return cls(word >> 32, word >> 24 & 0xFF, word >> 16 & 0xFF, word & 0xFFFF)
+
+    def belongs_to(self, text: Text) -> bool:
+        return self.position < len(text.hashes) and text.hashes[self.position] == self.prefix_hash
+
+
+@dataclass(frozen=True)
+class Page:
+    """One layer's KV for one whole block. Equal pages hold equal bytes."""
+
+    last: Fingerprint
+    block_size: int
+    window: int | None
+
+    @property
+    def end(self) -> int:
+        return self.last.position + 1

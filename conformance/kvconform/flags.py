@@ -1,0 +1,40 @@
+"""The options of `kvconform run`, which pytest takes as `--kvconform-<option>`.
+
+Every pytest run loads this module, so it imports nothing heavy. `Settings` checks the values.
+"""
+
+from typing import Any
+
+DEFAULT_SECONDS = 20.0
+SUBJECT_HELP = "reference (default), vllm:<ConnectorName>, vllm:prefetch or package.module:factory"
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "kv-transfer-config": {
+        "metavar": "JSON|@FILE",
+        "help": "what you give `vllm serve`; implies a vLLM subject",
+    },
+    "vllm": {
+        "metavar": "VERSION|PATH",
+        "help": "a release, fetched once, or a folder that holds the vllm package "
+        "(default: the installed one)",
+    },
+    "device": {"metavar": "NAME", "help": "the device to run on (default: sim)"},
+    "out": {"metavar": "DIR", "help": "where the report and cases go (default: kvconform-out)"},
+    "strict": {"action": "store_true", "help": "fail on waste and delay too"},
+    "watchdog": {"metavar": "SECONDS", "help": "how long one call may take (default: 30)"},
+    "suite": {
+        "action": "append",
+        "metavar": "NAME",
+        "help": "lifecycle, stores, queue or ring; repeatable (default: all that the subject has)",
+    },
+    "seconds": {
+        "metavar": "N",
+        "help": f"search time, all suites together (default: {DEFAULT_SECONDS:g})",
+    },
+    "examples": {"metavar": "N", "help": "search this many examples in all, instead of a time"},
+    "seed": {"metavar": "N", "help": "the search's seed (default: 0)"},
+    "search": {"metavar": "machine|walker|both", "help": "how to search (default: both)"},
+    "shard": {"metavar": "I/N", "help": "do the I-th of N parts of the work, counting from 1"},
+    "no-cases": {"action": "store_true", "help": "search only"},
+    "cases": {"metavar": "DIR", "help": "your regression cases (default: kvconform_cases)"},
+}

@@ -1,0 +1,219 @@
+"""Runs a case. The machines, the walker, the reducer and fixtures all come through here."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kvconform import source, trace
+from kvconform.actions import SUITES, Action
+from kvconform.cache_watcher import CacheWatcher
+from kvconform.cases.format import Case
+from kvconform.errors import Deadlock, Unmodelled
+from kvconform.model import Model
+from kvconform.protocols import Bench, Device, Subject
+from kvconform.rules import RULES
+from kvconform.rules.checker import Violation
+from kvconform.rules.ledger import Ledger
+from kvconform.setups import OPTIONS, EngineSetup, Strict
+from kvconform.suites.driver import Driver, NotApplicable
+from kvconform.suites.engine_driver import EngineDriver
+from kvconform.suites.queue_driver import QueueDriver
+from kvconform.suites.ring_driver import RingDriver
+
+_DRIVERS: dict[str, Callable[..., Driver]] = {
+    "engine": EngineDriver,
+    "queue": QueueDriver,
+    "ring": RingDriver,
+}
+_SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
+
+
+class Journal(Protocol):
+    """Told of each thing before it happens, so that it is known if the process dies of it."""
+
+    def begin(self, case: Case) -> None: ...
+    def action(self, action: Action) -> None: ...
+    def alive(self) -> None: ...
+
+
+@dataclass
+class Outcome:
+    case: Case
+    """What ran: up to the action that decided it, without those that were skipped."""
+    violations: list[Violation] = field(default_factory=list)
+    refusal: str | None = None
+    """Why the subject could not start with this set-up."""
+    unjudged: str | None = None
+    """Why the harness could not follow the subject."""
+    unapplied: list[str] = field(default_factory=list)
+    before_audit: list[Violation] = field(default_factory=list)
+    stats: Counter[str] = field(default_factory=Counter)
+    exercised: set[str] = field(default_factory=set)
+
+
+class _Decided(BaseException):
+    """Leaves a multi-step action once more steps could only blur the finding."""
+
+
+def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Strict:
+    vocabulary = SUITES[suite]
+    options = subject.options if vocabulary.setup is EngineSetup else {}
+    return vocabulary.setup(**{key: values[0] for key, values in options.items()} | dict(given))
+
+
+def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
+    if getattr(subject, SUITES[suite].drives) is None:
+        return f"it has no {SUITES[suite].drives}"
+    if not isinstance(setup, EngineSetup):
+        return None
+    needs = {"hybrid": len(setup.groups) > 1, "window-only": all(g.window for g in setup.groups)}
+    for capability, needed in needs.items():
+        if needed and capability not in subject.capabilities:
+            return f"it lacks the capability {capability}"
+    for key in OPTIONS:
+        values = subject.options.get(key, [EngineSetup.model_fields[key].default])
+        if len(values) == 1 and getattr(setup, key) != values[0]:
+            return f"it does not offer {key}: {getattr(setup, key)}"
+    return None
+
+
+class Example:
+    """One run of a case, fed an action at a time."""
+
+    def __init__(self, subject: Subject, device: Device, journal: Journal, case: Case) -> None:
+        journal.begin(case)
+        self.driver: Driver | None = None
+        self._journal = journal
+        self._actions: list[Action] = []
+        self._outcome = Outcome(case)
+        self._violations: list[Violation] = []
+        self._trusted: int | None = None
+        """How many violations had been seen when the harness lost track."""
+
+        events = trace.Trace()
+        session = device.session(events, case.schedule)
+        self._bench = bench = Bench(session, events, Model(session, events))
+        setup = resolve_setup(subject, case.suite, case.setup)
+        ledger = Ledger(subject, setup, bench)
+        self._checkers = [
+            checker(ledger, self._violations)
+            for name, checker in RULES.items()
+            if name in subject.claims or not checker.only_if_claimed
+        ]
+        for observer in (*self._checkers, ledger, CacheWatcher(bench)):
+            events.subscribe(observer)
+
+        def start() -> None:
+            make = _DRIVERS[SUITES[case.suite].drives]
+            try:
+                self.driver = make(subject, bench, self._checkpoint, setup)
+            except Exception as error:
+                self._outcome.refusal = f"{type(error).__name__}: {error}"
+                if site := source.blame(error):
+                    self._outcome.refusal += f" (at {site})"
+
+        self._outcome.refusal = _missing_support(subject, case.suite, setup)
+        if not self.decided:
+            self._attempt(start)
+
+    @property
+    def decided(self) -> bool:
+        stopped = self._outcome.refusal or self._outcome.unjudged or self._bench.device.unmodelled
+        return bool(stopped) or not all(violation.mild for violation in self._violations)
+
+    def _checkpoint(self) -> None:
+        self._journal.alive()
+        if self.decided:
+            raise _Decided
+
+    def _attempt(self, operation: Callable[[], None]) -> None:
+        """Run code that calls the subject, and turn whatever goes wrong into events."""
+        device, events = self._bench.device, self._bench.trace
+        seen = len(self._violations)
+        try:
+            with device.running():
+                operation()
+        except (_Decided, Unmodelled):
+            pass
+        except NotApplicable:
+            raise
+        except Deadlock as deadlock:
+            events.emit(trace.Deadlocked(*deadlock.args))
+        except (Exception, SystemExit) as error:
+            stack = "".join(traceback.format_exception(error, limit=-6))
+            if site := source.blame(error):
+                description = "".join(traceback.format_exception_only(error)).strip()
+                events.emit(trace.Crashed(description, site, stack))
+            elif all(violation.mild for violation in self._violations):
+                self._outcome.unjudged = f"an error in the harness:\n{stack}"
+        if device.unmodelled and self._trusted is None:
+            self._trusted = seen
+            self._outcome.unjudged = f"kvconform does not model {device.unmodelled[0]}"
+
+    def apply(self, action: Action) -> None:
+        if self.decided or not (driver := self.driver):
+            return
+        self._journal.action(action)
+        try:
+            self._attempt(lambda: driver.apply(action))
+            self._actions.append(action)
+        except NotApplicable as reason:
+            self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
+
+    def finish(self, audit: bool = True) -> Outcome:
+        outcome, driver = self._outcome, self.driver
+        if driver:
+            # Also after a violation: a race is seen when its second access runs, and it names
+            # the fault better than the wrong bytes that it caused.
+            self._attempt(driver.stop_interfering)
+            if not self.decided:
+                self._attempt(driver.drain)
+            outcome.before_audit = list(self._violations)
+            if audit and not self.decided:
+                self._attempt(driver.audit)
+            if not self.decided:
+                self._attempt(driver.close)
+                self._attempt(driver.stop_interfering)
+            outcome.unapplied += driver.unmet
+            outcome.stats = driver.stats
+        outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
+        outcome.violations = _one_per_fault(self._violations[: self._trusted])
+        outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
+        self.abandon()
+        return outcome
+
+    def abandon(self) -> None:
+        """Give back threads and memory, judging nothing."""
+        self._bench.trace.close()
+        unjudged = self._outcome.unjudged
+        if self.driver and not self.driver.is_shut_down:
+            self._attempt(self.driver.close)
+        self._outcome.unjudged = unjudged
+        self._bench.device.close()
+
+
+def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:
+    """The mild violations that came first, and the most specific of the grave ones."""
+    grave = [violation for violation in violations if not violation.mild]
+    if not grave:
+        return list(violations)
+    earlier = violations[: violations.index(grave[0])]
+    return [*earlier, min(grave, key=lambda violation: _SPECIFICITY[violation.rule])]
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    subject: Subject
+    device: Device
+    journal: Journal
+
+    def start(self, case: Case) -> Example:
+        return Example(self.subject, self.device, self.journal, case)
+
+    def run(self, case: Case, audit: bool = True) -> Outcome:
+        example = self.start(case)
+        for action in case.actions:
+            example.apply(action)
+        return example.finish(audit)

@@ -1,0 +1,32 @@
+"""The child writes down each action before it runs, so that a death or a hang becomes a case."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from kvconform.actions import Action
+from kvconform.cases.format import Case
+
+
+class JournalWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
+
+    def _write(self, data: Any) -> None:
+        os.write(self._file, json.dumps(data).encode() + b"\n")
+
+    def begin(self, case: Case) -> None:
+        os.ftruncate(self._file, 0)
+        self._write(case.model_copy(update={"actions": ()}).to_data())
+
+    def action(self, action: Action) -> None:
+        self._write({action.name: action.arguments()})
+
+    def alive(self) -> None:
+        os.write(self._file, b"\n")
+
+
+def last_case(path: Path) -> dict[str, Any] | None:
+    entries = [json.loads(line) for line in path.read_text().splitlines() if line]
+    return entries[0] | {"actions": entries[1:]} if entries else None

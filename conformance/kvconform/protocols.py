@@ -1,0 +1,163 @@
+"""What a subject and a device must offer. docs/subjects.md shows how to implement them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from kvconform.model import Model
+    from kvconform.setups import EngineSetup, QueueSetup, RingSetup
+    from kvconform.trace import Operation, Role, Trace
+
+Capability = Literal[
+    "hybrid",  # takes several KV cache groups
+    "window-only",  # takes a model without a full-attention group
+    "external-reset",  # a reset of the external cache empties it
+    "load-failure",  # recovers when the device refuses an asynchronous load
+    "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
+]
+
+
+class Output(NamedTuple):
+    request: str
+    new_tokens: Sequence[int]
+    finished: bool
+
+
+class Engine(Protocol):
+    """A scheduler and a worker with a connector between them, running `Bench.model`."""
+
+    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None: ...
+
+    def step(self, aborting: str | None = None) -> Sequence[Output]:
+        """Run one iteration. The abort of `aborting` arrives while the model runs."""
+
+    def abort(self, request: str) -> None: ...
+
+    def reset(self, external: bool, running: bool) -> bool:
+        """Reset the prefix cache and say whether that succeeded."""
+
+    def has_work(self) -> bool: ...
+
+    def requests(self) -> Collection[str]:
+        """The requests that the scheduler still keeps, finished or not."""
+
+    def used_blocks(self) -> int: ...
+
+    def shutdown(self) -> None: ...
+
+
+class CopyQueue(Protocol):
+    """Copies blocks between `kv_caches` and host slots in the background."""
+
+    @property
+    def kv_caches(self) -> Sequence[torch.Tensor]:
+        """One device tensor for each layer, whose first dimension is the block."""
+
+    def store(self, job: int, blocks: list[int], slots: list[int]) -> None:
+        """Copy what the work now on the current stream leaves in `blocks`."""
+
+    def load(self, job: int, slots: list[int], blocks: list[int]) -> None: ...
+
+    def poll(self) -> Collection[int]:
+        """The jobs that have completed since the last call."""
+
+    def flush(self) -> None: ...
+
+    def shutdown(self) -> None: ...
+
+
+RingFactory = Callable[
+    ["RingSetup", "list[torch.nn.Module]", "Bench"], "Sequence[Callable[[torch.Tensor], Any]]"
+]
+"""Offloads the modules' weights and returns what to call, in order, for one forward pass."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The code under test. Each factory is called once per example, and unlocks its suites."""
+
+    name: str
+    engine: Callable[[EngineSetup, Bench], Engine] | None = None
+    queue: Callable[[QueueSetup, Bench], CopyQueue] | None = None
+    ring: RingFactory | None = None
+    capabilities: Collection[Capability] = ()
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The connector options among the set-up keys: the values to try, the default first."""
+    claims: Collection[str] = ()
+    """The mild rules whose breach fails this subject instead of warning."""
+    vllm_version: str | None = None
+
+
+class Mismatch(NamedTuple):
+    run: int
+    """The index of the first run that differed."""
+    found: bytes
+    last_writer: Operation | None
+
+
+Run = tuple[int, bytes]
+"""A device address and the bytes that belong there."""
+
+
+class DeviceSession(Protocol):
+    """A device for the length of one example. Kernels go to the current stream and never block."""
+
+    @property
+    def torch_device(self) -> torch.device: ...
+
+    @property
+    def unmodelled(self) -> Sequence[str]:
+        """The calls made so far that this device cannot judge."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """The scope in which the subject's code may run."""
+
+    def refuse(self, call: str) -> Exception:
+        """Add `call` to `unmodelled`, and return the error to raise in its place."""
+
+    def write(self, label: str, runs: Sequence[Run]) -> None: ...
+
+    def compare(self, label: str, runs: Sequence[Run], report: Callable[[Mismatch], None]) -> None:
+        """Read `runs` in stream order, and call `report` if one holds other bytes."""
+
+    def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None: ...
+
+    def peek(self, address: int, size: int) -> bytes:
+        """What memory holds right now, without ordering anything."""
+
+    def hold(self, role: Role) -> None:
+        """Let `role` run only as far as the engine's thread is blocked on it."""
+
+    def release(self, role: Role) -> bool:
+        """End a hold and say whether it ever held anything back."""
+
+    def fail_next_load(self, armed: bool) -> bool:
+        """Arm or disarm the fault, and say whether it was armed."""
+
+    def settle(self, seconds: float) -> None:
+        """Let `seconds` pass and everything that is not held back run. Orders nothing."""
+
+    def live_threads(self) -> Sequence[str]: ...
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    """Created once per process, before the subject is imported."""
+
+    def session(self, trace: Trace, schedule: Sequence[int]) -> DeviceSession: ...
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What one example gives its subject."""
+
+    device: DeviceSession
+    trace: Trace
+    model: Model

@@ -1,0 +1,88 @@
+"""`report.json`. docs/reports.md describes each field; a released field is never removed."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, computed_field
+
+from kvconform.rules import RULES
+from kvconform.rules.checker import Consequence
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class Finding(BaseModel):
+    rule: str
+    consequence: Consequence
+    warning: bool
+    where: str
+    message: str
+    evidence: str
+    subject: str
+    case: str
+    actions: int
+    steps: list[str]
+    origin: Literal["search", "case"]
+    found_after_s: float
+    known: bool
+    replay: str
+
+
+class CaseResult(BaseModel):
+    file: str
+    verdict: Verdict | Literal["skipped"]
+    reason: str = ""
+
+
+class Stats(BaseModel):
+    examples: int = 0
+    steps: int = 0
+    loads: int = 0
+    stores: int = 0
+    preemptions: int = 0
+    search_cpu_s: float = 0.0
+
+
+class Report(BaseModel):
+    format: Literal[1] = 1
+    subject: str = ""
+    vllm: str | None = None
+    device: str = ""
+    seed: int = 0
+    findings: list[Finding] = Field(default_factory=list)
+    inconclusive: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    cases: list[CaseResult] = Field(default_factory=list)
+    stats: Stats = Field(default_factory=Stats)
+    rules: dict[str, Literal["held", "broken", "not exercised"]] = Field(
+        default_factory=lambda: dict.fromkeys(RULES, "not exercised")
+    )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if not all(finding.warning for finding in self.findings):
+            return "fail"
+        return "inconclusive" if self.inconclusive else "pass"
+
+    def absorb(self, part: "Report") -> None:
+        """Add what another part of the same run has found."""
+        if part.subject:
+            self.subject, self.vllm = part.subject, part.vllm
+        self.device, self.seed = part.device, part.seed
+        cases = {finding.case for finding in self.findings}
+        self.findings += [finding for finding in part.findings if finding.case not in cases]
+        self.inconclusive += [r for r in part.inconclusive if r not in self.inconclusive]
+        self.notes += [note for note in part.notes if note not in self.notes]
+        self.cases += part.cases
+        for name, value in part.stats:
+            setattr(self.stats, name, round(getattr(self.stats, name) + value, 3))
+        for rule, state in part.rules.items():
+            if state != "not exercised" and self.rules[rule] != "broken":
+                self.rules[rule] = state
+
+    def write(self, folder: Path) -> Path:
+        path = folder / "report.json"
+        path.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        return path

@@ -1,0 +1,61 @@
+"""Findings and verdicts as text for a terminal."""
+
+import textwrap
+from collections import Counter
+
+from kvconform.report.model import Finding, Report
+
+_WIDTH = 100
+_EVIDENCE_LINES = 40
+
+
+def printable(text: str) -> str:
+    """Names and messages come from cases and connectors, and must not drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _steps(finding: Finding) -> list[str]:
+    lines = [""]
+    for number, step in enumerate(finding.steps, 1):
+        if lines[-1] and len(lines[-1]) + len(step) > _WIDTH - 10:
+            lines.append("")
+        lines[-1] += f"{number} {step}   "
+    return [line.rstrip() for line in lines]
+
+
+def describe_finding(finding: Finding) -> str:
+    label = "WARN" if finding.warning else "FAIL"
+    known = "  (a known failure)" if finding.known else ""
+    body = [
+        *finding.message.splitlines(),
+        *_steps(finding),
+        *finding.evidence.splitlines()[:_EVIDENCE_LINES],
+        f"where: {finding.where}",
+        f"replay: {finding.replay}",
+    ]
+    title = f"{label} {finding.rule} ({finding.consequence})  {finding.subject}{known}"
+    return printable("\n".join([title, *(f"  {line}" for line in body if line)]))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def summarise(report: Report) -> str:
+    stats, rules = report.stats, Counter(report.rules.values())
+    cases = Counter(case.verdict for case in report.cases)
+    warnings = sum(finding.warning for finding in report.findings)
+    lines = [f"note: {note}" for note in report.notes]
+    lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
+    if cases:
+        lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
+    lines += [
+        ", ".join(
+            _count(getattr(stats, f"{noun}s"), noun)
+            for noun in ("example", "step", "load", "store", "preemption")
+        ),
+        "rules: " + ", ".join(f"{rules[s]} {s}" for s in ("held", "broken", "not exercised")),
+        f"{report.verdict.upper()}: {_count(len(report.findings) - warnings, 'finding')}, "
+        + _count(warnings, "warning"),
+    ]
+    return printable("\n".join(lines))

@@ -1,0 +1,39 @@
+"""The rules, most specific first. When one fault breaks several, the first one names it."""
+
+from kvconform.rules import contents, copy_queue, engine_health, ordering, reports, store_set
+from kvconform.rules.checker import Checker
+
+_CHECKERS: tuple[type[Checker], ...] = (
+    reports.LookupShape,
+    engine_health.RolesShareNothing,
+    reports.OneReleasePerRequest,
+    reports.SendOnlyIfHeld,
+    reports.RecvExactlyOnce,
+    reports.FailureInTime,
+    copy_queue.RefusesLateSubmissions,
+    ordering.LoadWhatWasGranted,
+    ordering.SyncLoadBeforeUse,
+    ordering.RecvAfterData,
+    ordering.LoadAfterPriorAccess,
+    ordering.StoreAfterWrite,
+    ordering.SourceKeptUntilRead,
+    ordering.PublishAfterStore,
+    ordering.SlotOwnership,
+    contents.StoreOnlyValidKV,
+    contents.LoadedKVCorrect,
+    # A dead copy thread looks like a stall, so a crash outranks the rules on progress.
+    engine_health.NoCrashOnLegalInput,
+    engine_health.EventuallyCompletes,
+    engine_health.KeepsEngineAwake,
+    engine_health.LookupRepeatable,
+    engine_health.NoLeakAtRest,
+    copy_queue.DistinctEventPerStore,
+    copy_queue.NoOverSynchronisation,
+    copy_queue.FlushDrainsQueue,
+    copy_queue.DrainsAtShutdown,
+    store_set.StoresAreReachable,
+    store_set.TailStoredOnce,
+    store_set.StoresAreReusable,
+    reports.PromptRelease,
+)
+RULES = {checker.name: checker for checker in _CHECKERS}

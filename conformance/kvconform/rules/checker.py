@@ -1,0 +1,59 @@
+"""What every rule is made of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from kvconform.source import Site
+
+if TYPE_CHECKING:
+    from kvconform.rules.ledger import Ledger
+
+Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
+MILD: tuple[Consequence, ...] = ("waste", "delay")
+
+
+@dataclass(frozen=True)
+class Violation:
+    rule: str
+    consequence: Consequence
+    where: str
+    message: str
+    evidence: str = ""
+
+    @property
+    def mild(self) -> bool:
+        return self.consequence in MILD
+
+
+class Checker:
+    """One rule, for one example. Its docstring states the rule, and `kvconform rules` prints it.
+
+    A method `on_<event>` sees each event of that type, before the ledger takes it in.
+    """
+
+    name: ClassVar[str]
+    consequence: ClassVar[Consequence]
+    only_if_claimed: ClassVar[bool] = False
+    """For promises that the connector contract does not ask for."""
+
+    def __init__(self, ledger: Ledger, violations: list[Violation]) -> None:
+        self.ledger = ledger
+        self.exercised = False
+        self._violations = violations
+        self._broken = False
+
+    def fail(
+        self,
+        message: str,
+        site: Site | None,
+        evidence: str = "",
+        consequence: Consequence | None = None,
+    ) -> None:
+        self.exercised = True
+        if not self._broken:  # what follows a first breach is mostly its echo
+            self._broken = True
+            where = site.where if site else self.ledger.subject.name
+            consequence = consequence or self.consequence
+            self._violations.append(Violation(self.name, consequence, where, message, evidence))

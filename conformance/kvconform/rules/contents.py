@@ -1,0 +1,32 @@
+"""Rules on the bytes themselves."""
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+
+
+class StoreOnlyValidKV(Checker):
+    """Each page that is stored is one whole page that the model computed."""
+
+    name, consequence = "store-only-valid-kv", "corruption"
+
+    def on_stored(self, event: trace.Stored) -> None:
+        # Other connectors may copy a block that is partly filled and publish only that part.
+        if "host-tier" not in self.ledger.subject.capabilities:
+            return
+        self.exercised = True
+        if event.page is None:
+            message = f"block {event.block} was stored, but its page {event.invalid_content}"
+            self.fail(message, event.operation.site, f"read by {event.operation}")
+
+
+class LoadedKVCorrect(Checker):
+    """Every slot that attention reads holds the KV of that very prefix, layer and weights."""
+
+    name, consequence = "loaded-kv-correct", "corruption"
+
+    def on_granted(self, event: trace.Granted) -> None:
+        self.exercised |= event.external_tokens > 0
+
+    def on_wrong_kv(self, event: trace.WrongKV) -> None:
+        writer = event.last_writer
+        self.fail(event.description, writer and writer.site, f"written by {writer}" if writer else "")

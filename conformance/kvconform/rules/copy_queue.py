@@ -1,0 +1,141 @@
+"""Rules that need to know when each job was handed to a copy queue."""
+
+from functools import cached_property
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+
+
+class DistinctEventPerStore(Checker):
+    """The event that a store waits for is not recorded again between the store's submission and
+    its wait. Reusing it afterwards is fine."""
+
+    name, consequence = "distinct-event-per-store", "delay"
+
+    @cached_property
+    def _history(self) -> list[tuple[int, trace.Recorded | trace.Waited]]:
+        return []
+
+    @cached_property
+    def _submissions(self) -> dict[int, tuple[trace.QueueCall, int]]:
+        """For each block with a store still to run: the call, and when it returned."""
+        return {}
+
+    def on_recorded(self, event: trace.Recorded | trace.Waited) -> None:
+        self._history.append((self.ledger.trace.now, event))
+
+    on_waited = on_recorded
+
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        if call.name == "store":
+            self._submissions.update(dict.fromkeys(call.blocks, (call, self.ledger.trace.now)))
+
+    def on_stored(self, event: trace.Stored) -> None:
+        self.exercised = True
+        call, returned_at = self._submissions.pop(event.block, (None, 0))
+        if call is None or event.operation.launched_at < returned_at:
+            return
+        own_events = {
+            earlier.event_id
+            for time, earlier in self._history
+            if isinstance(earlier, trace.Recorded) and call.began_at < time < returned_at
+        }
+        again: dict[int | None, trace.Recorded] = {}
+        for time, later in self._history:
+            if not call.began_at < time < event.operation.launched_at:
+                continue
+            if later.event_id not in own_events:
+                continue
+            if isinstance(later, trace.Recorded):
+                if time > returned_at:
+                    again[later.event_id] = later
+            elif record := again.get(later.event_id):
+                self.fail(
+                    f"store {call.job}'s event was recorded again while the store was queued, "
+                    "so it waits for later compute than its own",
+                    record.site,
+                    f"recorded again at {record.site}, waited for at {later.site}",
+                )
+            else:
+                own_events.discard(later.event_id)  # waited for in time, and free for reuse
+
+
+class NoOverSynchronisation(Checker):
+    """Submitting and polling never make the engine's thread wait for the device."""
+
+    name, consequence = "no-over-synchronisation", "delay"
+    _last_block: tuple[int, trace.Waited] | None = None
+
+    def on_waited(self, event: trace.Waited) -> None:
+        if event.blocks_host and event.thread == trace.ENGINE_THREAD:
+            self._last_block = self.ledger.trace.now, event
+
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        if call.name in ("store", "load", "poll"):
+            self.exercised = True
+            if self._last_block and self._last_block[0] > call.began_at:
+                self.fail(f"a {call.name} call waited for the device", self._last_block[1].site)
+
+
+class _Drains(Checker):
+    @cached_property
+    def _uncopied(self) -> dict[int, str | None]:
+        """The job that is still to copy each block."""
+        return {}
+
+    @cached_property
+    def _copied_at(self) -> dict[int, int]:
+        return {}
+
+    def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
+        self._copied_at[event.block] = self.ledger.trace.now
+        self._uncopied.pop(event.block, None)
+
+    on_loaded = on_stored
+
+    def _check_drained(self, call: trace.QueueCall, draining_call: str) -> None:
+        if not call.refused:
+            waiting = (b for b in call.blocks if self._copied_at.get(b, 0) < call.began_at)
+            self._uncopied.update(dict.fromkeys(waiting, call.job))
+        if call.name == draining_call:
+            self.exercised = True
+            for job in self._uncopied.values():
+                self.fail(f"{call.name} returned before job {job} had been copied", call.site)
+
+
+class FlushDrainsQueue(_Drains):
+    """A flush returns only after every job submitted before it, launched or not, is copied."""
+
+    name, consequence = "flush-drains-queue", "delay"
+
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        self._check_drained(call, "flush")
+
+
+class DrainsAtShutdown(_Drains):
+    """Shutdown completes the queued jobs and ends the queue's threads."""
+
+    name, consequence = "drains-at-shutdown", "waste"
+    only_if_claimed = True
+
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        self._check_drained(call, "shutdown")
+
+    def on_shut_down(self, event: trace.ShutDown) -> None:
+        if event.threads:
+            self.fail(f"shutdown left thread {event.threads[0]} running", None)
+
+
+class RefusesLateSubmissions(Checker):
+    """A job submitted after shutdown raises, instead of never completing."""
+
+    name, consequence = "refuses-late-submissions", "hang"
+    only_if_claimed = True
+    _shut_down = False
+
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        if self._shut_down and call.job:
+            self.exercised = True
+            if not call.refused:
+                self.fail(f"job {call.job} was accepted after shutdown", call.site)
+        self._shut_down |= call.name == "shutdown"

@@ -1,0 +1,131 @@
+"""Rules on the engine staying alive, making progress and giving everything back."""
+
+import pickle
+from functools import cached_property
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+
+
+class RolesShareNothing(Checker):
+    """Metadata pickles and is not altered once sent, and the scheduler's output is left alone."""
+
+    name, consequence = "roles-share-nothing", "crash"
+    _sent: tuple[object, bytes] | None = None
+
+    def on_metadata_built(self, event: trace.MetadataBuilt) -> None:
+        self.exercised = True
+        if event.changed_scheduler_output:
+            self.fail("building the metadata changed the scheduler's output", event.site)
+        try:
+            if self._sent and pickle.dumps(self._sent[0]) != self._sent[1]:
+                self.fail("a step's metadata was altered after it had been sent", event.site)
+            self._sent = event.metadata, pickle.dumps(event.metadata)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            self.fail(f"the metadata cannot be sent to a worker process: {error}", event.site)
+
+
+class EventuallyCompletes(Checker):
+    """With nothing held back and no faults, every request ends and no call blocks for good."""
+
+    name, consequence = "eventually-completes", "hang"
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self.exercised = True
+
+    def on_stalled(self, event: trace.Stalled) -> None:
+        if event.requests:
+            names = ", ".join(event.requests)
+            self.fail(f"{names} made no progress in {event.steps} unhindered steps", None)
+
+    def on_deadlocked(self, event: trace.Deadlocked) -> None:
+        self.fail("the engine's thread is blocked for good", event.site, event.threads)
+
+
+class KeepsEngineAwake(Checker):
+    """A connector asks for steps while it has work in flight, and stops asking when it has none."""
+
+    name, consequence = "keeps-engine-awake", "leak"
+
+    def on_stalled(self, event: trace.Stalled) -> None:
+        if not event.requests:
+            message = f"with no request left, the engine still has work after {event.steps} steps"
+            self.fail(message, None, consequence="hang")
+
+    def on_rested(self, event: trace.Rested) -> None:
+        self.exercised = True
+        if event.used_blocks and not event.after_waking:
+            message = f"{event.used_blocks} blocks stayed in use until a request woke the engine"
+            self.fail(message, None)
+
+
+class _HostCapacity(Checker):
+    """Under LRU, a prompt that fits the tier displaces all that is not pinned, and not itself."""
+
+    @cached_property
+    def _writes(self) -> list[trace.Executed]:
+        return []
+
+    def on_executed(self, event: trace.Executed) -> None:
+        self._writes.append(event)
+
+    def _lost_capacity(self, event: trace.CapacityProbed) -> bool:
+        self.exercised = True
+        record = self.ledger.requests[event.request]
+        probe = [e for e in self._writes if e.operation.launched_at > event.began_at]
+        targets = [start for executed in probe for start, _ in executed.writes]
+        last = record.prompt_tokens - 2  # the end of its last whole block
+        reached_end = any(
+            page.last.position == last and page.last.belongs_to(record.text)
+            for page in self.ledger.stored
+        )
+        return not reached_end or len(set(targets)) < len(targets)
+
+
+class LookupRepeatable(_HostCapacity):
+    """Lookups that are repeated or abandoned leave nothing pinned."""
+
+    name, consequence = "lookup-repeatable", "leak"
+
+    def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
+        if self.ledger.unused_hits and self._lost_capacity(event):
+            self.fail("after hits that were never loaded, part of the host tier stays pinned", None)
+
+
+class NoLeakAtRest(_HostCapacity):
+    """A drained engine keeps no request, block or pin, and nothing moves after shutdown."""
+
+    name, consequence = "no-leak-at-rest", "leak"
+    _shut_down = False
+
+    def on_rested(self, event: trace.Rested) -> None:
+        self.exercised = True
+        if event.requests or event.after_waking:
+            kept = ", ".join(event.requests) or "no request"
+            self.fail(f"the idle engine keeps {event.after_waking} blocks and {kept}", None)
+
+    def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
+        if not self.ledger.unused_hits and self._lost_capacity(event):
+            self.fail("with nothing in flight, part of the host tier stays pinned", None)
+
+    def on_shut_down(self, event: trace.ShutDown) -> None:
+        self._shut_down = self.exercised = True
+
+    def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
+        if self._shut_down:
+            message = f"block {event.block} was accessed after shutdown had returned"
+            self.fail(message, event.operation.site, f"by {event.operation}")
+
+    on_loaded = on_stored
+
+
+class NoCrashOnLegalInput(Checker):
+    """Nothing that the engine may legally do makes the subject raise or die."""
+
+    name, consequence = "no-crash-on-legal-input", "crash"
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self.exercised = True
+
+    def on_crashed(self, event: trace.Crashed) -> None:
+        self.fail(f"{event.description} (at {event.site})", event.site, event.stack)

@@ -1,0 +1,144 @@
+"""What several rules need to remember, derived from the trace alone."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from kvconform import trace
+from kvconform.setups import EngineSetup, Strict
+
+if TYPE_CHECKING:
+    from kvconform.fingerprints import Page, Text
+    from kvconform.protocols import Bench, Subject
+
+
+@dataclass
+class Grant:
+    """The right to load into some blocks, until the load is reported or its forward pass runs."""
+
+    request: str
+    blocks: set[int]
+    is_async: bool
+    opened_at: int
+    closed_at: int | None = None
+    landed: set[int] = field(default_factory=set)
+
+    def open_at(self, time: int) -> bool:
+        return self.closed_at is None or time < self.closed_at
+
+
+@dataclass
+class RequestRecord:
+    text: Text
+    prompt_tokens: int
+    max_tokens: int
+    computed: range = range(0)
+    """The tokens that the model has computed for it since it was last admitted."""
+    preempted: bool = False
+
+
+class Ledger:
+    def __init__(self, subject: Subject, setup: Strict, bench: Bench) -> None:
+        self.subject = subject
+        self.model = bench.model
+        self.trace = bench.trace
+        self.tiered = (
+            setup
+            if isinstance(setup, EngineSetup) and "host-tier" in subject.capabilities
+            else None
+        )
+        """The set-up, if it tells how the subject's host tier works."""
+        self.requests: dict[str, RequestRecord] = {}
+        self.open_grants: dict[str, Grant] = {}
+        self.finished: dict[str, trace.Finished] = {}
+        self.released: set[str] = set()
+        """Finished requests whose blocks a report has freed."""
+        self.stored: defaultdict[Page, list[trace.Operation]] = defaultdict(list)
+        self.unused_hits = 0
+        """Lookups that found something and were not followed by a grant."""
+        self.disturbed = False
+        """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
+        self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
+        self._step_ends: list[int] = []
+
+    def grant_at(self, block: int, time: int) -> Grant | None:
+        return next((g for g in reversed(self._grants[block]) if g.opened_at < time), None)
+
+    def step_of(self, time: int) -> int:
+        return bisect_right(self._step_ends, time)
+
+    def undisturbed_tier(self) -> EngineSetup | None:
+        """The set-up, if whatever was stored so far must still be resident."""
+        setup = self.tiered
+        if setup is None or self.disturbed:
+            return None
+        lengths = (r.prompt_tokens + r.max_tokens for r in self.requests.values())
+        has_room = sum(map(setup.blocks_for, lengths)) <= setup.host_blocks
+        return setup if has_room else None
+
+    def _close(self, request: str) -> None:
+        self.open_grants.pop(request).closed_at = self.trace.now
+
+    def on_submitted(self, event: trace.Submitted) -> None:
+        record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens)
+        self.requests[event.request] = record
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        self.unused_hits += bool(event.hit_tokens)
+
+    def on_granted(self, event: trace.Granted) -> None:
+        if not event.external_tokens:
+            return
+        self.unused_hits -= 1
+        end = event.local_tokens + event.external_tokens
+        blocks = {
+            block
+            for layer in self.model.layers
+            for block in event.block_tables[layer.group][
+                event.local_tokens // layer.block_size : -(-end // layer.block_size)
+            ]
+        }
+        grant = Grant(event.request, blocks - {trace.NULL_BLOCK}, event.is_async, self.trace.now)
+        self.open_grants[event.request] = grant
+        for block in grant.blocks:
+            self._grants[block].append(grant)
+
+    def on_forwarded(self, event: trace.Forwarded) -> None:
+        if (grant := self.open_grants.get(event.request)) and not grant.is_async:
+            self._close(event.request)
+        if record := self.requests.get(event.request):
+            start = record.computed.start if record.computed else event.start
+            record.computed = range(start, event.end)
+
+    def on_preempted(self, event: trace.Preempted) -> None:
+        record = self.requests[event.request]
+        record.preempted, record.computed = True, range(0)
+
+    def on_finished(self, event: trace.Finished) -> None:
+        self.finished[event.request] = event
+
+    def on_reported(self, event: trace.Reported) -> None:
+        self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)
+        for request in event.received:
+            if request in self.open_grants:
+                self._close(request)
+
+    def on_loaded(self, event: trace.Loaded) -> None:
+        if grant := self.grant_at(event.block, event.operation.launched_at):
+            grant.landed.add(event.block)
+
+    def on_stored(self, event: trace.Stored) -> None:
+        if event.page:
+            self.stored[event.page].append(event.operation)
+
+    def on_cache_reset(self, event: trace.CacheReset) -> None:
+        self.disturbed |= event.external
+
+    def on_copy_failed(self, event: trace.CopyFailed) -> None:
+        self.disturbed = True
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self._step_ends.append(self.trace.now)

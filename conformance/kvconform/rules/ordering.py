@@ -1,0 +1,158 @@
+"""Rules on the order of copies and kernels. Every race breaks exactly one of them."""
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+from kvconform.rules.ledger import Grant, Ledger
+from kvconform.trace import Access, BufferRace, CacheRace
+
+
+def _is_load(access: Access) -> bool:
+    return access.writes and access.operation.site is not None
+
+
+def _is_store(access: Access) -> bool:
+    return not access.writes and access.operation.site is not None
+
+
+def _store_was_queued_before(store: trace.Operation, write: trace.Operation, ledger: Ledger) -> bool:
+    """A copy thread that lags launches a store after writes that came later than its submission."""
+    submitted_at = store.follows_record_at
+    if store.thread == trace.ENGINE_THREAD or submitted_at is None:
+        return False
+    return ledger.step_of(submitted_at) < ledger.step_of(write.launched_at)
+
+
+def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker]:
+    first, second = race.first, race.second
+    if _is_store(second):
+        queued_first = _store_was_queued_before(second.operation, first.operation, ledger)
+        return SourceKeptUntilRead if queued_first else StoreAfterWrite
+    if _is_store(first):
+        return LoadAfterPriorAccess if _is_load(second) else SourceKeptUntilRead
+    load, other = (first, second) if _is_load(first) else (second, first)
+    grant = ledger.grant_at(race.block, load.operation.launched_at)
+    if grant is None:
+        return LoadWhatWasGranted
+    if other.operation.launched_at < grant.opened_at:
+        return LoadAfterPriorAccess
+    return RecvAfterData if grant.is_async else SyncLoadBeforeUse
+
+
+class _Ordering(Checker):
+    def _fail_on_race(self, race: CacheRace | BufferRace, place: str) -> None:
+        first, second = (
+            f"{'written' if access.writes else 'read'} by {access.operation}"
+            for access in (race.first, race.second)
+        )
+        sides = sorted((race.second, race.first), key=lambda access: not access.writes)
+        site = next((side.operation.site for side in sides if side.operation.site), None)
+        names = " and ".join(side.operation.label for side in (race.first, race.second))
+        self.fail(f"nothing orders {names} of {place}", site, f"{first}, unordered with: {second}")
+
+    def on_cache_race(self, race: CacheRace) -> None:
+        if _rule_broken_by(race, self.ledger) is type(self):
+            self._fail_on_race(race, f"block {race.block}")
+
+
+class _OnLoads(_Ordering):
+    def on_loaded(self, event: trace.Loaded) -> None:
+        self.judge(event, self.ledger.grant_at(event.block, event.operation.launched_at))
+
+    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
+        self.exercised = True
+
+
+def _is_late(event: trace.Loaded, grant: Grant) -> bool:
+    """The granted load itself, launched only after the engine was told to rely on it."""
+    return not grant.open_at(event.operation.launched_at) and event.block not in grant.landed
+
+
+class LoadWhatWasGranted(_OnLoads):
+    """A load changes only blocks that hold the tokens granted to it."""
+
+    name, consequence = "load-what-was-granted", "corruption"
+
+    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
+        self.exercised = True
+        if grant and (grant.open_at(event.operation.launched_at) or _is_late(event, grant)):
+            return
+        if event.changed:
+            message = f"a load overwrote block {event.block}, which was not granted to it"
+            self.fail(message, event.operation.site, f"written by {event.operation}")
+
+
+class SyncLoadBeforeUse(_OnLoads):
+    """A synchronous load of a layer is ordered before that layer's attention."""
+
+    name, consequence = "sync-load-before-use", "corruption"
+
+    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
+        if grant and not grant.is_async:
+            self.exercised = True
+            if _is_late(event, grant):
+                message = f"{grant.request}'s forward pass was launched before its load was"
+                self.fail(message, event.operation.site, f"written by {event.operation}")
+
+
+class RecvAfterData(_OnLoads):
+    """A load is reported received only once its writes precede any later access."""
+
+    name, consequence = "recv-after-data", "corruption"
+
+    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
+        if grant and grant.is_async:
+            self.exercised = True
+            if _is_late(event, grant):
+                message = f"{grant.request} was reported received before its load was launched"
+                self.fail(message, event.operation.site, f"written by {event.operation}")
+
+
+class LoadAfterPriorAccess(_OnLoads):
+    """A load is ordered after earlier kernels and stores that use its destination."""
+
+    name, consequence = "load-after-prior-access", "corruption"
+
+
+class _OnStores(_Ordering):
+    def on_stored(self, event: trace.Stored) -> None:
+        self.exercised = True
+
+
+class StoreAfterWrite(_OnStores):
+    """A store is ordered after the kernels that write what it reads."""
+
+    name, consequence = "store-after-write", "corruption"
+
+
+class SourceKeptUntilRead(_OnStores):
+    """A store's source is not overwritten before the store has read it."""
+
+    name, consequence = "source-kept-until-read", "corruption"
+
+
+class PublishAfterStore(_OnStores):
+    """Host memory is not read before its store completes, nor rewritten under a load."""
+
+    name, consequence = "publish-after-store", "corruption"
+
+    def on_buffer_race(self, race: BufferRace) -> None:
+        if not race.on_device:
+            self._fail_on_race(race, "a host buffer")
+
+
+class SlotOwnership(_Ordering):
+    """A module computes only from its own weights, and a device buffer is refilled only after
+    its last reader."""
+
+    name, consequence = "slot-ownership", "corruption"
+
+    def on_weights_used(self, event: trace.WeightsUsed) -> None:
+        self.exercised = True
+
+    def on_wrong_weights(self, event: trace.WrongWeights) -> None:
+        writer = event.last_writer
+        self.fail(event.description, writer and writer.site, f"written by {writer}" if writer else "")
+
+    def on_buffer_race(self, race: BufferRace) -> None:
+        if race.on_device:
+            self._fail_on_race(race, "a device buffer")

@@ -1,0 +1,129 @@
+"""Rules on what a connector tells the scheduler."""
+
+from collections import Counter
+from functools import cached_property
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+from kvconform.rules.ledger import Grant
+
+
+class LookupShape(Checker):
+    """A lookup answers None or a count that fits the request, and is asynchronous only on a hit."""
+
+    name, consequence = "lookup-shape", "crash"
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        self.exercised = True
+        hit = event.hit_tokens
+        if hit is None:
+            return
+        # A synchronous load must leave a token to compute in the same step.
+        limit = event.num_tokens - event.local_tokens - (not event.is_async)
+        if not hasattr(hit, "__index__") or not event.is_async <= hit <= limit:
+            self.fail(
+                f"the lookup of {event.request} ({event.num_tokens} tokens, {event.local_tokens} "
+                f"of them local) answered ({hit!r}, {event.is_async!r})",
+                event.site,
+            )
+
+
+class OneReleasePerRequest(Checker):
+    """A finished request is reported once, after all its transfers: the first report frees it."""
+
+    name, consequence = "one-release-per-request", "crash"
+
+    def on_reported(self, event: trace.Reported) -> None:
+        ledger = self.ledger
+        reports = Counter([*event.received, *event.sent])
+        for request in sorted(reports.keys() & ledger.finished.keys()):
+            self.exercised = True
+            if request in ledger.released or reports[request] > 1:
+                self.fail(f"{request} was reported again after a report had freed it", event.site)
+            elif request in event.sent and request in ledger.open_grants:
+                message = f"{request} was reported sent, and so freed, with its load unreported"
+                self.fail(message, event.site)
+
+
+class RecvExactlyOnce(Checker):
+    """Each asynchronous load is reported received once, even if it failed or was aborted."""
+
+    name, consequence = "recv-exactly-once", "hang"
+
+    def on_reported(self, event: trace.Reported) -> None:
+        for request, count in sorted(Counter(event.received).items()):
+            self.exercised = True
+            grant = self.ledger.open_grants.get(request)
+            if count > 1 or grant is None or not grant.is_async:
+                message = f"{request} was reported received with no asynchronous load outstanding"
+                self.fail(message, event.site, consequence="crash")
+
+    def on_stalled(self, event: trace.Stalled) -> None:
+        for grant in self.ledger.open_grants.values():
+            if grant.is_async:
+                self.fail(f"{grant.request}'s load was never reported received", None)
+
+
+class SendOnlyIfHeld(Checker):
+    """A request is reported sent only after the finish hook asked to hold its blocks."""
+
+    name, consequence = "send-only-if-held", "crash"
+
+    def on_reported(self, event: trace.Reported) -> None:
+        for request in sorted(event.sent):
+            self.exercised = True
+            finished = self.ledger.finished.get(request)
+            if finished is None or not finished.held:
+                state = "was not held" if finished else "has not finished"
+                self.fail(f"{request} was reported sent, but it {state}", event.site)
+
+
+class FailureInTime(Checker):
+    """A failed load is reported as failed no later than it is reported received."""
+
+    name, consequence = "failure-in-time", "corruption"
+
+    @cached_property
+    def _unreported(self) -> list[Grant]:
+        return []
+
+    def on_copy_failed(self, event: trace.CopyFailed) -> None:
+        self.exercised = True
+        ledger = self.ledger
+        blocks = {block for span in event.writes for _, block in ledger.model.pages_in(span)}
+        self._unreported.extend(g for g in ledger.open_grants.values() if g.blocks & blocks)
+
+    def on_reported(self, event: trace.Reported) -> None:
+        for grant in list(self._unreported):
+            if grant.request in event.failed or grant.blocks.intersection(event.invalid_blocks):
+                self._unreported.remove(grant)
+            # Nobody reads what was loaded for a request that has ended.
+            elif grant.request in event.received and grant.request not in self.ledger.finished:
+                message = f"{grant.request}'s load failed, but was reported only as received"
+                self.fail(message, event.site)
+
+
+class PromptRelease(Checker):
+    """A load that has landed is reported within ten steps."""
+
+    name, consequence = "prompt-release", "delay"
+    _PATIENCE = 10
+
+    @cached_property
+    def _steps_waited(self) -> Counter[int]:
+        return Counter()
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        if event.holding or not event.polled:
+            return
+        for grant in self.ledger.open_grants.values():
+            if grant.is_async and grant.landed >= grant.blocks:
+                self.exercised = True
+                self._steps_waited[grant.opened_at] += 1
+
+    def on_reported(self, event: trace.Reported) -> None:
+        # Judged when the report comes, since one that never does is another rule's matter.
+        for request in sorted(event.received):
+            grant = self.ledger.open_grants.get(request)
+            if grant and (steps := self._steps_waited[grant.opened_at]) > self._PATIENCE:
+                self.fail(f"{request}'s load was reported {steps} steps after it landed", event.site)

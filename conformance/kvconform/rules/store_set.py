@@ -1,0 +1,146 @@
+"""Rules on which pages are stored. They are judged once the case's own workload has drained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+from kvconform.rules.ledger import Ledger, RequestRecord
+from kvconform.setups import EngineSetup
+
+if TYPE_CHECKING:
+    from kvconform.fingerprints import Page
+
+
+def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
+    """Whether a hit that ends at `boundary` may load the chunk that holds this page."""
+    chunk = page.block_size * setup.blocks_per_chunk
+    chunks_back = boundary // chunk - (page.end - 1) // chunk
+    return page.window is not None and 0 < chunks_back <= -(-page.window // chunk)
+
+
+def _is_tail(page: Page, setup: EngineSetup) -> bool:
+    """Whether this is a window page that no hit at an aligned boundary can use."""
+    next_boundary = -(-page.end // setup.alignment) * setup.alignment
+    return page.window is not None and not _in_window_before(page, next_boundary, setup)
+
+
+def _describe(page: Page, ledger: Ledger) -> str:
+    owner = next(n for n, r in ledger.requests.items() if page.last.belongs_to(r.text))
+    tokens = f"{page.end - page.block_size}-{page.end - 1}"
+    return f"{owner}'s tokens {tokens} of layer {page.last.layer}"
+
+
+def _stored_twice(ledger: Ledger) -> Iterator[tuple[Page, trace.Operation]]:
+    if setup := ledger.undisturbed_tier():
+        for page, stores in ledger.stored.items():
+            # Chunks that differ only in their later blocks rightly repeat the earlier ones.
+            if len(stores) > 1 and page.end % (page.block_size * setup.blocks_per_chunk) == 0:
+                yield page, stores[1]
+
+
+def _was_stored(ledger: Ledger, record: RequestRecord, layer: int, end: int) -> bool:
+    return any(
+        (page.last.layer, page.end) == (layer, end) and page.last.belongs_to(record.text)
+        for page in ledger.stored
+    )
+
+
+class StoresAreReachable(Checker):
+    """No chunk is stored twice, and a sliding-window chunk is stored only if it ends an aligned
+    segment, a prompt or a finished request, however the prefill was chunked."""
+
+    name, consequence = "stores-are-reachable", "waste"
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        ledger, setup = self.ledger, self.ledger.tiered
+        if setup is None:
+            return
+        self.exercised |= bool(ledger.stored)
+        for page, stores in ledger.stored.items():
+            if _is_tail(page, setup) and not self._ends_a_request(page, setup):
+                self.fail(
+                    f"{_describe(page, ledger)} were stored, but no lookup can ask for them",
+                    stores[0].site,
+                    f"hits end at multiples of {setup.alignment} tokens; the window is {page.window}",
+                )
+        for page, store in _stored_twice(ledger):
+            if not _is_tail(page, setup):
+                self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
+
+    def _ends_a_request(self, page: Page, setup: EngineSetup) -> bool:
+        for name, record in self.ledger.requests.items():
+            ends = [record.prompt_tokens]
+            if finished := self.ledger.finished.get(name):
+                # The last token is sampled but never computed; either count may be the horizon.
+                ends += [finished.num_computed_tokens, finished.num_tokens, finished.num_tokens - 1]
+            in_tail = any(_in_window_before(page, end, setup) for end in ends)
+            if in_tail and page.last.belongs_to(record.text):
+                return True
+        return False
+
+
+class TailStoredOnce(Checker):
+    """The window before a prompt's end, or before the point where its prefill was aborted, is
+    never stored twice while resident. If claimed, it is also stored at least once, given room,
+    retention off, and no reset or fault."""
+
+    name, consequence = "tail-stored-once", "waste"
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        ledger, setup = self.ledger, self.ledger.undisturbed_tier()
+        if setup is None:
+            return
+        self.exercised |= any(_is_tail(page, setup) for page in ledger.stored)
+        for page, store in _stored_twice(ledger):
+            if _is_tail(page, setup):
+                self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
+        if self.name in ledger.subject.claims and not setup.retention and not setup.lazy:
+            for name, record in ledger.requests.items():
+                if not record.preempted:  # a preemption takes the blocks away without notice
+                    self._require_tail(name, record, setup)
+
+    def _require_tail(self, name: str, record: RequestRecord, setup: EngineSetup) -> None:
+        horizon = min(record.computed.stop, record.prompt_tokens)
+        for number, layer in enumerate(self.ledger.model.layers):
+            if layer.window is None:
+                continue
+            chunk = layer.block_size * setup.blocks_per_chunk
+            first = max(record.computed.start, horizon - layer.window + 1)
+            for end in range(first // chunk * chunk + chunk, horizon + 1, chunk):
+                self.exercised = True
+                if not _was_stored(self.ledger, record, number, end):
+                    self.fail(
+                        f"{name}'s prefill ended at token {horizon}, but the window chunk of "
+                        f"layer {number} that ends at {end} was never stored",
+                        None,
+                    )
+
+
+class StoresAreReusable(Checker):
+    """A prompt whose first segment was stored, and had no reason to be evicted, gets a hit."""
+
+    name, consequence = "stores-are-reusable", "waste"
+    _auditing = False
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        self._auditing = True  # from here on no store is in flight when a prompt is looked up
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        setup = self.ledger.undisturbed_tier() if self._auditing else None
+        if setup is None or event.local_tokens or event.num_tokens <= setup.alignment:
+            return
+        record = self.ledger.requests[event.request]
+        needed = (
+            (number, end)
+            for number, layer in enumerate(self.ledger.model.layers)
+            for end in range(layer.block_size, setup.alignment + 1, layer.block_size)
+            if layer.window is None or end > setup.alignment - layer.window
+        )
+        if all(_was_stored(self.ledger, record, number, end) for number, end in needed):
+            self.exercised = True
+            if event.hit_tokens == 0:
+                message = f"the first {setup.alignment} tokens were stored, yet a replay missed"
+                self.fail(message, event.site)

@@ -1,0 +1,1 @@
+"""Looks for failing cases, and shrinks them."""

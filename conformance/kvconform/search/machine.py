@@ -1,0 +1,105 @@
+"""Each suite as a Hypothesis state machine, with one rule for each action.
+
+A machine hands its outcome on instead of raising: the search has to go on after a finding, and
+one reducer serves every way of finding a case.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import hypothesis
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from kvconform.actions import SUITES
+from kvconform.interpreter import Example, Interpreter, Outcome
+from kvconform.search.strategy import MOVES, start_example
+from kvconform.suites.moves import Moves
+
+# Hypothesis remembers every example of a test run, so a long search is cut into several.
+_EXAMPLES_PER_RUN = 300
+
+
+class _Enough(BaseException):
+    """Ends Hypothesis's loop without being taken for a failure."""
+
+
+class _Dice:
+    def __init__(self, data: st.DataObject) -> None:
+        self._data = data
+
+    def integer(self, low: int, high: int) -> int:
+        return self._data.draw(st.integers(low, high))
+
+
+class SuiteMachine(stateful.RuleBasedStateMachine):
+    suite: ClassVar[str]
+    moves: Moves[Any]
+
+    def __init__(self, interpreter: Interpreter, take: Callable[[Outcome], bool]) -> None:
+        super().__init__()
+        self._interpreter, self._take = interpreter, take
+        self.example: Example | None = None
+
+    @stateful.initialize(data=st.data())
+    def start(self, data: st.DataObject) -> None:
+        self.moves = MOVES[self.suite](_Dice(data), self._interpreter.subject)
+        self.example = start_example(self._interpreter, self.moves)
+
+    def can(self, name: str) -> bool:
+        return bool(self.example and not self.example.decided and self.moves.enabled(name))
+
+    @stateful.precondition(lambda self: not any(map(self.can, SUITES[self.suite].actions)))
+    @stateful.rule()
+    def idle(self) -> None:
+        """Hypothesis needs some rule to be enabled until it decides to stop."""
+
+    def teardown(self) -> None:
+        if self.example is None:
+            return
+        if isinstance(sys.exception(), Exception):  # ours, and Hypothesis is about to raise it
+            self.example.abandon()
+        elif not self._take(self.example.finish()):
+            raise _Enough
+
+
+def _rule_for(name: str) -> Any:
+    def apply(self: SuiteMachine) -> None:
+        assert self.example
+        self.example.apply(self.moves.draw(name))
+
+    apply.__name__ = name
+    return stateful.precondition(lambda self: self.can(name))(stateful.rule()(apply))
+
+
+MACHINES: dict[str, type[SuiteMachine]] = {
+    suite: type(
+        f"{suite.title()}Machine",
+        (SuiteMachine,),
+        {"suite": suite, **{name: _rule_for(name) for name in vocabulary.actions}},
+    )
+    for suite, vocabulary in SUITES.items()
+}
+
+
+def run_machine(
+    interpreter: Interpreter, suite: str, seed: int, take: Callable[[Outcome], bool]
+) -> None:
+    settings = hypothesis.settings(
+        max_examples=_EXAMPLES_PER_RUN,
+        stateful_step_count=MOVES[suite].length + 1,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    try:
+        for run in itertools.count():
+            factory = hypothesis.seed(f"{seed}/{run}")(lambda: MACHINES[suite](interpreter, take))
+            stateful.run_state_machine_as_test(factory, settings=settings)  # type: ignore[no-untyped-call]
+    except _Enough:
+        pass

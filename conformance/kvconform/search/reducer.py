@@ -1,0 +1,142 @@
+"""Shrinks a failing case while it goes on breaking the same rule in the same place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvconform.actions import SUITES, Abort, Action, Step, Submit
+from kvconform.cases.format import Case
+from kvconform.interpreter import Interpreter, Outcome, resolve_setup
+from kvconform.rules.checker import Violation
+from kvconform.suites.moves import nth_name
+
+# A count rather than a time, so that a seed gives the same case on any machine.
+_MAX_RUNS = 500
+_NAMES = ("request", "prefix", "job", "source")
+
+
+def _towards(value: Any, simplest: Any) -> list[Any]:
+    """Values between the two, boldest first."""
+    if value == simplest:
+        return []
+    if type(value) is not int or type(simplest) is not int:
+        return [simplest]
+    gap = value - simplest
+    steps = [simplest, simplest + gap // 2, value - gap // 4, value - (1 if gap > 0 else -1)]
+    return [step for step in dict.fromkeys(steps) if step != value]
+
+
+def _simpler_actions(action: Action) -> Iterator[Action]:
+    for name, field in type(action).model_fields.items():
+        value = getattr(action, name)
+        if field.is_required() and type(value) is not int:
+            continue
+        for simpler in _towards(value, 1 if field.is_required() else field.default):
+            yield action.model_copy(update={name: simpler})
+
+
+def _simpler_settings(value: Any, default: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [value[:i] + value[i + 1 :] for i in range(len(value))]
+    # A size below its default is there to make pressure; another would be no simpler to read.
+    return _towards(value, default)[1:] if type(value) is int and value > default else []
+
+
+class _Reducer:
+    def __init__(self, interpreter: Interpreter, outcome: Outcome, violation: Violation) -> None:
+        self.interpreter = interpreter
+        self.case, self.violation = outcome.case, violation
+        self.needs_audit = violation not in outcome.before_audit
+        self.tried: set[str] = set()
+
+    def attempt(self, **changes: Any) -> bool:
+        """Adopt the changed case if it still fails in the same way."""
+        case = self.case.model_copy(update=changes)
+        key = repr((case.setup, case.actions, case.schedule))
+        if key in self.tried or len(self.tried) >= _MAX_RUNS:
+            return False
+        self.tried.add(key)
+        try:
+            SUITES[case.suite].setup(**case.setup)
+        except ValidationError:
+            return False
+        outcome = self.interpreter.run(case, self.needs_audit)
+        for violation in outcome.violations:
+            if (violation.rule, violation.where) == (self.violation.rule, self.violation.where):
+                self.case, self.violation = outcome.case, violation
+                self.needs_audit = violation not in outcome.before_audit
+                return True
+        return False
+
+    def replace(self, start: int, end: int, *actions: Action) -> bool:
+        return self.attempt(actions=(*self.case.actions[:start], *actions, *self.case.actions[end:]))
+
+    def drop_schedule(self) -> None:
+        schedule = self.case.schedule
+        if schedule and not self.attempt(schedule=()):
+            self.attempt(schedule=(1,))
+
+    def drop_actions(self) -> None:
+        size = max(1, len(self.case.actions) // 2)
+        while size:
+            end = len(self.case.actions)
+            while end > 0:
+                self.replace(max(0, end - size), end)
+                end = min(end - size, len(self.case.actions))
+            size //= 2
+
+    def merge_steps(self) -> None:
+        for index in reversed(range(len(self.case.actions) - 1)):
+            match self.case.actions[index : index + 2]:
+                case (Step(times=first), Step(times=second)):
+                    self.replace(index, index + 2, Step(times=min(first + second, 1000)))
+                case (Step() as step, Submit() | Abort() as other):
+                    # Moving a step later may bring it next to another.
+                    if Step in map(type, self.case.actions[index + 2 : index + 3]):
+                        self.replace(index, index + 2, other, step)
+
+    def simplify_setup(self) -> None:
+        defaults = resolve_setup(self.interpreter.subject, self.case.suite, {})
+        for key, default in defaults.model_dump(mode="json", exclude_none=True).items():
+            if key not in self.case.setup:
+                continue
+            rest = {k: v for k, v in self.case.setup.items() if k != key}
+            if self.case.setup[key] == default:
+                self.case = self.case.model_copy(update={"setup": rest})
+            elif not self.attempt(setup=rest):
+                simpler = _simpler_settings(self.case.setup[key], default)
+                any(self.attempt(setup=self.case.setup | {key: value}) for value in simpler)
+
+    def simplify_actions(self) -> None:
+        index = 0
+        while index < len(self.case.actions):
+            simpler = _simpler_actions(self.case.actions[index])
+            if not any(self.replace(index, index + 1, action) for action in simpler):
+                index += 1
+
+    def rename(self) -> None:
+        names: dict[str, str] = {}
+
+        def renamed(action: Action) -> Action:
+            old = {key: name for key in _NAMES if (name := getattr(action, key, None))}
+            ordered = sorted(old.items(), key=lambda item: item[0] in ("request", "job"))
+            new = {key: names.setdefault(name, nth_name(len(names))) for key, name in ordered}
+            return action.model_copy(update=new)
+
+        self.tried.clear()
+        self.attempt(actions=tuple(map(renamed, self.case.actions)))
+
+
+def reduce(interpreter: Interpreter, outcome: Outcome, violation: Violation) -> tuple[Case, Violation]:
+    reducer = _Reducer(interpreter, outcome, violation)
+    previous = None
+    while reducer.case != previous:
+        previous = reducer.case
+        reducer.drop_schedule()
+        reducer.drop_actions()
+        reducer.merge_steps()
+        reducer.simplify_setup()
+        reducer.simplify_actions()
+    reducer.rename()
+    return reducer.case, reducer.violation

@@ -1,0 +1,259 @@
+"""Runs cases and searches against one subject, for the command line and for pytest alike."""
+
+import hashlib
+import json
+import os
+import shlex
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from kvconform import plugins
+from kvconform.actions import SUITES
+from kvconform.cases import files
+from kvconform.cases.format import Case
+from kvconform.cases.trust import untrusted_parts
+from kvconform.errors import UsageError
+from kvconform.process.messages import Found, Job, Search, Signature, SubjectInfo, Tally
+from kvconform.process.supervisor import ChildLost, Supervisor
+from kvconform.report.model import CaseResult, Finding, Report, Stats
+from kvconform.flags import DEFAULT_SECONDS
+from kvconform.settings import Settings, is_version
+
+_SHARES = {"lifecycle": 5, "stores": 2, "queue": 1, "ring": 1}
+
+
+def regression_cases(settings: Settings) -> dict[Path, Case]:
+    """The bundled cases and the user's own, for the chosen suites and this shard."""
+    if settings.no_cases:
+        return {}
+    if "cases" in settings.model_fields_set and not settings.cases.is_dir():
+        raise UsageError(f"{settings.cases}: there is no such folder of cases")
+    cases = files.load_folder(files.BUNDLED) | files.load_folder(settings.cases)
+    chosen = [item for item in cases.items() if item[1].suite in (settings.suite or SUITES)]
+    index, count = settings.shard
+    return dict(chosen[index - 1 :: count])
+
+
+def _split(total: int, shares: Sequence[int]) -> list[int]:
+    """Whole parts that add up to `total`. If it is too small, the later parts go without."""
+    edges = [-(-total * sum(shares[:n]) // sum(shares)) for n in range(len(shares) + 1)]
+    return [end - start for start, end in zip(edges, edges[1:], strict=False)]
+
+
+class Session:
+    """`report` grows as the work is done, so it is whole up to any interruption."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        supervisor: Supervisor,
+        on_finding: Callable[[Finding], None] = lambda finding: None,
+    ) -> None:
+        self.settings = settings
+        self.report = self._blank_report()
+        self._supervisor = supervisor
+        self._on_finding = on_finding
+        self._known: list[Signature] = []
+        self._searched_seconds = 0.0
+        self._lost_suites: set[str] = set()
+        try:
+            (settings.out / "cases").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"--out: cannot create {settings.out}: {error.strerror}") from None
+
+    def _blank_report(self) -> Report:
+        settings = self.settings
+        return Report(subject=settings.subject_name, device=settings.device, seed=settings.seed)
+
+    def take_report(self) -> Report:
+        """What has been found since the last call. The same finding may then be found again."""
+        report, self.report, self._known = self.report, self._blank_report(), []
+        return report
+
+    @cached_property
+    def _import_paths(self) -> tuple[Path, ...]:
+        if self.settings.vllm is None or self.settings.subject_name.startswith("reference"):
+            return ()
+        return tuple(plugins.installed("releases")["vllm"].load()(self.settings.vllm))
+
+    def _ask(self, **work: Any) -> Iterator[Any]:
+        settings = self.settings
+        job = Job(subject=settings.subject_name, kv_transfer_config=settings.kv_transfer_config, **work)
+        errors = []
+        for message in self._supervisor.ask(settings.device, self._import_paths, job, settings.watchdog):
+            errors += [message.usage_error] if message.usage_error else []
+            if message.harness_error:
+                self._doubt(f"an error in the harness:\n{message.harness_error}")
+            yield message
+        if errors:
+            raise UsageError(errors[0])
+
+    @cached_property
+    def subject(self) -> SubjectInfo:
+        try:
+            described = [message.subject for message in self._ask() if message.subject]
+        except ChildLost as lost:
+            raise UsageError(f"cannot load {self.settings.subject_name}: {lost}") from None
+        if not described:
+            raise UsageError(f"cannot load {self.settings.subject_name}: {self.report.inconclusive[0]}")
+        info: SubjectInfo = described[0]
+        return info
+
+    @property
+    def title(self) -> str:
+        version = [f"vLLM {self.subject.vllm_version}"] if self.subject.vllm_version else []
+        return ", ".join([self.subject.name, *version, self.settings.device])
+
+    @cached_property
+    def suites(self) -> list[str]:
+        for suite in self.settings.suite:
+            if suite not in self.subject.suites:
+                has = ", ".join(self.subject.suites) or "none"
+                raise UsageError(f"{self.subject.name} has no {suite} suite; it has: {has}")
+        return [suite for suite in self.subject.suites if suite in (self.settings.suite or SUITES)]
+
+    def _doubt(self, reason: str) -> None:
+        if reason not in self.report.inconclusive:
+            self.report.inconclusive.append(reason)
+
+    def run_case(self, path: Path, case: Case, optional: bool) -> CaseResult:
+        """An `optional` case is skipped if it does not fit the subject, not held against it."""
+        result = CaseResult(file=str(path), verdict="skipped")
+        if case.suite in self._lost_suites:
+            result.reason = "the subject hung or died earlier in this suite"
+        else:
+            tally, findings = self._run(case.suite, case, replay=case.to_data())
+            misfits = [*(f"the subject did not start: {r}" for r in tally.refusals), *tally.unapplied]
+            if any(not finding.warning for finding in findings):
+                result.verdict = "fail"
+            elif tally.unjudged or (misfits and not optional):
+                result.verdict = "inconclusive"
+                for misfit in misfits:
+                    self._doubt(f"{path}: {misfit}")
+            elif not misfits:
+                result.verdict = "pass"
+            result.reason = "; ".join([*sorted(tally.unjudged), *misfits])
+        self.report.cases.append(result)
+        return result
+
+    def search(self, suite: str) -> Tally:
+        settings = self.settings
+        strategies = ("machine", "walker") if settings.search == "both" else (settings.search,)
+        parts = [(name, strategy) for name in self.suites for strategy in strategies]
+        shares = [_SHARES[name] for name, _ in parts]
+        counts = _split(settings.examples or 0, shares)
+        total = Tally()
+        for (name, strategy), share, count in zip(parts, shares, counts, strict=True):
+            if name != suite or suite in self._lost_suites or (settings.examples is not None and not count):
+                continue
+            search = Search(
+                suite=suite,
+                strategy=strategy,
+                seed=zlib.crc32(f"{settings.seed}/{settings.shard[0]}/{suite}".encode()),
+                seconds=(settings.seconds or DEFAULT_SECONDS) * share / sum(shares),
+                examples=count or None,
+                known=self._known,
+            )
+            tally, _ = self._run(suite, None, search=search)
+            total.stats += tally.stats
+            total.refusals += tally.refusals
+        self._note_gaps(suite, total)
+        return total
+
+    def _note_gaps(self, suite: str, tally: Tally) -> None:
+        examples, refused = tally.stats["examples"], tally.refusals.total()
+        if refused:
+            reason = tally.refusals.most_common(1)[0][0]
+            text = f"{suite}: the subject did not start in {refused} of {examples} set-ups: {reason}"
+            self._doubt(text) if refused == examples else self.report.notes.append(text)
+        if suite == "lifecycle" and "load-failure" not in self.subject.capabilities:
+            self.report.notes.append("no load was made to fail: the subject declares no way to")
+
+    def require_loads(self, tallies: Sequence[Tally]) -> None:
+        """A connector that always misses breaks no rule, and has proved nothing."""
+        stats = sum((tally.stats for tally in tallies), Tally().stats)
+        if stats["examples"] and not stats["loads"]:
+            self._doubt(f"the connector never loaded anything in {stats['examples']} examples")
+
+    def _run(self, suite: str, case: Case | None, **work: Any) -> tuple[Tally, list[Finding]]:
+        tally, findings, unreduced = Tally(), [], None
+        self.report.vllm = self.subject.vllm_version
+        try:
+            for message in self._ask(**work):
+                tally, unreduced = message.tally or tally, message.reducing
+                if message.found:
+                    findings.append(self._record(message.found, case))
+        except ChildLost as lost:
+            # Each further try would cost another wait for the watchdog and another import.
+            self._lost_suites.add(suite)
+            self.report.notes.append(f"{suite}: the rest was left out, because {lost}")
+            if lost.found:
+                lost.found.after_seconds = tally.seconds
+                findings.append(self._record(lost.found, case))
+            else:
+                self._doubt(str(lost))
+        finally:
+            if unreduced:
+                self._record(unreduced, case)
+            self._count(tally)
+        return tally, findings
+
+    def _count(self, tally: Tally) -> None:
+        self._searched_seconds += tally.seconds
+        part = self._blank_report()
+        part.vllm = self.report.vllm
+        part.stats = Stats(**tally.stats, search_cpu_s=tally.cpu_seconds)
+        part.rules = dict.fromkeys(tally.exercised, "held")
+        part.inconclusive = sorted(tally.unjudged)
+        self.report.absorb(part)
+
+    def _record(self, found: Found, replayed: Case | None) -> Finding:
+        violation, subject = found.violation, self.subject
+        case = replayed or Case.model_validate(found.case | {"title": violation.message})
+        case = case.model_copy(update=self._remembered())
+        text = files.dumps(case)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:6]
+        path = Path("cases", f"{violation.rule}-{digest}.yaml")
+        origin: Literal["search", "case"] = "case" if replayed else "search"
+        finding = Finding(
+            **vars(violation),
+            warning=violation.mild and not self.settings.strict and violation.rule not in subject.claims,
+            subject=self.title,
+            case=str(path),
+            actions=len(case.actions),
+            steps=[str(action) for action in case.actions],
+            origin=origin,
+            found_after_s=0.0 if replayed else round(self._searched_seconds + found.after_seconds, 3),
+            known=any(
+                failure.rule == violation.rule and failure.covers(subject.name, subject.vllm_version)
+                for failure in case.known_failures
+            ),
+            replay=self._replay_command(case, path),
+        )
+        signature = Signature.of(violation, case)
+        # A case that fails is always named. Only the search's repeats are dropped.
+        if replayed or not any(known.explains(signature) for known in self._known):
+            (self.settings.out / path).write_text(text, encoding="utf-8")
+            self._known.append(signature)
+            self.report.findings.append(finding)
+            self.report.rules[violation.rule] = "broken"
+            self._on_finding(finding)
+        return finding
+
+    def _remembered(self) -> dict[str, Any]:
+        settings, release = self.settings, self.settings.vllm if self._import_paths else None
+        if release and not is_version(release):
+            release = str(Path(release).expanduser().resolve())
+        config = settings.kv_transfer_config
+        return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
+
+    def _replay_command(self, case: Case, path: Path) -> str:
+        full_path = (self.settings.out / path).absolute()
+        is_nearby = full_path.is_relative_to(Path.cwd())
+        words = ["kvconform", "replay", os.path.relpath(full_path) if is_nearby else str(full_path)]
+        for key, value in untrusted_parts(case).items():
+            words += [f"--{key.replace('_', '-')}", value if isinstance(value, str) else json.dumps(value)]
+        return shlex.join(words + ["--strict"] * self.settings.strict)

@@ -1,0 +1,142 @@
+"""A run's options. The command line, pytest's flags and the settings file all set the same ones."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kvconform import plugins
+from kvconform.cases.format import SuiteName
+from kvconform.errors import UsageError
+from kvconform.setups import Strict
+from kvconform.validation import FormatOne, QuotedVersion, read_text, validate
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(Strict):
+    format: FormatOne = 1
+    subject: str | None = None
+    kv_transfer_config: dict[str, Any] | None = None
+    vllm: QuotedVersion | None = None
+    device: str = "sim"
+    out: Path = Path("kvconform-out")
+    strict: bool = False
+    watchdog: Seconds = 30
+    suite: tuple[SuiteName, ...] = ()
+    seconds: Seconds | None = None
+    examples: int | None = Field(default=None, ge=0)
+    seed: int = 0
+    search: Literal["machine", "walker", "both"] = "both"
+    shard: tuple[int, int] = (1, 1)
+    no_cases: bool = False
+    cases: Path = Path("kvconform_cases")
+
+    @field_validator("kv_transfer_config", mode="before")
+    @classmethod
+    def _parse_json(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            return json.loads(read_text(Path(value[1:])) if value.startswith("@") else value)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not valid JSON: {error}") from None
+
+    @field_validator("suite", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("shard", mode="before")
+    @classmethod
+    def _parse_shard(cls, value: Any) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d+)/(\d+)", str(value))
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise ValueError("expected I/N with I from 1 to N, such as 1/4")
+        return int(match[1]), int(match[2])
+
+    @field_validator("device")
+    @classmethod
+    def _is_installed(cls, name: str) -> str:
+        if name not in (devices := plugins.installed("devices")):
+            raise ValueError(f"there is no device {name!r}; available: {', '.join(devices)}")
+        return name
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.seconds is not None and self.examples is not None:
+            raise ValueError("give either seconds or examples, not both")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def overridden_by(self, other: "Settings") -> "Settings":
+        changes = other.given()
+        # These go together: half of one pair from each side would mean something else.
+        for pair in (("seconds", "examples"), ("subject", "kv_transfer_config")):
+            if changes.keys() & pair and not self._only_restates_subject(changes, pair):
+                changes = dict.fromkeys(pair) | changes
+        return self.model_copy(update=changes)
+
+    def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
+        return "subject" in pair and changes.get("subject") == self.subject_name
+
+    @property
+    def subject_name(self) -> str:
+        if self.kv_transfer_config is None:
+            return self.subject or "reference"
+        connector = self.kv_transfer_config.get("kv_connector")
+        if self.subject is None and not connector:
+            raise UsageError("--kv-transfer-config: kv_connector is missing")
+        name = self.subject or f"vllm:{connector}"
+        if not name.startswith("vllm:") or (connector and name != f"vllm:{connector}"):
+            raise UsageError(f"--kv-transfer-config does not describe the subject {name}")
+        return name
+
+
+def _validate(data: Any, place: Callable[[Any], str]) -> Settings:
+    return validate(Settings, data, place, lambda location: Settings.model_fields)
+
+
+def from_flags(values: Mapping[str, Any], prefix: str = "--") -> Settings:
+    given = {key: value for key in Settings.model_fields if (value := values.get(key)) is not None}
+    return _validate(given, lambda at: prefix + str(at[0]).replace("_", "-") if at else "")
+
+
+def from_file(start: Path) -> Settings:
+    """From the nearest `kvconform.toml` or `[tool.kvconform]`, in `start` or above it."""
+    for folder in (start, *start.parents):
+        for path in (folder / "kvconform.toml", folder / "pyproject.toml"):
+            if path.is_file() and (settings := _read(path)):
+                return settings
+    return Settings()
+
+
+def _read(path: Path) -> Settings | None:
+    try:
+        data = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
+    if path.name == "pyproject.toml" and (data := data.get("tool", {}).get("kvconform")) is None:
+        return None
+    data = {key.replace("-", "_"): value for key, value in data.items()}
+    folder, config = path.parent, data.get("kv_transfer_config")
+    if isinstance(config, str) and config.startswith("@"):
+        data["kv_transfer_config"] = f"@{folder / config[1:]}"
+    settings = _validate(data, lambda location: str(path))
+    # Paths are relative to the file, wherever the command is run from.
+    anchored: dict[str, Any] = {"out": folder / settings.out}
+    if "cases" in data or (folder / settings.cases).is_dir():
+        anchored["cases"] = folder / settings.cases
+    if settings.vllm and not is_version(settings.vllm):
+        anchored["vllm"] = str(folder / Path(settings.vllm).expanduser())
+    return settings.model_copy(update=anchored)
+
+
+def is_version(release: str) -> bool:
+    return re.fullmatch(r"v?\d+(\.\d+)+[\w.]*", release) is not None

@@ -1,0 +1,94 @@
+"""What a case may say about the system before its first action. The keys name no subject."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_TOKENS = 4096
+MAX_BLOCKS = 8192
+MAX_MODULES = 256
+LAYERS_PER_GROUP = 2
+
+
+class Strict(BaseModel):
+    """Part of a file that people write, where an unknown key is most likely a typo."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Group(Strict):
+    """A KV cache group: full attention, or a sliding window of `window` tokens."""
+
+    block_size: int = Field(default=4, ge=1, le=256)
+    window: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
+
+
+class EngineSetup(Strict):
+    groups: Annotated[tuple[Group, ...], Field(min_length=1, max_length=8)] = (Group(),)
+    max_model_len: int = Field(default=128, ge=8, le=MAX_TOKENS)
+    spare_blocks: int = Field(default=256, ge=0, le=MAX_BLOCKS)
+    """Device blocks beyond those of one longest request, so that every value gives a valid pool."""
+    host_blocks: int = Field(default=512, ge=1, le=MAX_BLOCKS)
+    token_budget: int = Field(default=32, ge=1, le=MAX_TOKENS)
+    max_running: int = Field(default=4, ge=1, le=256)
+    async_scheduling: bool = False
+    priority: bool = False
+    on_load_failure: Literal["recompute", "fail"] = "recompute"
+
+    # Options: a subject lists the ones it has in `Subject.options`.
+    blocks_per_chunk: int = Field(default=1, ge=1, le=64)
+    offload_decode: bool = False
+    eviction: Literal["lru", "arc"] = "lru"
+    lazy: bool = False
+    sync_load: bool = False
+    retention: bool = False
+
+    @model_validator(mode="after")
+    def _pages_can_be_equal(self) -> Self:
+        if any(self.largest_block % group.block_size for group in self.groups):
+            raise ValueError("each group's block_size must divide the largest")
+        return self
+
+    @property
+    def largest_block(self) -> int:
+        return max(group.block_size for group in self.groups)
+
+    @property
+    def alignment(self) -> int:
+        """Hits end at multiples of this many tokens."""
+        return self.largest_block * self.blocks_per_chunk
+
+    @property
+    def device_blocks(self) -> int:
+        # One more for the null block, and one for each window, which may straddle a boundary.
+        straddles = sum(group.window is not None for group in self.groups)
+        return 1 + self.blocks_for(self.max_model_len) + straddles + self.spare_blocks
+
+    def blocks_for(self, tokens: int) -> int:
+        return sum(-(-tokens // group.block_size) for group in self.groups)
+
+
+OPTIONS = ("blocks_per_chunk", "offload_decode", "eviction", "lazy", "sync_load", "retention")
+
+
+class QueueSetup(Strict):
+    device_blocks: int = Field(default=16, ge=3, le=1024)
+    host_blocks: int = Field(default=16, ge=1, le=1024)
+    block_size: int = Field(default=4, ge=1, le=64)
+
+
+class RingSetup(Strict):
+    """Of each `group_size` modules the last `num_in_group` are offloaded."""
+
+    modules: int = Field(default=1, ge=1, le=MAX_MODULES)
+    prefetch_step: int = Field(default=1, ge=1, le=MAX_MODULES)
+    group_size: int = Field(default=1, ge=1, le=MAX_MODULES)
+    num_in_group: int = Field(default=1, ge=1, le=MAX_MODULES)
+    shapes: int = Field(default=1, ge=1, le=8)
+    """How many different weight shapes the modules have, in rotation."""
+
+    @model_validator(mode="after")
+    def _selection_fits_group(self) -> Self:
+        if self.num_in_group > self.group_size:
+            raise ValueError("num_in_group must not exceed group_size")
+        return self

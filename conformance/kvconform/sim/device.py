@@ -1,0 +1,106 @@
+"""The device `sim`."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from kvconform.protocols import Mismatch, Run
+from kvconform.sim import cuda, native, tensors, threads
+from kvconform.sim.modes import intercepting
+from kvconform.sim.simulation import Simulation
+from kvconform.trace import Role, Span, Trace
+
+
+def _spans(runs: Sequence[Run]) -> list[Span]:
+    return [(address, address + len(data)) for address, data in runs]
+
+
+class SimSession:
+    """Implements `DeviceSession`."""
+
+    torch_device = tensors.DEVICE
+
+    def __init__(self, trace: Trace, schedule: Sequence[int]) -> None:
+        self._simulation = Simulation(trace, schedule)
+        self._scheduler = self._simulation.scheduler
+        self.unmodelled = self._simulation.unmodelled
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with threads.simulated_by(self._simulation), intercepting():
+            yield
+
+    def refuse(self, call: str) -> Exception:
+        return self._simulation.refuse(call)
+
+    def _kernel(
+        self, label: str, run: Callable[[], None], reads: list[Span], writes: list[Span]
+    ) -> None:
+        self._scheduler.point()
+        self._simulation.launch(label, run, lambda: (reads, writes), site=None)
+
+    def write(self, label: str, runs: Sequence[Run]) -> None:
+        def run() -> None:
+            for address, data in runs:
+                ctypes.memmove(address, data, len(data))
+
+        self._kernel(label, run, [], _spans(runs))
+
+    def compare(self, label: str, runs: Sequence[Run], report: Callable[[Mismatch], None]) -> None:
+        def run() -> None:
+            for index, (address, expected) in enumerate(runs):
+                found = ctypes.string_at(address, len(expected))
+                if found != expected:
+                    offset = next(i for i, byte in enumerate(found) if byte != expected[i])
+                    writer = self._simulation.detector.last_writer(address + offset)
+                    return report(Mismatch(index, found, writer))
+            return None
+
+        self._kernel(label, run, _spans(runs), [])
+
+    def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None:
+        def run() -> None:
+            for origin, target in pairs:
+                ctypes.memmove(target, origin, size)
+
+        reads = [(origin, origin + size) for origin, _ in pairs]
+        self._kernel(label, run, reads, [(target, target + size) for _, target in pairs])
+
+    def peek(self, address: int, size: int) -> bytes:
+        return ctypes.string_at(address, size)
+
+    def hold(self, role: Role) -> None:
+        self._scheduler.holds[role] = False
+
+    def release(self, role: Role) -> bool:
+        return self._scheduler.holds.pop(role)
+
+    def fail_next_load(self, armed: bool) -> bool:
+        was_armed, self._simulation.load_fault_armed = self._simulation.load_fault_armed, armed
+        return was_armed
+
+    def settle(self, seconds: float) -> None:
+        self._scheduler.settle(seconds)
+
+    def live_threads(self) -> list[str]:
+        return [task.name for task in self._scheduler.background]
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._simulation.kept.clear()
+
+
+class SimDevice:
+    """Patches torch, `threading` and `time` for the rest of the process's life."""
+
+    def __init__(self) -> None:
+        # Triton kernels cannot run here. Subjects fall back when the package is missing.
+        sys.modules["triton"] = None  # type: ignore[assignment]
+        import torch._dynamo  # noqa: F401  (it must see the real Stream and Event classes)
+
+        for module in (tensors, cuda, native, threads):
+            module.install()
+
+    def session(self, trace: Trace, schedule: Sequence[int]) -> SimSession:
+        return SimSession(trace, schedule)

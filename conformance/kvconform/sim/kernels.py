@@ -1,0 +1,161 @@
+"""Turns an ATen operator on device memory into an entry on the current stream."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kvconform import source
+from kvconform.sim.simulation import DeviceError, Footprint, Simulation
+from kvconform.sim.tensors import element_offsets, is_pinned, on_device, place, raw, spans
+from kvconform.trace import Role, Span
+
+_GATHERS = {"aten::index", "aten::index_select", "aten::gather", "aten::take"}
+_SCATTERS = {
+    "aten::index_put_",
+    "aten::_index_put_impl_",
+    "aten::index_copy_",
+    "aten::index_fill_",
+    "aten::scatter_",
+}
+_SCATTERED_VALUES = {"values", "value", "source", "src"}
+_MAX_POISONED_BYTES = 1 << 26
+
+
+def poison(tensor: torch.Tensor) -> torch.Tensor:
+    """Fill fresh memory, whose leftovers could pass for valid KV and differ between replays."""
+    storage = tensor.untyped_storage()
+    if storage.data_ptr():
+        ctypes.memset(storage.data_ptr(), 0xFF, min(storage.nbytes(), _MAX_POISONED_BYTES))
+    return tensor
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _all_spans(tensors: Iterable[torch.Tensor]) -> list[Span]:
+    return [span for tensor in tensors for span in spans(tensor)]
+
+
+class Call:
+    """One call of an operator, with its arguments by name."""
+
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator = operator
+        self.name: str = operator._schema.name
+        parameters = operator._schema.arguments
+        self._given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+        # `param.data = x` may rebind a tensor object before the stream reaches this call.
+        self.arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, self._given)
+        self._written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+        self.writes = _tensors([self.arguments.get(name) for name in self._written])
+        self.reads = _tensors([v for k, v in self.arguments.items() if k not in self._written])
+
+    def run(self, /, **replaced: Any) -> Any:
+        with raw():
+            return self.operator(**self.arguments | replaced)
+
+    def in_place_result(self) -> Any:
+        results = tuple(self._given[name] for name in self._written)
+        if not self.operator._schema.returns:
+            return None
+        return results[0] if len(results) == 1 else results
+
+    def needs_values(self) -> bool:
+        """Whether the host must wait for the device to learn the result or its shape."""
+        if self.name == "aten::index":
+            return any(index.dtype is torch.bool for index in _tensors(self.arguments["indices"]))
+        tags = self.operator.tags
+        return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+    def footprint(self, outputs: Iterable[torch.Tensor] = ()) -> tuple[list[Span], list[Span]]:
+        with raw():
+            indexed = self.arguments.get("self")
+            if self.name in _GATHERS and not self.writes and indexed.numel():
+                offsets = self.run(self=element_offsets(indexed))
+                return spans(indexed, offsets) + _all_spans(self.reads[1:]), _all_spans(outputs)
+            if self.name in _SCATTERS and indexed.numel():
+                return _all_spans(self.reads), spans(indexed, self._scattered_offsets(indexed))
+            return _all_spans(self.reads), _all_spans([*self.writes, *outputs])
+
+    def _scattered_offsets(self, target: torch.Tensor) -> torch.Tensor:
+        ones = {
+            name: torch.ones(value.shape) if isinstance(value, torch.Tensor) else 1
+            for name, value in self.arguments.items()
+            if name in _SCATTERED_VALUES
+        }
+        return element_offsets(target)[self.run(self=torch.zeros(target.shape), **ones) != 0]
+
+
+def dispatch(simulation: Simulation, call: Call) -> Any:
+    used = call.reads + call.writes
+    simulation.kept += used
+    if not any(map(on_device, used)):
+        result = simulation.run_on_host(call.name, call.run, call.footprint)
+        return call.in_place_result() if call.writes else result
+    simulation.scheduler.point()
+    if call.name == "aten::copy_":
+        _copy(simulation, call)
+        return call.in_place_result()
+    if call.name not in _GATHERS | _SCATTERS and any(t.dim() and not on_device(t) for t in used):
+        raise DeviceError(f"Expected all tensors of {call.name} to be on the same device")
+    launch = functools.partial(simulation.launch, call.name, site=source.caller())
+    if call.needs_values():
+        return _run_and_wait(simulation, call, launch)
+    if call.writes:
+        launch(call.run, call.footprint)
+        return call.in_place_result()
+    return _run_later(call, launch)
+
+
+Launch = Callable[[Callable[[], object], Footprint], None]
+
+
+def _run_and_wait(simulation: Simulation, call: Call, launch: Launch) -> Any:
+    results: list[Any] = []
+    launch(lambda: results.append(call.run()), call.footprint)
+    simulation.synchronize(simulation.record(None))
+    if not results:
+        raise DeviceError(f"CUDA error: device-side assert triggered in {call.name}")
+    return tree_map_only(torch.Tensor, lambda tensor: place(tensor, "device"), results[0])
+
+
+def _run_later(call: Call, launch: Launch) -> Any:
+    """Hand out poisoned outputs now, and fill them when the stream gets there."""
+
+    def like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    stand_ins = tree_map_only(torch.Tensor, lambda tensor: like(tensor, "meta"), call.arguments)
+    stand_ins |= {"device": torch.device("meta")} if "device" in stand_ins else {}
+    shapes = call.run(**stand_ins)
+    result = tree_map_only(torch.Tensor, lambda t: place(poison(like(t, "cpu")), "device"), shapes)
+    outputs = [tensor.detach() for tensor in _tensors(result)]
+
+    def run() -> None:
+        with raw():
+            for output, value in zip(outputs, _tensors(call.run()), strict=True):
+                output.copy_(value)
+
+    launch(run, lambda: call.footprint(outputs))
+    return result
+
+
+def _copy(simulation: Simulation, call: Call) -> None:
+    target, origin = call.arguments["self"], call.arguments["src"]
+    torch.broadcast_shapes(target.shape, origin.shape)  # raises here, as on a device
+    direction: Role | None = None
+    if on_device(origin) != on_device(target):
+        direction = "store" if on_device(origin) else "load"
+    if direction == "load" and not is_pinned(origin):
+        # The driver stages pageable memory before it returns; only the write comes later.
+        staged = simulation.run_on_host("a load copy", origin.clone, lambda: (spans(origin), ()))
+        call.arguments["src"], call.reads = staged, []
+    label = f"a {direction or 'device'} copy"
+    simulation.launch(label, call.run, call.footprint, site=source.caller(), direction=direction)
+    if direction and not call.arguments.get("non_blocking"):
+        simulation.synchronize(simulation.record(None))

@@ -1,0 +1,26 @@
+"""Which addresses are device memory and which are pinned, for copies made by raw pointer."""
+
+from bisect import bisect_right, insort
+
+
+class AddressRanges:
+    """Ranges that do not overlap."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._ends: dict[int, int] = {}
+
+    def add(self, start: int, size: int) -> None:
+        if start not in self._ends:
+            insort(self._starts, start)
+        self._ends[start] = start + size
+
+    def remove(self, start: int) -> bool:
+        if self._ends.pop(start, None) is None:
+            return False
+        self._starts.remove(start)
+        return True
+
+    def covers(self, start: int, size: int = 1) -> bool:
+        index = bisect_right(self._starts, start)
+        return index > 0 and start + size <= self._ends[self._starts[index - 1]]

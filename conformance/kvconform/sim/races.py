@@ -1,0 +1,78 @@
+"""A vector-clock race detector over exact byte ranges."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvconform.trace import Operation
+
+Clock = dict[int, int]
+"""For each actor (a stream, or the host), how many of its operations are known to be over."""
+
+
+def merge(into: Clock, other: Clock) -> None:
+    for actor, tick in other.items():
+        if into.get(actor, 0) < tick:
+            into[actor] = tick
+
+
+class Touch(NamedTuple):
+    operation: Operation
+    actor: int
+    tick: int
+    writes: bool
+    changes: bool
+    """False for a read, and for a write of the bytes that were there already."""
+
+
+class RaceDetector:
+    """Keeps, for each run of bytes, the last write and each actor's last read since.
+
+    Accesses must arrive in an order that the device could have executed. Which of those orders
+    it is does not matter: two accesses race when neither one's clock covers the other.
+    """
+
+    def __init__(self) -> None:
+        self._starts = [0]
+        self._writes: list[Touch | None] = [None]
+        self._reads: list[dict[int, Touch]] = [{}]
+
+    def _split(self, address: int) -> int:
+        index = bisect_right(self._starts, address)
+        if self._starts[index - 1] == address:
+            return index - 1
+        self._starts.insert(index, address)
+        self._writes.insert(index, self._writes[index - 1])
+        self._reads.insert(index, self._reads[index - 1].copy())
+        return index
+
+    def read(self, touch: Touch, clock: Clock, start: int, end: int) -> list[tuple[Touch, int]]:
+        """Note a read. Returns each access that it races with, and where."""
+        rivals = []
+        for index in range(self._split(start), self._split(end)):
+            write = self._writes[index]
+            if write and write.changes and write.tick > clock.get(write.actor, 0):
+                rivals.append((write, self._starts[index]))
+            self._reads[index][touch.actor] = touch
+        return rivals
+
+    def write(self, touch: Touch, clock: Clock, start: int, end: int) -> list[tuple[Touch, int]]:
+        """Note a write. Returns each access that it races with, and where."""
+        first, last = self._split(start), self._split(end)
+        # Rewriting the same bytes is harmless in any order, and vLLM does it on purpose: after a
+        # hit on a whole prompt it recomputes the last token.
+        rivals = list(self._unordered(clock, first, last)) if touch.changes else []
+        self._starts[first:last] = [start]
+        self._writes[first:last] = [touch]
+        self._reads[first:last] = [{}]
+        return rivals
+
+    def _unordered(self, clock: Clock, first: int, last: int) -> Iterator[tuple[Touch, int]]:
+        for index in range(first, last):
+            for earlier in (self._writes[index], *self._reads[index].values()):
+                if earlier and earlier.tick > clock.get(earlier.actor, 0):
+                    yield earlier, self._starts[index]
+
+    def last_writer(self, address: int) -> Operation | None:
+        write = self._writes[bisect_right(self._starts, address) - 1]
+        return write.operation if write else None

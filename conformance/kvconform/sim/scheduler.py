@@ -1,0 +1,220 @@
+"""Decides what runs next: one thread or one stream at a time, on a virtual clock.
+
+Simulated threads are real threads that pass a baton. Greenlets would switch faster, but they
+share torch's thread-local mode stacks and `threading.get_ident()`, which vLLM reads.
+"""
+
+from __future__ import annotations
+
+import _thread
+import itertools
+import math
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+
+from kvconform import source
+from kvconform.errors import Deadlock
+from kvconform.sim.streams import StreamQueue
+from kvconform.trace import ENGINE_THREAD, Role
+
+# The engine's thread is blocked for good once a single call has kept it this long. Both limits
+# are needed: one long sleep takes one wake-up, and a tight polling loop takes little time.
+_MAX_BLOCKED_SECONDS = 3600.0
+_MAX_WAKE_UPS = 20_000
+# A thread that polls in vain this many times in a row is spinning, and is made to sleep.
+_MAX_VAIN_POLLS = 100
+_SPIN_SECONDS = 0.001
+
+
+class Killed(BaseException):
+    """Unwinds a background thread when its example ends."""
+
+
+class Task:
+    """A simulated thread."""
+
+    def __init__(self, name: str, stream_handle: int) -> None:
+        self.name = name
+        self.stream_handle = stream_handle
+        self.ident = _thread.get_ident()
+        self.finished = False
+        self.until: Callable[[], bool] | None = None
+        self.deadline = math.inf
+        self.awaited_stream: StreamQueue | None = None
+        self.vain_polls = 0
+        self.baton = _thread.allocate_lock()
+        self.baton.acquire()
+
+    def ready(self, now: float) -> bool:
+        return not self.finished and (self.until is None or self.until() or now >= self.deadline)
+
+
+class Scheduler:
+    """Every choice comes from `schedule`, repeated for ever. Zero means "carry on"."""
+
+    def __init__(self, schedule: Sequence[int], engine_stream_handle: int) -> None:
+        self.now = 0.0
+        self.streams: list[StreamQueue] = []
+        self.engine = self.current = Task(ENGINE_THREAD, engine_stream_handle)
+        self.background: list[Task] = []
+        self.holds: dict[Role, bool] = {}
+        """For each role held, whether the hold has stopped anything yet."""
+        self._choices = itertools.cycle(schedule or [0])
+        self._settling_until: float | None = None
+        self._deadlock: Deadlock | None = None
+        self._closing = False
+        self._reset_patience()
+
+    def _reset_patience(self) -> None:
+        self._give_up_at = self.now + _MAX_BLOCKED_SECONDS
+        self._wake_ups = 0
+        self.engine.vain_polls = 0
+
+    def point(self) -> None:
+        """A moment at which something else may run first."""
+        if self._closing:
+            return
+        choice = next(self._choices)
+        if choice or (self.current is not self.engine and "thread" in self.holds):
+            self._hand_over(self._pick(choice))
+
+    def block(
+        self,
+        until: Callable[[], bool],
+        timeout: float | None = None,
+        stream: StreamQueue | None = None,
+    ) -> bool:
+        """Run others until `until()` holds or the timeout passes. Returns `until()`."""
+        if self._closing:
+            raise Killed
+        task = self.current
+        task.until, task.awaited_stream = until, stream
+        task.deadline = math.inf if timeout is None else self.now + timeout
+        task.vain_polls = 0
+        try:
+            self._hand_over(self._pick(next(self._choices)))
+        finally:
+            task.until, task.awaited_stream, task.deadline = None, None, math.inf
+        return until()
+
+    def sleep(self, seconds: float) -> None:
+        # Even sleep(0) takes time, or a loop around it would starve everything else.
+        self.block(lambda: False, max(seconds, 1e-4))
+
+    def polled_in_vain(self) -> None:
+        self.current.vain_polls += 1
+        if self.current.vain_polls > _MAX_VAIN_POLLS:
+            self.sleep(_SPIN_SECONDS)
+
+    def settle(self, seconds: float) -> None:
+        """Run all that is not held back, for `seconds` of virtual time."""
+        self._reset_patience()
+        self._settling_until = self.now + seconds
+        try:
+            self.block(lambda: False)
+        finally:
+            self._settling_until = None
+            self._reset_patience()
+
+    def enter(self, task: Task) -> None:
+        """Called by a new thread, which then waits for its first turn."""
+        task.ident = _thread.get_ident()
+        task.baton.acquire()
+        if self._closing:
+            raise Killed
+
+    def leave(self, task: Task) -> None:
+        task.finished = True
+        self.background.remove(task)
+        self.current = self.engine if self._closing else self._pick(next(self._choices))
+        self.current.baton.release()
+
+    def close(self) -> None:
+        self._closing = True
+        while self.background:
+            self.current = self.background[0]
+            self.current.baton.release()
+            self.engine.baton.acquire()
+
+    def _hand_over(self, successor: Task) -> None:
+        task = self.current
+        if successor is not task:
+            self.current = successor
+            successor.baton.release()
+            task.baton.acquire()
+        if self._closing:
+            raise Killed
+        if self._deadlock and task is self.engine:
+            deadlock, self._deadlock = self._deadlock, None
+            raise deadlock
+
+    def _pick(self, choice: int) -> Task:
+        """Step streams until a thread is chosen."""
+        while True:
+            options = self._free_to_run()
+            actor = options[choice % len(options)] if options else self._when_idle()
+            if isinstance(actor, Task):
+                return actor
+            if actor:
+                actor.step()
+            choice = next(self._choices)
+
+    def _free_to_run(self) -> list[Task | StreamQueue]:
+        tasks = [task for task in self.background if task.ready(self.now)]
+        if tasks and self._stopped_by_hold(("thread",)):
+            tasks = []
+        if self.engine.ready(self.now):
+            tasks.insert(0, self.engine)
+        tasks.sort(key=lambda task: task is not self.current)
+        streams = [s for s in self.streams if s.ready() and not self._stopped_by_hold(s.roles())]
+        return [*tasks, *streams]
+
+    def _stopped_by_hold(self, roles: tuple[Role, ...]) -> bool:
+        held = [role for role in roles if role in self.holds]
+        self.holds.update(dict.fromkeys(held, True))
+        return bool(held)
+
+    def _when_idle(self) -> Task | StreamQueue | None:
+        """Nothing is free to run: end a settle, override a hold, pass time, or give up."""
+        timers = [t.deadline for t in (self.engine, *self.background) if t.deadline > self.now]
+        next_timer = min(timers, default=math.inf)
+        self._wake_ups += 1
+        if self._settling_until is not None:
+            if next_timer > self._settling_until or self._wake_ups > _MAX_WAKE_UPS:
+                self.now = max(self.now, self._settling_until)
+                return self.engine
+        elif self._wake_ups <= _MAX_WAKE_UPS and (needed := self._needed_by_engine()):
+            return needed
+        elif next_timer > self._give_up_at or self._wake_ups > _MAX_WAKE_UPS:
+            self._deadlock = self._describe_deadlock()
+            return self.engine
+        self.now = next_timer
+        return None
+
+    def _needed_by_engine(self) -> Task | StreamQueue | None:
+        """The held actor that most likely keeps the engine's thread blocked.
+
+        A subject that waits for held work is correct, so the hold yields before any timeout
+        fires, and no further than it must.
+        """
+        if self.engine.awaited_stream:
+            return self.engine.awaited_stream.bottleneck()
+        for task in self.background:
+            if task.ready(self.now):
+                return task
+        awaited = [task.awaited_stream for task in self.background if task.awaited_stream]
+        return next(filter(None, (s.bottleneck() for s in (*awaited, *self.streams))), None)
+
+    def _describe_deadlock(self) -> Deadlock:
+        frames = sys._current_frames()
+        lines = []
+        for task in (self.engine, *self.background):
+            stack = traceback.extract_stack(frames[task.ident])
+            site = source.caller(frames[task.ident])
+            # The call that the subject's own line made says what it waits for.
+            own = [i for i, f in enumerate(stack) if site and f.filename.endswith(site.path)]
+            shown = stack[max(0, own[-1] - 3) : own[-1] + 2] if own else stack[-5:]
+            lines.append(f"thread {task.name} waits in {shown[-1].name}() at {site or 'start'}")
+            lines += "".join(traceback.format_list(shown)).splitlines()
+        return Deadlock("\n".join(lines), source.caller(frames[self.engine.ident]))

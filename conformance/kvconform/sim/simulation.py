@@ -1,0 +1,254 @@
+"""One example's device: its streams, its memory, and the checks on every access."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvconform import source
+from kvconform.errors import Unmodelled
+from kvconform.sim.memory import AddressRanges
+from kvconform.sim.races import Clock, RaceDetector, Touch, merge
+from kvconform.sim.scheduler import Scheduler
+from kvconform.sim.streams import Mark, StreamQueue
+from kvconform.source import Site
+from kvconform.trace import (
+    Access,
+    CopyFailed,
+    Crashed,
+    Executed,
+    Operation,
+    Race,
+    Role,
+    Span,
+    Trace,
+    Waited,
+)
+
+DEFAULT_STREAM = 0
+# vLLM computes on a stream of its own, which has no implicit order with the default stream
+# that a new thread starts on.
+COMPUTE_STREAM = 1
+STREAM_POOL = range(2, 34)
+_HOST = -1
+
+Footprint = Callable[[], tuple[Sequence[Span], Sequence[Span]]]
+"""The spans that an operation reads and writes. Asked when it runs: indices may come late."""
+
+
+class DeviceError(RuntimeError):
+    """What a real driver would report."""
+
+
+class _Local(threading.local):
+    simulation: Simulation | None = None
+
+
+local = _Local()
+
+
+def active() -> Simulation:
+    if local.simulation is None:
+        raise Unmodelled("the simulated device can be used only while an example runs")
+    return local.simulation
+
+
+class Simulation:
+    def __init__(self, trace: Trace, schedule: Sequence[int]) -> None:
+        self.trace = trace
+        self.scheduler = Scheduler(schedule, COMPUTE_STREAM)
+        self.device_memory = AddressRanges()
+        self.pinned_memory = AddressRanges()
+        self.kept: list[Any] = []
+        """Whatever owns traced memory. An address that was recycled would show a false race."""
+        self.unmodelled: list[str] = []
+        self.load_fault_armed = False
+        self.detector = RaceDetector()
+        # All host threads share one clock. Under the GIL any list or flag can carry "this copy
+        # is done" between them, unseen; a clock for each would report such code as racy.
+        self._host: Clock = {_HOST: 0}
+        self._streams: dict[int, StreamQueue] = {}
+        self._streams_created = 0
+
+    def refuse(self, call: str) -> Unmodelled:
+        # Noted as well as raised, because the subject may catch the error.
+        site = source.caller()
+        self.unmodelled.append(f"{call} (at {site})" if site else call)
+        return Unmodelled(f"kvconform does not model {call}")
+
+    def crashed(self, error: BaseException, site: Site | None) -> None:
+        """Report an error that has no caller to propagate to."""
+        stack = "".join(traceback.format_exception(error))
+        if site:
+            self.trace.emit(Crashed(f"{type(error).__name__}: {error}", site, stack))
+        elif not isinstance(error, Unmodelled):
+            self.unmodelled.append(f"an error in the harness:\n{stack}")
+
+    def new_stream_handle(self) -> int:
+        self._streams_created += 1
+        return STREAM_POOL[(self._streams_created - 1) % len(STREAM_POOL)]
+
+    def stream(self, handle: int | None = None) -> StreamQueue:
+        if handle is None:
+            handle = self.scheduler.current.stream_handle
+        if handle not in self._streams:
+            names = {DEFAULT_STREAM: "the default stream", COMPUTE_STREAM: "the compute stream"}
+            self._streams[handle] = StreamQueue(names.get(handle, f"stream {handle}"), handle)
+            self.scheduler.streams.append(self._streams[handle])
+        return self._streams[handle]
+
+    def record(self, handle: int | None) -> Mark:
+        return self.stream(handle).mark(self._host, self.trace.tick())
+
+    def owns(self, mark: Mark) -> bool:
+        return self._streams.get(mark.stream.actor) is mark.stream
+
+    def wait(self, handle: int | None, mark: Mark, event_id: int | None = None) -> None:
+        self._note_wait(mark, event_id, blocks_host=False)
+        self.stream(handle).wait(mark)
+
+    def query(self, mark: Mark) -> bool:
+        self.scheduler.point()
+        if not mark.reached():
+            self.scheduler.polled_in_vain()
+            return False
+        merge(self._host, mark.clock)
+        return True
+
+    def synchronize(self, mark: Mark, event_id: int | None = None) -> None:
+        self._note_wait(mark, event_id, blocks_host=True)
+        if not mark.reached():
+            self.scheduler.block(mark.reached, stream=mark.stream)
+        merge(self._host, mark.clock)
+
+    def synchronize_device(self) -> None:
+        for mark in [self.record(handle) for handle in self._streams]:
+            self.synchronize(mark)
+
+    def _note_wait(self, mark: Mark, event_id: int | None, blocks_host: bool) -> None:
+        thread = self.scheduler.current.name
+        self.trace.emit(Waited(event_id, mark.recorded_at, thread, blocks_host, source.caller()))
+
+    def launch(
+        self,
+        label: str,
+        run: Callable[[], object],
+        footprint: Footprint,
+        *,
+        site: Site | None,
+        direction: Role | None = None,
+        handle: int | None = None,
+        reads_early: bool = False,
+    ) -> None:
+        """Queue an operation. With `reads_early` its reads may overtake the stream's waits."""
+        if direction == "load" and self.load_fault_armed:
+            self.load_fault_armed = False
+            self.trace.emit(CopyFailed(footprint()[1]))
+            raise DeviceError("CUDA error: the copy was refused (a fault injected by kvconform)")
+        stream = self.stream(handle)
+        clock = stream.next_clock(self._host)
+        read_clock = self._host.copy() if reads_early else clock
+        operation = Operation(
+            label,
+            site,
+            stream.name,
+            self.scheduler.current.name,
+            self.trace.tick(),
+            stream.last_wait.recorded_at if stream.last_wait else None,
+        )
+
+        def execute() -> None:
+            try:
+                self._execute(operation, stream.actor, clock, read_clock, run, footprint)
+            except Exception as error:  # whichever thread is stepping the stream is not at fault
+                self.crashed(error, site)
+
+        roles: tuple[Role, ...] = ("compute",) if stream.actor == COMPUTE_STREAM else ()
+        stream.push(execute, (*roles, direction) if direction else roles)
+
+    def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:
+        self._host[_HOST] += 1
+        thread = self.scheduler.current.name
+        operation = Operation(label, source.caller(), None, thread, self.trace.tick())
+        return self._execute(operation, _HOST, self._host, self._host, run, footprint)
+
+    def _execute(
+        self,
+        operation: Operation,
+        actor: int,
+        clock: Clock,
+        read_clock: Clock,
+        run: Callable[[], Any],
+        footprint: Footprint,
+    ) -> Any:
+        reads, writes = footprint()
+        before = [ctypes.string_at(start, end - start) for start, end in writes]
+        result = run()
+        changed = [
+            ctypes.string_at(start, end - start) != old
+            for (start, end), old in zip(writes, before, strict=True)
+        ]
+        reader = Touch(operation, actor, clock[actor], writes=False, changes=False)
+        for start, end in reads:
+            if rivals := self.detector.read(reader, read_clock, start, end):
+                self._report(reader, rivals)
+        for (start, end), changes in zip(writes, changed, strict=True):
+            writer = Touch(operation, actor, clock[actor], True, changes)
+            if rivals := self.detector.write(writer, clock, start, end):
+                self._report(writer, rivals)
+        if operation.site:
+            self.trace.emit(Executed(operation, reads, writes, changed))
+        return result
+
+    def _report(self, touch: Touch, rivals: list[tuple[Touch, int]]) -> None:
+        for rival, address in rivals:
+            first, second = sorted((rival, touch), key=lambda t: t.operation.launched_at)
+            self.trace.emit(
+                Race(
+                    Access(first.operation, first.writes),
+                    Access(second.operation, second.writes),
+                    address,
+                    self.device_memory.covers(address),
+                )
+            )
+
+    def copy(
+        self,
+        sources: Sequence[int],
+        targets: Sequence[int],
+        sizes: Sequence[int],
+        handle: int | None = None,
+        reads_early: bool = False,
+    ) -> None:
+        """Queue a batch of copies between raw addresses."""
+        copies = [copy for copy in zip(sources, targets, sizes, strict=True) if copy[2]]
+        if not copies:
+            return
+        on_device = self.device_memory.covers
+        # A wild pointer would corrupt this process instead of failing as it does on a device.
+        if not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies):
+            raise DeviceError("CUDA error: an illegal memory access was encountered")
+        direction: Role | None = None
+        if on_device(copies[0][0]) != on_device(copies[0][1]):
+            direction = "store" if on_device(copies[0][0]) else "load"
+
+        def run() -> None:
+            for src, dst, size in copies:
+                ctypes.memmove(dst, src, size)
+
+        spans = (
+            [(src, src + size) for src, _, size in copies],
+            [(dst, dst + size) for _, dst, size in copies],
+        )
+        self.launch(
+            f"a {direction or 'device'} copy",
+            run,
+            lambda: spans,
+            site=source.caller(),
+            direction=direction,
+            handle=handle,
+            reads_early=reads_early,
+        )

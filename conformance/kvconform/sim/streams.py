@@ -1,0 +1,85 @@
+"""A stream's queue of pending work."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvconform.sim.races import Clock, merge
+from kvconform.trace import Role
+
+
+class Mark(NamedTuple):
+    """What recording an event captures: everything on a stream up to that call."""
+
+    stream: StreamQueue
+    position: int
+    clock: Clock
+    recorded_at: int
+
+    def reached(self) -> bool:
+        return self.stream.done >= self.position
+
+
+class _Work(NamedTuple):
+    execute: Callable[[], None]
+    roles: tuple[Role, ...]
+
+
+class StreamQueue:
+    def __init__(self, name: str, actor: int) -> None:
+        self.name = name
+        self.actor = actor
+        self.clock: Clock = {}
+        self.issued = 0
+        self.done = 0
+        self.last_wait: Mark | None = None
+        self._entries: deque[_Work | Mark] = deque()
+
+    def next_clock(self, host: Clock) -> Clock:
+        """The clock of the operation that is about to be pushed."""
+        merge(self.clock, host)
+        self.clock[self.actor] = self.issued + 1
+        return self.clock.copy()
+
+    def push(self, execute: Callable[[], None], roles: tuple[Role, ...]) -> None:
+        self.issued += 1
+        self._entries.append(_Work(execute, roles))
+
+    def mark(self, host: Clock, now: int) -> Mark:
+        merge(self.clock, host)
+        return Mark(self, self.issued, self.clock.copy(), now)
+
+    def wait(self, mark: Mark) -> None:
+        merge(self.clock, mark.clock)
+        self.last_wait = mark
+        if not mark.reached():
+            self.issued += 1
+            self._entries.append(mark)
+
+    def ready(self) -> bool:
+        if not self._entries:
+            return False
+        head = self._entries[0]
+        return isinstance(head, _Work) or head.reached()
+
+    def roles(self) -> tuple[Role, ...]:
+        """The holds that would stop the next entry."""
+        head = self._entries[0]
+        return head.roles if isinstance(head, _Work) else ()
+
+    def bottleneck(self) -> StreamQueue | None:
+        """The stream that has to move for this one to get further."""
+        if not self._entries:
+            return None
+        head = self._entries[0]
+        if isinstance(head, Mark) and not head.reached():
+            return head.stream.bottleneck()
+        return self
+
+    def step(self) -> None:
+        entry = self._entries.popleft()
+        self.done += 1
+        if isinstance(entry, _Work):
+            entry.execute()

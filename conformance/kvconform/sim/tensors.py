@@ -1,0 +1,99 @@
+"""A device tensor is a CPU tensor whose storage carries a tag.
+
+Tagging the storage lets views, `set_` and `param.data = ...` follow by themselves, and keeps
+`data_ptr()` real. Tensor subclasses and PrivateUse1 back ends have null pointers.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from kvconform.sim.simulation import active, local
+from kvconform.trace import Span
+
+DEVICE = torch.device("cuda", 0)
+_TAG = "_kvconform_placement"
+_real_device: Any = torch._C.TensorBase.device
+
+
+@contextlib.contextmanager
+def raw() -> Iterator[None]:
+    """Run torch operations at once, unseen by the simulator."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _placement(tensor: torch.Tensor) -> str | None:
+    with torch._C.DisableTorchFunction():
+        if tensor.layout is not torch.strided:
+            return None
+        return getattr(tensor.untyped_storage(), _TAG, None)
+
+
+def place(tensor: torch.Tensor, placement: Literal["device", "pinned"]) -> torch.Tensor:
+    simulation = active()
+    with torch._C.DisableTorchFunction():
+        storage = tensor.untyped_storage()
+    setattr(storage, _TAG, placement)
+    ranges = simulation.device_memory if placement == "device" else simulation.pinned_memory
+    ranges.add(storage.data_ptr(), storage.nbytes())
+    simulation.kept.append(storage)
+    return tensor
+
+
+def on_device(tensor: torch.Tensor) -> bool:
+    return _placement(tensor) == "device"
+
+
+def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
+    if _placement(tensor) == "pinned":
+        return True
+    return bool(local.simulation and local.simulation.pinned_memory.covers(tensor.data_ptr()))
+
+
+def element_offsets(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same shape that holds each element's distance from the first."""
+    extent = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return torch.arange(extent).as_strided(tensor.shape, tensor.stride())
+
+
+def spans(tensor: torch.Tensor, offsets: torch.Tensor | None = None) -> list[Span]:
+    """The exact bytes of a tensor, or of its elements at `offsets`.
+
+    A bounding box would make neighbouring blocks of a strided cache race with each other.
+    """
+    if not tensor.numel() or (offsets is not None and not offsets.numel()):
+        return []
+    base, size = tensor.data_ptr(), tensor.element_size()
+    if offsets is None:
+        if tensor.is_contiguous():
+            return [(base, base + tensor.numel() * size)]
+        offsets = element_offsets(tensor)
+    ordered = np.unique(offsets.numpy())
+    gaps = np.flatnonzero(np.diff(ordered) > 1)
+    starts = base + size * ordered[np.append(0, gaps + 1)]
+    ends = base + size * (ordered[np.append(gaps, -1)] + 1)
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _device(tensor: torch.Tensor) -> torch.device:
+    if on_device(tensor):
+        return DEVICE
+    with torch._C.DisableTorchFunction():
+        return _real_device.__get__(tensor)  # type: ignore[no-any-return]
+
+
+def install() -> None:
+    # On the class rather than in a mode, so that it also holds inside custom operators.
+    overrides = {
+        "device": property(_device),
+        "is_cuda": property(on_device),
+        "is_cpu": property(lambda tensor: _device(tensor).type == "cpu"),
+        "get_device": lambda tensor: 0 if on_device(tensor) else -1,
+        "is_pinned": is_pinned,
+    }
+    for name, override in overrides.items():
+        setattr(torch.Tensor, name, override)

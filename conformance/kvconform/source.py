@@ -1,0 +1,87 @@
+"""Finds the line of the subject that is responsible for a call or an exception."""
+
+import enum
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+
+class Site(NamedTuple):
+    """A line of the subject. `path` starts at its package, so it is the same on any machine."""
+
+    path: str
+    function: str
+    line: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.function}"
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class _Owner(enum.Enum):
+    SUBJECT = enum.auto()
+    HARNESS = enum.auto()
+    PLUMBING = enum.auto()  # acts on behalf of whoever called it
+
+
+_plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
+_HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
+
+
+def look_through(module: str) -> None:
+    """Attribute what `module` does to its callers, because it only forwards to native code."""
+    _plumbing.add(module)
+    _owner.cache_clear()
+
+
+@functools.cache
+def _owner(module: str) -> _Owner:
+    parts = module.split(".")
+    if any(".".join(parts[: depth + 1]) in _plumbing for depth in range(len(parts))):
+        return _Owner.PLUMBING
+    return _Owner.HARNESS if parts[0] in _HARNESS else _Owner.SUBJECT
+
+
+def _site(module: str, code: CodeType, line: int) -> Site:
+    suffix = "/__init__.py" if code.co_filename.endswith("__init__.py") else ".py"
+    return Site(module.replace(".", "/") + suffix, code.co_name, line)
+
+
+def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site | None:
+    for frame, line in innermost_first:
+        module = frame.f_globals.get("__name__", "builtins")
+        owner = _owner(module)
+        if owner is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, line) if owner is _Owner.SUBJECT else None
+    return None
+
+
+def caller(frame: FrameType | None = None) -> Site | None:
+    """The subject's line on whose behalf `frame` runs, or None if it runs for the harness."""
+    return _first_in_subject(traceback.walk_stack(frame or sys._getframe(1)))
+
+
+def blame(error: BaseException) -> Site | None:
+    """The subject's line that raised `error`, or None if the harness raised it."""
+    return _first_in_subject(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def definition(function: Callable[..., Any]) -> Site:
+    """Where a hook of the subject is defined, for faults that lie in its answer."""
+    function = inspect.unwrap(function)
+    return _site(function.__module__, function.__code__, function.__code__.co_firstlineno)
+
+
+def site_in_file(filename: str, function: str, line: int, roots: Iterable[str]) -> Site | None:
+    """The site of a frame in a dead process's stack dump, if that frame is the subject's."""
+    inside = [filename[len(root) + 1 :] for root in roots if filename.startswith(root + "/")]
+    path = min(inside, key=len, default=filename)
+    is_subject = _owner(path.removesuffix(".py").replace("/", ".")) is _Owner.SUBJECT
+    return Site(path, function, line) if is_subject and path.endswith(".py") else None

@@ -1,0 +1,28 @@
+"""Forward passes through prefetch rings of every small size."""
+
+from typing import Any, ClassVar
+
+from kvconform.actions import Forward
+from kvconform.suites.moves import Moves
+from kvconform.suites.ring_driver import RingDriver
+
+
+class RingMoves(Moves[RingDriver]):
+    suite = "ring"
+    length = 4
+    always: ClassVar[dict[str, float]] = {"forward": 2}
+    sometimes: ClassVar[dict[str, float]] = {"hold": 1}
+    roles = ("compute", "load")
+
+    def setup(self) -> dict[str, Any]:
+        group_size = self.pick((1, 1, 2, 3))
+        return {
+            "modules": self.dice.integer(1, 10),
+            "prefetch_step": self.dice.integer(1, 5),
+            "group_size": group_size,
+            "num_in_group": self.dice.integer(1, group_size),
+            "shapes": self.pick((1, 1, 2, 3)),
+        }
+
+    def forward(self) -> Forward:
+        return Forward()

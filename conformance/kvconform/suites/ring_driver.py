@@ -1,0 +1,70 @@
+"""Drives a prefetch ring over modules that check the weights they compute from."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from kvconform import trace
+from kvconform.actions import Forward
+from kvconform.protocols import Bench, Mismatch, Subject
+from kvconform.setups import RingSetup
+from kvconform.suites.driver import Driver
+
+
+class FingerprintModule(torch.nn.Module):
+    """Each element of its parameters holds the module's number, plus one."""
+
+    def __init__(self, number: int, rows: int, bench: Bench) -> None:
+        super().__init__()
+        self._number, self._bench = number, bench
+        self._expected: dict[str, bytes] = {}
+        for name, shape in (("weight", (rows, 2)), ("bias", (2,))):
+            values = torch.full(shape, float(number + 1))
+            self._expected[name] = values.numpy().tobytes()
+            on_device = values.to(bench.device.torch_device)
+            self.register_parameter(name, torch.nn.Parameter(on_device, requires_grad=False))
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        self._bench.trace.emit(trace.WeightsUsed(self._number))
+        parameters = {name: self.get_parameter(name) for name in self._expected}
+        for name, parameter in parameters.items():
+            if parameter.device != hidden_states.device or parameter.nbytes != len(self._expected[name]):
+                description = f"module {self._number} ran without its {name} on the device"
+                self._bench.trace.emit(trace.WrongWeights(description, None))
+                return hidden_states
+        runs = [(p.data_ptr(), self._expected[name]) for name, p in parameters.items()]
+        self._bench.device.compare(f"the forward of module {self._number}", runs, self._report)
+        return hidden_states
+
+    def _report(self, mismatch: Mismatch) -> None:
+        value = memoryview(mismatch.found).cast("f")[0]
+        whose = f"module {value - 1:.0f}'s" if value.is_integer() and value >= 1 else "unloaded"
+        description = f"module {self._number} computed from {whose} weights"
+        self._bench.trace.emit(trace.WrongWeights(description, mismatch.last_writer))
+
+
+class RingDriver(Driver):
+    def __init__(
+        self, subject: Subject, bench: Bench, checkpoint: Callable[[], None], setup: RingSetup
+    ) -> None:
+        super().__init__(subject, bench, checkpoint)
+        assert subject.ring
+        modules: list[torch.nn.Module] = [
+            FingerprintModule(n, 1 + n % setup.shapes, bench) for n in range(setup.modules)
+        ]
+        self._input = torch.zeros(1, device=bench.device.torch_device)
+        self._layers = subject.ring(setup, modules, bench)
+        bench.trace.subscribe(self)
+
+    def on_executed(self, event: trace.Executed) -> None:
+        self.stats["loads"] += 1
+
+    def forward(self, action: Forward) -> None:
+        for _ in range(action.times):
+            self.stats["steps"] += 1
+            functools.reduce(lambda states, layer: layer(states), self._layers, self._input)
+            self.pause(polled=False)
+
+    def drain(self) -> None:
+        self.pause(polled=False)

@@ -1,0 +1,343 @@
+"""The events of a run. Rules read these and nothing else."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from kvconform.source import Site
+
+if TYPE_CHECKING:
+    from kvconform.fingerprints import Page, Text
+
+Role = Literal["compute", "store", "load", "thread"]
+Span = tuple[int, int]
+"""A half-open range of addresses."""
+BlockTables = Sequence[Sequence[int]]
+"""One request's block ids, for each KV cache group."""
+NULL_BLOCK = 0
+ENGINE_THREAD = "engine"
+
+
+class Trace:
+    """Hands each event to those who listen for its type, and counts them as a logical clock."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
+
+    def listen(self, event_type: type, listener: Callable[[Any], None]) -> None:
+        self._listeners[event_type].append(listener)
+
+    def subscribe(self, observer: object) -> None:
+        """Call `observer.on_step_ended(event)` for each `StepEnded`, and so on."""
+        for name, event_type in _HANDLERS.items():
+            if handler := getattr(observer, name, None):
+                self.listen(event_type, handler)
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+    def emit(self, event: Event) -> None:
+        self.now += 1
+        for listener in self._listeners[type(event)]:
+            listener(event)
+
+    def close(self) -> None:
+        self._listeners.clear()
+
+
+_HANDLERS: dict[str, type] = {}
+
+
+class Event:
+    def __init_subclass__(cls) -> None:
+        words = re.findall("[A-Z]+[a-z]*", cls.__name__)
+        _HANDLERS["_".join(["on", *words]).lower()] = cls
+
+
+# From the device.
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """A kernel, a copy, or the host's own access to a tensor."""
+
+    label: str
+    site: Site | None
+    """None for the harness's own operations, such as the model's."""
+    stream: str | None
+    thread: str
+    launched_at: int
+    follows_record_at: int | None = None
+    """When the event that its stream last waited for was recorded."""
+
+    def __str__(self) -> str:
+        place = f"on {self.stream}" if self.stream else f"by the {self.thread} thread"
+        return f"{self.label} {place}" + (f" at {self.site}" if self.site else "")
+
+
+class Access(NamedTuple):
+    operation: Operation
+    writes: bool
+
+
+@dataclass
+class Executed(Event):
+    """An operation of the subject has just taken effect."""
+
+    operation: Operation
+    reads: Sequence[Span]
+    writes: Sequence[Span]
+    changed: Sequence[bool]
+    """For each span in `writes`, whether it now holds other bytes than before."""
+
+
+@dataclass
+class Race(Event):
+    """Two accesses that nothing orders, and whose order matters. `first` was launched first."""
+
+    first: Access
+    second: Access
+    address: int
+    on_device: bool
+
+
+@dataclass
+class Recorded(Event):
+    event_id: int
+    site: Site | None
+
+
+@dataclass
+class Waited(Event):
+    """A thread made itself, or a stream, wait for the record made at `recorded_at`."""
+
+    event_id: int | None
+    recorded_at: int
+    thread: str
+    blocks_host: bool
+    site: Site | None
+
+
+@dataclass
+class CopyFailed(Event):
+    """The device refused a load because the case said so."""
+
+    writes: Sequence[Span]
+
+
+@dataclass
+class Crashed(Event):
+    description: str
+    site: Site
+    stack: str
+
+
+@dataclass
+class Deadlocked(Event):
+    threads: str
+    """What each thread waits for, with its stack."""
+    site: Site | None
+
+
+# From the model.
+
+
+@dataclass
+class Forwarded(Event):
+    """A forward pass that computes a request's tokens `start` to `end` has been launched."""
+
+    request: str
+    start: int
+    end: int
+
+
+@dataclass
+class WrongKV(Event):
+    description: str
+    last_writer: Operation | None
+
+
+@dataclass
+class WeightsUsed(Event):
+    module: int
+
+
+@dataclass
+class WrongWeights(Event):
+    description: str
+    last_writer: Operation | None
+
+
+@dataclass
+class Stored(Event):
+    """The subject read (part of) a page of the KV cache."""
+
+    operation: Operation
+    block: int
+    page: Page | None
+    """None unless the bytes are one whole page of some request."""
+    invalid_content: str
+    """What the bytes are instead."""
+
+
+@dataclass
+class Loaded(Event):
+    """The subject wrote (part of) a page of the KV cache."""
+
+    operation: Operation
+    block: int
+    changed: bool
+
+
+@dataclass
+class CacheRace(Event):
+    """A `Race` on a block of the KV cache other than the null block."""
+
+    first: Access
+    second: Access
+    block: int
+
+
+@dataclass
+class BufferRace(Event):
+    """A `Race` outside the KV cache."""
+
+    first: Access
+    second: Access
+    on_device: bool
+
+
+# From the adapter, before the engine acts on them.
+
+
+@dataclass
+class LookedUp(Event):
+    request: str
+    num_tokens: int
+    local_tokens: int
+    hit_tokens: Any
+    """As answered, however ill-formed."""
+    is_async: bool
+    site: Site
+
+
+@dataclass
+class Granted(Event):
+    """Blocks were allocated, and `external_tokens` after the local hit are to be loaded."""
+
+    request: str
+    block_tables: BlockTables
+    local_tokens: int
+    external_tokens: int
+    is_async: bool
+
+
+@dataclass
+class MetadataBuilt(Event):
+    metadata: object
+    changed_scheduler_output: bool
+    site: Site
+
+
+@dataclass
+class Preempted(Event):
+    request: str
+
+
+@dataclass
+class Finished(Event):
+    """The finish hook ran. With `held`, the blocks stay until the request is reported sent."""
+
+    request: str
+    num_tokens: int
+    num_computed_tokens: int
+    held: bool
+
+
+@dataclass
+class Reported(Event):
+    site: Site
+    received: Collection[str] = ()
+    sent: Collection[str] = ()
+    failed: Collection[str] = ()
+    invalid_blocks: Collection[int] = ()
+
+
+# From the suite's driver.
+
+
+@dataclass
+class Submitted(Event):
+    request: str
+    text: Text
+    prompt_tokens: int
+    max_tokens: int
+
+
+@dataclass
+class CacheReset(Event):
+    external: bool
+
+
+@dataclass
+class StepEnded(Event):
+    """An engine step or a queue call has returned, and all that is not held back has run."""
+
+    holding: bool
+    polled: bool
+    """Whether the subject had its chance to report completions."""
+
+
+@dataclass
+class Stalled(Event):
+    """Nothing is held back and no fault is injected, yet steps achieve nothing."""
+
+    requests: Sequence[str]
+    steps: int
+
+
+@dataclass
+class Rested(Event):
+    """The engine has no work left. `after_waking` are the blocks used once it ran again."""
+
+    requests: Sequence[str]
+    used_blocks: int
+    after_waking: int
+
+
+@dataclass
+class AuditBegan(Event):
+    """The case's own workload has drained. What follows are the suite's probes."""
+
+
+@dataclass
+class CapacityProbed(Event):
+    """A fresh prompt that just fits the host tier has run alone since `began_at`."""
+
+    request: str
+    began_at: int
+
+
+@dataclass
+class QueueCall(Event):
+    """A call on a copy queue has returned, or has raised if `refused`."""
+
+    name: Literal["store", "load", "poll", "flush", "shutdown"]
+    began_at: int
+    site: Site
+    job: str | None = None
+    blocks: Sequence[int] = ()
+    refused: bool = False
+
+
+@dataclass
+class ShutDown(Event):
+    """The subject's shutdown has returned, with these of its threads still running."""
+
+    threads: Sequence[str]

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+NULL_BLOCK = 0
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that share a block table: full attention, or a sliding window."""
+
+    block_size: int
+    window: int | None = None
+
+    def first_live_block(self, num_computed: int) -> int:
+        """The first block that attention still reads once `num_computed` tokens are done."""
+        return max(0, num_computed - self.window + 1) // self.block_size if self.window else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    groups: tuple[Group, ...]
+    device_blocks: int
+    host_blocks: int
+    token_budget: int
+    max_running: int
+    blocks_per_chunk: int = 1
+    async_scheduling: bool = False
+    priority: bool = False
+    recompute_failed_loads: bool = True
+    offload_decode: bool = False
+    sync_load: bool = False
+
+    @property
+    def largest_block(self) -> int:
+        return max(group.block_size for group in self.groups)
+
+    @property
+    def alignment(self) -> int:
+        """A hit ends where a chunk of every group does."""
+        return self.largest_block * self.blocks_per_chunk
+
+    def blocks_to_resume(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The (group, block index) pairs that take a request from token `start` to `end`."""
+        for number, group in enumerate(self.groups):
+            first = max(start // group.block_size, group.first_live_block(end))
+            for index in range(first, end // group.block_size):
+                yield number, index
