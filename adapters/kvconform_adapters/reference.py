@@ -128,8 +128,8 @@ class ReferenceEngine:
     def requests(self) -> Collection[str]:
         return self._scheduler.requests
 
-    def used_blocks(self) -> int:
-        return len(self._scheduler.pool.references)
+    def used_blocks(self) -> Collection[int]:
+        return self._scheduler.pool.references
 
     def shutdown(self) -> None:
         self._queue.shutdown()
@@ -154,7 +154,9 @@ def _parts(variant: str) -> Parts:
     if variant not in VARIANTS:
         raise UsageError(f"unknown faulty variant {variant!r}; {suggestion(variant, VARIANTS)}")
     part = VARIANTS[variant].part
-    replaced: Any = {f.name: part for f in fields(Parts) if issubclass(part, getattr(Parts, f.name))}
+    replaced: Any = {
+        f.name: part for f in fields(Parts) if issubclass(part, getattr(Parts, f.name))
+    }
     return Parts(**replaced)
 
 

@@ -20,9 +20,9 @@ class CacheWatcher:
                 content = "" if page else model.describe_page(data)
                 self._trace.emit(Stored(event.operation, block, page, content))
         for span, changed in zip(event.writes, event.changed, strict=True):
-            for _, block in model.pages_in(span):
+            for address, block in model.pages_in(span):
                 if block != NULL_BLOCK:
-                    self._trace.emit(Loaded(event.operation, block, changed))
+                    self._trace.emit(Loaded(event.operation, block, max(address, span[0]), changed))
 
     def on_race(self, race: Race) -> None:
         page = next(self._model.pages_in((race.address, race.address + 1)), None)

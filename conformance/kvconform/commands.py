@@ -56,7 +56,9 @@ def run(arguments: Namespace) -> int:
         session = Session(settings, supervisor, _show)
         try:
             suites = session.suites
-            print(printable(f"{session.title}; {', '.join(suites)}; seed {settings.seed}"), flush=True)
+            print(
+                printable(f"{session.title}; {', '.join(suites)}; seed {settings.seed}"), flush=True
+            )
             for path, case in cases.items():
                 if case.suite in suites:
                     session.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
@@ -91,7 +93,9 @@ def demo(arguments: Namespace) -> int:
         for path, case in files.load_folder(files.BUNDLED / "founding").items():
             [failure] = [f for f in case.known_failures if f.subject.startswith("reference:")]
             print(f"\n== {case.title}" + (f"\n   {case.source}" if case.source else ""))
-            session = Session(settings.overridden_by(Settings(subject=failure.subject)), supervisor, _show)
+            session = Session(
+                settings.overridden_by(Settings(subject=failure.subject)), supervisor, _show
+            )
             session.run_case(path, case, optional=False)
             verdict = control.run_case(path, case, optional=False).verdict
             print(f"  the same case on the reference: {verdict}")

@@ -1,7 +1,7 @@
 """The fake model's KV: every slot holds a word that says whose it is.
 
-    bits 62-32  hash of the tokens up to this one     bits 23-16  layer
-    bits 31-24  weights epoch                         bits 15-0   position
+bits 62-32  hash of the tokens up to this one     bits 23-16  layer
+bits 31-24  weights epoch                         bits 15-0   position
 """
 
 import functools

@@ -10,7 +10,7 @@ from kvconform import source, trace
 from kvconform.actions import SUITES, Action
 from kvconform.cache_watcher import CacheWatcher
 from kvconform.cases.format import Case
-from kvconform.errors import Deadlock, Unmodelled
+from kvconform.errors import Deadlock
 from kvconform.model import Model
 from kvconform.protocols import Bench, Device, Subject
 from kvconform.rules import RULES
@@ -89,10 +89,9 @@ class Example:
         self._actions: list[Action] = []
         self._outcome = Outcome(case)
         self._violations: list[Violation] = []
-        self._trusted: int | None = None
-        """How many violations had been seen when the harness lost track."""
 
         events = trace.Trace()
+        events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
         self._bench = bench = Bench(session, events, Model(session, events))
         setup = resolve_setup(subject, case.suite, case.setup)
@@ -120,8 +119,14 @@ class Example:
 
     @property
     def decided(self) -> bool:
-        stopped = self._outcome.refusal or self._outcome.unjudged or self._bench.device.unmodelled
+        stopped = self._outcome.refusal or self._outcome.unjudged
         return bool(stopped) or not all(violation.mild for violation in self._violations)
+
+    def _stop_judging(self, event: trace.LostTrack) -> None:
+        # After a grave violation, trouble in the harness is most likely just its echo.
+        if not self.decided:
+            self._outcome.unjudged = event.reason
+        self._bench.trace.close()
 
     def _checkpoint(self) -> None:
         self._journal.alive()
@@ -131,26 +136,21 @@ class Example:
     def _attempt(self, operation: Callable[[], None]) -> None:
         """Run code that calls the subject, and turn whatever goes wrong into events."""
         device, events = self._bench.device, self._bench.trace
-        seen = len(self._violations)
         try:
             with device.running():
                 operation()
-        except (_Decided, Unmodelled):
+        except _Decided:
             pass
         except NotApplicable:
             raise
         except Deadlock as deadlock:
             events.emit(trace.Deadlocked(*deadlock.args))
         except (Exception, SystemExit) as error:
-            stack = "".join(traceback.format_exception(error, limit=-6))
             if site := source.blame(error):
-                description = "".join(traceback.format_exception_only(error)).strip()
-                events.emit(trace.Crashed(description, site, stack))
-            elif all(violation.mild for violation in self._violations):
-                self._outcome.unjudged = f"an error in the harness:\n{stack}"
-        if device.unmodelled and self._trusted is None:
-            self._trusted = seen
-            self._outcome.unjudged = f"kvconform does not model {device.unmodelled[0]}"
+                events.emit(trace.Crashed(error, site))
+            else:
+                stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
+                events.emit(trace.LostTrack(f"an error in the harness:\n{stack}"))
 
     def apply(self, action: Action) -> None:
         if self.decided or not (driver := self.driver):
@@ -179,7 +179,7 @@ class Example:
             outcome.unapplied += driver.unmet
             outcome.stats = driver.stats
         outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
-        outcome.violations = _one_per_fault(self._violations[: self._trusted])
+        outcome.violations = _one_per_fault(self._violations)
         outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
         self.abandon()
         return outcome
@@ -187,10 +187,8 @@ class Example:
     def abandon(self) -> None:
         """Give back threads and memory, judging nothing."""
         self._bench.trace.close()
-        unjudged = self._outcome.unjudged
         if self.driver and not self.driver.is_shut_down:
             self._attempt(self.driver.close)
-        self._outcome.unjudged = unjudged
         self._bench.device.close()
 
 

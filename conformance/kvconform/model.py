@@ -84,7 +84,7 @@ class Model:
             if after_attention:
                 after_attention(layer)
         for work in batch:
-            self._trace.emit(Forwarded(work.request, work.start, work.end))
+            self._trace.emit(Forwarded(*work))
 
     def verify(self, work: Work) -> None:
         """Read the KV before `work.end` as attention would, and write nothing."""

@@ -47,7 +47,7 @@ class Engine(Protocol):
     def requests(self) -> Collection[str]:
         """The requests that the scheduler still keeps, finished or not."""
 
-    def used_blocks(self) -> int: ...
+    def used_blocks(self) -> Collection[int]: ...
 
     def shutdown(self) -> None: ...
 
@@ -111,15 +111,11 @@ class DeviceSession(Protocol):
     @property
     def torch_device(self) -> torch.device: ...
 
-    @property
-    def unmodelled(self) -> Sequence[str]:
-        """The calls made so far that this device cannot judge."""
-
     def running(self) -> AbstractContextManager[None]:
         """The scope in which the subject's code may run."""
 
     def refuse(self, call: str) -> Exception:
-        """Add `call` to `unmodelled`, and return the error to raise in its place."""
+        """Make the run inconclusive, and return the error to raise in place of `call`."""
 
     def write(self, label: str, runs: Sequence[Run]) -> None: ...
 

@@ -1,6 +1,7 @@
 """Runs cases and searches against one subject, for the command line and for pytest alike."""
 
 import hashlib
+import itertools
 import json
 import os
 import shlex
@@ -16,10 +17,10 @@ from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.cases.trust import untrusted_parts
 from kvconform.errors import UsageError
+from kvconform.flags import DEFAULT_SECONDS
 from kvconform.process.messages import Found, Job, Search, Signature, SubjectInfo, Tally
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report.model import CaseResult, Finding, Report, Stats
-from kvconform.flags import DEFAULT_SECONDS
 from kvconform.settings import Settings, is_version
 
 _SHARES = {"lifecycle": 5, "stores": 2, "queue": 1, "ring": 1}
@@ -40,7 +41,7 @@ def regression_cases(settings: Settings) -> dict[Path, Case]:
 def _split(total: int, shares: Sequence[int]) -> list[int]:
     """Whole parts that add up to `total`. If it is too small, the later parts go without."""
     edges = [-(-total * sum(shares[:n]) // sum(shares)) for n in range(len(shares) + 1)]
-    return [end - start for start, end in zip(edges, edges[1:], strict=False)]
+    return [end - start for start, end in itertools.pairwise(edges)]
 
 
 class Session:
@@ -81,9 +82,13 @@ class Session:
 
     def _ask(self, **work: Any) -> Iterator[Any]:
         settings = self.settings
-        job = Job(subject=settings.subject_name, kv_transfer_config=settings.kv_transfer_config, **work)
+        job = Job(
+            subject=settings.subject_name, kv_transfer_config=settings.kv_transfer_config, **work
+        )
         errors = []
-        for message in self._supervisor.ask(settings.device, self._import_paths, job, settings.watchdog):
+        for message in self._supervisor.ask(
+            settings.device, self._import_paths, job, settings.watchdog
+        ):
             errors += [message.usage_error] if message.usage_error else []
             if message.harness_error:
                 self._doubt(f"an error in the harness:\n{message.harness_error}")
@@ -98,7 +103,9 @@ class Session:
         except ChildLost as lost:
             raise UsageError(f"cannot load {self.settings.subject_name}: {lost}") from None
         if not described:
-            raise UsageError(f"cannot load {self.settings.subject_name}: {self.report.inconclusive[0]}")
+            raise UsageError(
+                f"cannot load {self.settings.subject_name}: {self.report.inconclusive[0]}"
+            )
         info: SubjectInfo = described[0]
         return info
 
@@ -126,7 +133,10 @@ class Session:
             result.reason = "the subject hung or died earlier in this suite"
         else:
             tally, findings = self._run(case.suite, case, replay=case.to_data())
-            misfits = [*(f"the subject did not start: {r}" for r in tally.refusals), *tally.unapplied]
+            misfits = [
+                *(f"the subject did not start: {r}" for r in tally.refusals),
+                *tally.unapplied,
+            ]
             if any(not finding.warning for finding in findings):
                 result.verdict = "fail"
             elif tally.unjudged or (misfits and not optional):
@@ -144,22 +154,20 @@ class Session:
         strategies = ("machine", "walker") if settings.search == "both" else (settings.search,)
         parts = [(name, strategy) for name in self.suites for strategy in strategies]
         shares = [_SHARES[name] for name, _ in parts]
-        counts = _split(settings.examples or 0, shares)
+        budgets: list[dict[str, Any]]
+        if settings.examples is None:
+            seconds = DEFAULT_SECONDS if settings.seconds is None else settings.seconds
+            budgets = [{"seconds": seconds * share / sum(shares)} for share in shares]
+        else:
+            budgets = [{"examples": count} for count in _split(settings.examples, shares)]
+        seed = zlib.crc32(f"{settings.seed}/{settings.shard[0]}/{suite}".encode())
         total = Tally()
-        for (name, strategy), share, count in zip(parts, shares, counts, strict=True):
-            if name != suite or suite in self._lost_suites or (settings.examples is not None and not count):
-                continue
-            search = Search(
-                suite=suite,
-                strategy=strategy,
-                seed=zlib.crc32(f"{settings.seed}/{settings.shard[0]}/{suite}".encode()),
-                seconds=(settings.seconds or DEFAULT_SECONDS) * share / sum(shares),
-                examples=count or None,
-                known=self._known,
-            )
-            tally, _ = self._run(suite, None, search=search)
-            total.stats += tally.stats
-            total.refusals += tally.refusals
+        for (name, strategy), budget in zip(parts, budgets, strict=True):
+            if name == suite and any(budget.values()) and suite not in self._lost_suites:
+                job = Search(suite=suite, strategy=strategy, seed=seed, known=self._known, **budget)
+                tally, _ = self._run(suite, None, search=job)
+                total.stats += tally.stats
+                total.refusals += tally.refusals
         self._note_gaps(suite, total)
         return total
 
@@ -167,7 +175,9 @@ class Session:
         examples, refused = tally.stats["examples"], tally.refusals.total()
         if refused:
             reason = tally.refusals.most_common(1)[0][0]
-            text = f"{suite}: the subject did not start in {refused} of {examples} set-ups: {reason}"
+            text = (
+                f"{suite}: the subject did not start in {refused} of {examples} set-ups: {reason}"
+            )
             self._doubt(text) if refused == examples else self.report.notes.append(text)
         if suite == "lifecycle" and "load-failure" not in self.subject.capabilities:
             self.report.notes.append("no load was made to fail: the subject declares no way to")
@@ -220,15 +230,21 @@ class Session:
         origin: Literal["search", "case"] = "case" if replayed else "search"
         finding = Finding(
             **vars(violation),
-            warning=violation.mild and not self.settings.strict and violation.rule not in subject.claims,
+            warning=violation.mild
+            and not self.settings.strict
+            and violation.rule not in subject.claims,
             subject=self.title,
             case=str(path),
             actions=len(case.actions),
+            setup=case.setup,
             steps=[str(action) for action in case.actions],
             origin=origin,
-            found_after_s=0.0 if replayed else round(self._searched_seconds + found.after_seconds, 3),
+            found_after_s=0.0
+            if replayed
+            else round(self._searched_seconds + found.after_seconds, 3),
             known=any(
-                failure.rule == violation.rule and failure.covers(subject.name, subject.vllm_version)
+                failure.rule == violation.rule
+                and failure.covers(subject.name, subject.vllm_version)
                 for failure in case.known_failures
             ),
             replay=self._replay_command(case, path),
@@ -255,5 +271,8 @@ class Session:
         is_nearby = full_path.is_relative_to(Path.cwd())
         words = ["kvconform", "replay", os.path.relpath(full_path) if is_nearby else str(full_path)]
         for key, value in untrusted_parts(case).items():
-            words += [f"--{key.replace('_', '-')}", value if isinstance(value, str) else json.dumps(value)]
+            words += [
+                f"--{key.replace('_', '-')}",
+                value if isinstance(value, str) else json.dumps(value),
+            ]
         return shlex.join(words + ["--strict"] * self.settings.strict)

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,8 +14,6 @@ from kvconform.cases.format import SuiteName
 from kvconform.errors import UsageError
 from kvconform.setups import Strict
 from kvconform.validation import FormatOne, QuotedVersion, read_text, validate
-
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Settings(Strict):
@@ -26,9 +24,9 @@ class Settings(Strict):
     device: str = "sim"
     out: Path = Path("kvconform-out")
     strict: bool = False
-    watchdog: Seconds = 30
+    watchdog: float = Field(default=30, gt=0, allow_inf_nan=False)
     suite: tuple[SuiteName, ...] = ()
-    seconds: Seconds | None = None
+    seconds: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     examples: int | None = Field(default=None, ge=0)
     seed: int = 0
     search: Literal["machine", "walker", "both"] = "both"

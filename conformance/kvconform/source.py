@@ -3,6 +3,7 @@
 import enum
 import functools
 import inspect
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -32,6 +33,7 @@ class _Owner(enum.Enum):
 
 
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
+_STACK_DEPTH = 4
 _HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
 
 
@@ -68,15 +70,47 @@ def caller(frame: FrameType | None = None) -> Site | None:
     return _first_in_subject(traceback.walk_stack(frame or sys._getframe(1)))
 
 
+def library_call(frame: FrameType) -> str:
+    """The outermost library function that `frame` runs within, such as `Queue.get`."""
+    name = frame.f_code.co_qualname
+    for outer, _ in traceback.walk_stack(frame):
+        if _owner(outer.f_globals.get("__name__", "builtins")) is not _Owner.PLUMBING:
+            break
+        name = outer.f_code.co_qualname
+    return name.lstrip("_")
+
+
+def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
 def blame(error: BaseException) -> Site | None:
     """The subject's line that raised `error`, or None if the harness raised it."""
-    return _first_in_subject(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _first_in_subject(_frames_of(error))
 
 
-def definition(function: Callable[..., Any]) -> Site:
+def subject_stack(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    """The subject's innermost frames, outermost first, each with its line of source."""
+    lines: list[str] = []
+    for frame, line in innermost_first:
+        module, code = frame.f_globals.get("__name__", "builtins"), frame.f_code
+        if _owner(module) is _Owner.SUBJECT and len(lines) < 2 * _STACK_DEPTH:
+            text = linecache.getline(code.co_filename, line).strip()
+            lines[:0] = [f"{_site(module, code, line)} in {code.co_name}", f"    {text}"]
+    return "\n".join(lines)
+
+
+def stack_of(error: BaseException) -> str:
+    return subject_stack(_frames_of(error))
+
+
+def definition(function: Callable[..., Any]) -> Site | None:
     """Where a hook of the subject is defined, for faults that lie in its answer."""
     function = inspect.unwrap(function)
-    return _site(function.__module__, function.__code__, function.__code__.co_firstlineno)
+    code = getattr(function, "__code__", None)
+    if code is None or _owner(function.__module__) is not _Owner.SUBJECT:
+        return None
+    return _site(function.__module__, code, code.co_firstlineno)
 
 
 def site_in_file(filename: str, function: str, line: int, roots: Iterable[str]) -> Site | None:

@@ -133,9 +133,15 @@ class CopyFailed(Event):
 
 @dataclass
 class Crashed(Event):
-    description: str
+    error: BaseException
     site: Site
-    stack: str
+
+
+@dataclass
+class LostTrack(Event):
+    """The harness cannot follow the subject, so nothing that comes after this is judged."""
+
+    reason: str
 
 
 @dataclass
@@ -155,6 +161,7 @@ class Forwarded(Event):
     request: str
     start: int
     end: int
+    block_tables: BlockTables
 
 
 @dataclass
@@ -192,6 +199,7 @@ class Loaded(Event):
 
     operation: Operation
     block: int
+    address: int
     changed: bool
 
 
@@ -224,7 +232,7 @@ class LookedUp(Event):
     hit_tokens: Any
     """As answered, however ill-formed."""
     is_async: bool
-    site: Site
+    site: Site | None
 
 
 @dataclass
@@ -242,7 +250,7 @@ class Granted(Event):
 class MetadataBuilt(Event):
     metadata: object
     changed_scheduler_output: bool
-    site: Site
+    site: Site | None
 
 
 @dataclass
@@ -262,7 +270,7 @@ class Finished(Event):
 
 @dataclass
 class Reported(Event):
-    site: Site
+    site: Site | None
     received: Collection[str] = ()
     sent: Collection[str] = ()
     failed: Collection[str] = ()
@@ -304,7 +312,7 @@ class Stalled(Event):
 
 @dataclass
 class Rested(Event):
-    """The engine has no work left. `after_waking` are the blocks used once it ran again."""
+    """The engine has no work left. `after_waking` blocks stayed in use even when it ran again."""
 
     requests: Sequence[str]
     used_blocks: int
@@ -330,7 +338,7 @@ class QueueCall(Event):
 
     name: Literal["store", "load", "poll", "flush", "shutdown"]
     began_at: int
-    site: Site
+    site: Site | None
     job: str | None = None
     blocks: Sequence[int] = ()
     refused: bool = False

@@ -83,7 +83,9 @@ class OffloadPlanner:
                 if index >= group.first_live_block(boundary) or index in tail:
                     yield number, index
 
-    def store(self, request: Request, tables: BlockTables, wanted: Iterable[tuple[int, int]]) -> None:
+    def store(
+        self, request: Request, tables: BlockTables, wanted: Iterable[tuple[int, int]]
+    ) -> None:
         blocks, entries = [], []
         for group, index in wanted:
             key = request.block_key(self.config, group, index)

@@ -98,7 +98,9 @@ class Scheduler:
         request.block_tables = [[] for _ in self.config.groups]
         unit = self.config.largest_block
         for end in range((len(request.tokens) - 1) // unit * unit, 0, -unit):
-            keys = {b: request.block_key(self.config, *b) for b in self.config.blocks_to_resume(0, end)}
+            keys = {
+                b: request.block_key(self.config, *b) for b in self.config.blocks_to_resume(0, end)
+            }
             if all(key in self.pool.cached for key in keys.values()):
                 for (group, index), key in keys.items():
                     table = request.block_tables[group]

@@ -32,10 +32,14 @@ _WARM_UP = {
 
 
 class Server:
-    def __init__(self, device: Device, journal: JournalWriter, send: Callable[[Message], None]) -> None:
+    def __init__(
+        self, device: Device, journal: JournalWriter, send: Callable[[Message], None]
+    ) -> None:
         self._device, self._journal, self._send = device, journal, send
         self._warm: set[tuple[str, str]] = set()
-        self._load = functools.cache(lambda name, config: plugins.load_subject(name, json.loads(config)))
+        self._load = functools.cache(
+            lambda name, config: plugins.load_subject(name, json.loads(config))
+        )
 
     def serve(self, job: Job) -> None:
         subject = self._load(job.subject, json.dumps(job.kv_transfer_config))

@@ -38,8 +38,8 @@ class Search(BaseModel):
     suite: str
     strategy: Literal["machine", "walker"]
     seed: int
-    seconds: float | None
-    examples: int | None
+    seconds: float | None = None
+    examples: int | None = None
     known: list[Signature]
 
 

@@ -103,7 +103,9 @@ class Child:
         status = self._process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         output = (self._folder / "output").read_text(errors="replace").splitlines()
-        return self._lost(NoCrashOnLegalInput, f"the process died: {cause}", output[-_OUTPUT_LINES:])
+        return self._lost(
+            NoCrashOnLegalInput, f"the process died: {cause}", output[-_OUTPUT_LINES:]
+        )
 
     def _hung(self, seconds: float) -> ChildLost:
         self._process.send_signal(signal.SIGUSR1)

@@ -1,7 +1,7 @@
 """`report.json`. docs/reports.md describes each field; a released field is never removed."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, computed_field
 
@@ -22,6 +22,7 @@ class Finding(BaseModel):
     subject: str
     case: str
     actions: int
+    setup: dict[str, Any]
     steps: list[str]
     origin: Literal["search", "case"]
     found_after_s: float

@@ -1,7 +1,10 @@
 """Findings and verdicts as text for a terminal."""
 
+import math
 import textwrap
 from collections import Counter
+
+import yaml
 
 from kvconform.report.model import Finding, Report
 
@@ -26,8 +29,10 @@ def _steps(finding: Finding) -> list[str]:
 def describe_finding(finding: Finding) -> str:
     label = "WARN" if finding.warning else "FAIL"
     known = "  (a known failure)" if finding.known else ""
+    setup = yaml.safe_dump(finding.setup, default_flow_style=True, sort_keys=False, width=math.inf)
     body = [
         *finding.message.splitlines(),
+        f"setup: {setup.strip()}" if finding.setup else "",
         *_steps(finding),
         *finding.evidence.splitlines()[:_EVIDENCE_LINES],
         f"where: {finding.where}",

@@ -42,7 +42,7 @@ class Checker:
         self.ledger = ledger
         self.exercised = False
         self._violations = violations
-        self._broken = False
+        self._reported: Violation | None = None
 
     def fail(
         self,
@@ -52,8 +52,13 @@ class Checker:
         consequence: Consequence | None = None,
     ) -> None:
         self.exercised = True
-        if not self._broken:  # what follows a first breach is mostly its echo
-            self._broken = True
-            where = site.where if site else self.ledger.subject.name
-            consequence = consequence or self.consequence
-            self._violations.append(Violation(self.name, consequence, where, message, evidence))
+        nowhere = self.ledger.subject.name
+        # What follows a first breach is mostly its echo, and only of use if it adds the place.
+        if self._reported:
+            if self._reported.where != nowhere or site is None:
+                return
+            self._violations.remove(self._reported)
+        where = site.where if site else nowhere
+        consequence = consequence or self.consequence
+        self._reported = Violation(self.name, consequence, where, message, evidence)
+        self._violations.append(self._reported)

@@ -29,4 +29,6 @@ class LoadedKVCorrect(Checker):
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
         writer = event.last_writer
-        self.fail(event.description, writer and writer.site, f"written by {writer}" if writer else "")
+        self.fail(
+            event.description, writer and writer.site, f"written by {writer}" if writer else ""
+        )

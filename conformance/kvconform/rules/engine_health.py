@@ -3,7 +3,7 @@
 import pickle
 from functools import cached_property
 
-from kvconform import trace
+from kvconform import source, trace
 from kvconform.rules.checker import Checker
 
 
@@ -11,18 +11,24 @@ class RolesShareNothing(Checker):
     """Metadata pickles and is not altered once sent, and the scheduler's output is left alone."""
 
     name, consequence = "roles-share-nothing", "crash"
-    _sent: tuple[object, bytes] | None = None
+
+    @cached_property
+    def _sent(self) -> list[tuple[trace.MetadataBuilt, bytes]]:
+        return []
 
     def on_metadata_built(self, event: trace.MetadataBuilt) -> None:
         self.exercised = True
         if event.changed_scheduler_output:
             self.fail("building the metadata changed the scheduler's output", event.site)
         try:
-            if self._sent and pickle.dumps(self._sent[0]) != self._sent[1]:
-                self.fail("a step's metadata was altered after it had been sent", event.site)
-            self._sent = event.metadata, pickle.dumps(event.metadata)
+            self._sent.append((event, pickle.dumps(event.metadata)))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             self.fail(f"the metadata cannot be sent to a worker process: {error}", event.site)
+
+    def on_rested(self, event: trace.Rested) -> None:
+        for built, as_sent in self._sent:
+            if pickle.dumps(built.metadata) != as_sent:
+                self.fail("a step's metadata was altered after it had been sent", built.site)
 
 
 class EventuallyCompletes(Checker):
@@ -55,7 +61,7 @@ class KeepsEngineAwake(Checker):
     def on_rested(self, event: trace.Rested) -> None:
         self.exercised = True
         if event.used_blocks and not event.after_waking:
-            message = f"{event.used_blocks} blocks stayed in use until a request woke the engine"
+            message = f"the idle engine freed {event.used_blocks} of its blocks only once woken"
             self.fail(message, None)
 
 
@@ -100,9 +106,10 @@ class NoLeakAtRest(_HostCapacity):
 
     def on_rested(self, event: trace.Rested) -> None:
         self.exercised = True
-        if event.requests or event.after_waking:
-            kept = ", ".join(event.requests) or "no request"
-            self.fail(f"the idle engine keeps {event.after_waking} blocks and {kept}", None)
+        if event.requests:
+            self.fail(f"the idle engine still keeps {', '.join(event.requests)}", None)
+        elif event.after_waking:
+            self.fail(f"the idle engine never frees {event.after_waking} of its blocks", None)
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if not self.ledger.unused_hits and self._lost_capacity(event):
@@ -128,4 +135,5 @@ class NoCrashOnLegalInput(Checker):
         self.exercised = True
 
     def on_crashed(self, event: trace.Crashed) -> None:
-        self.fail(f"{event.description} (at {event.site})", event.site, event.stack)
+        description = f"{type(event.error).__name__}: {event.error}".removesuffix(": ")
+        self.fail(f"the subject raised {description}", event.site, source.stack_of(event.error))

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from kvconform.fingerprints import Page, Text
     from kvconform.protocols import Bench, Subject
 
+# A finished request's last store is planned in the next step and may be launched in the one after.
+_FINAL_STORE_STEPS = 2
+
 
 @dataclass
 class Grant:
@@ -24,7 +27,8 @@ class Grant:
     is_async: bool
     opened_at: int
     closed_at: int | None = None
-    landed: set[int] = field(default_factory=set)
+    landed: dict[int, int] = field(default_factory=dict)
+    """The block of each address at which a load has written."""
 
     def open_at(self, time: int) -> bool:
         return self.closed_at is None or time < self.closed_at
@@ -37,6 +41,7 @@ class RequestRecord:
     max_tokens: int
     computed: range = range(0)
     """The tokens that the model has computed for it since it was last admitted."""
+    block_tables: trace.BlockTables = ()
     preempted: bool = False
 
 
@@ -57,12 +62,16 @@ class Ledger:
         self.released: set[str] = set()
         """Finished requests whose blocks a report has freed."""
         self.stored: defaultdict[Page, list[trace.Operation]] = defaultdict(list)
+        self.perhaps_unintended: set[Page] = set()
+        """Pages read from a block that another request has only just left. The store may be that
+        request's last, come too late: a corruption for other rules to find, and not waste."""
         self.unused_hits = 0
         """Lookups that found something and were not followed by a grant."""
         self.disturbed = False
         """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
         self._step_ends: list[int] = []
+        self._vacated: dict[int, tuple[RequestRecord, int]] = {}
 
     def grant_at(self, block: int, time: int) -> Grant | None:
         return next((g for g in reversed(self._grants[block]) if g.opened_at < time), None)
@@ -111,7 +120,7 @@ class Ledger:
             self._close(event.request)
         if record := self.requests.get(event.request):
             start = record.computed.start if record.computed else event.start
-            record.computed = range(start, event.end)
+            record.computed, record.block_tables = range(start, event.end), event.block_tables
 
     def on_preempted(self, event: trace.Preempted) -> None:
         record = self.requests[event.request]
@@ -119,6 +128,9 @@ class Ledger:
 
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
+        if not event.held and (record := self.requests.get(event.request)):
+            blocks = (block for table in record.block_tables for block in table)
+            self._vacated.update(dict.fromkeys(blocks, (record, len(self._step_ends))))
 
     def on_reported(self, event: trace.Reported) -> None:
         self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)
@@ -128,11 +140,16 @@ class Ledger:
 
     def on_loaded(self, event: trace.Loaded) -> None:
         if grant := self.grant_at(event.block, event.operation.launched_at):
-            grant.landed.add(event.block)
+            grant.landed[event.address] = event.block
 
     def on_stored(self, event: trace.Stored) -> None:
-        if event.page:
-            self.stored[event.page].append(event.operation)
+        if event.page is None:
+            return
+        self.stored[event.page].append(event.operation)
+        former_owner, since = self._vacated.get(event.block, (None, 0))
+        just_vacated = self.step_of(event.operation.launched_at) - since <= _FINAL_STORE_STEPS
+        if former_owner and just_vacated and not event.page.last.belongs_to(former_owner.text):
+            self.perhaps_unintended.add(event.page)
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
         self.disturbed |= event.external

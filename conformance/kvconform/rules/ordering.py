@@ -14,7 +14,9 @@ def _is_store(access: Access) -> bool:
     return not access.writes and access.operation.site is not None
 
 
-def _store_was_queued_before(store: trace.Operation, write: trace.Operation, ledger: Ledger) -> bool:
+def _store_was_queued_before(
+    store: trace.Operation, write: trace.Operation, ledger: Ledger
+) -> bool:
     """A copy thread that lags launches a store after writes that came later than its submission."""
     submitted_at = store.follows_record_at
     if store.thread == trace.ENGINE_THREAD or submitted_at is None:
@@ -40,18 +42,18 @@ def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker]:
 
 class _Ordering(Checker):
     def _fail_on_race(self, race: CacheRace | BufferRace, place: str) -> None:
-        first, second = (
-            f"{'written' if access.writes else 'read'} by {access.operation}"
-            for access in (race.first, race.second)
+        writer, other = sorted((race.second, race.first), key=lambda access: not access.writes)
+        verb = "writes" if other.writes else "reads"
+        self.fail(
+            f"{writer.operation.label} writes {place} that {other.operation.label} {verb}, "
+            "and nothing orders the two",
+            writer.operation.site or other.operation.site,
+            f"launched first: {race.first.operation}\nlaunched second: {race.second.operation}",
         )
-        sides = sorted((race.second, race.first), key=lambda access: not access.writes)
-        site = next((side.operation.site for side in sides if side.operation.site), None)
-        names = " and ".join(side.operation.label for side in (race.first, race.second))
-        self.fail(f"nothing orders {names} of {place}", site, f"{first}, unordered with: {second}")
 
     def on_cache_race(self, race: CacheRace) -> None:
         if _rule_broken_by(race, self.ledger) is type(self):
-            self._fail_on_race(race, f"block {race.block}")
+            self._fail_on_race(race, f"a part of block {race.block}")
 
 
 class _OnLoads(_Ordering):
@@ -64,7 +66,7 @@ class _OnLoads(_Ordering):
 
 def _is_late(event: trace.Loaded, grant: Grant) -> bool:
     """The granted load itself, launched only after the engine was told to rely on it."""
-    return not grant.open_at(event.operation.launched_at) and event.block not in grant.landed
+    return not grant.open_at(event.operation.launched_at) and event.address not in grant.landed
 
 
 class LoadWhatWasGranted(_OnLoads):
@@ -151,7 +153,9 @@ class SlotOwnership(_Ordering):
 
     def on_wrong_weights(self, event: trace.WrongWeights) -> None:
         writer = event.last_writer
-        self.fail(event.description, writer and writer.site, f"written by {writer}" if writer else "")
+        self.fail(
+            event.description, writer and writer.site, f"written by {writer}" if writer else ""
+        )
 
     def on_buffer_race(self, race: BufferRace) -> None:
         if race.on_device:

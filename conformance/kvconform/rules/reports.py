@@ -117,7 +117,7 @@ class PromptRelease(Checker):
         if event.holding or not event.polled:
             return
         for grant in self.ledger.open_grants.values():
-            if grant.is_async and grant.landed >= grant.blocks:
+            if grant.is_async and grant.blocks.issubset(grant.landed.values()):
                 self.exercised = True
                 self._steps_waited[grant.opened_at] += 1
 
@@ -126,4 +126,6 @@ class PromptRelease(Checker):
         for request in sorted(event.received):
             grant = self.ledger.open_grants.get(request)
             if grant and (steps := self._steps_waited[grant.opened_at]) > self._PATIENCE:
-                self.fail(f"{request}'s load was reported {steps} steps after it landed", event.site)
+                self.fail(
+                    f"{request}'s load was reported {steps} steps after it landed", event.site
+                )

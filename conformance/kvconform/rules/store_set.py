@@ -21,9 +21,17 @@ def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
     return page.window is not None and 0 < chunks_back <= -(-page.window // chunk)
 
 
+def _segment(setup: EngineSetup) -> int:
+    """The tokens in a full-attention chunk, at whose end a hit may stop."""
+    groups = [group for group in setup.groups if not group.window] or setup.groups
+    return min(group.block_size for group in groups) * setup.blocks_per_chunk
+
+
 def _is_tail(page: Page, setup: EngineSetup) -> bool:
     """Whether this is a window page that no hit at an aligned boundary can use."""
-    next_boundary = -(-page.end // setup.alignment) * setup.alignment
+    chunk, segment = page.block_size * setup.blocks_per_chunk, _segment(setup)
+    chunk_end = -(-page.end // chunk) * chunk
+    next_boundary = -(-chunk_end // segment) * segment
     return page.window is not None and not _in_window_before(page, next_boundary, setup)
 
 
@@ -33,9 +41,13 @@ def _describe(page: Page, ledger: Ledger) -> str:
     return f"{owner}'s tokens {tokens} of layer {page.last.layer}"
 
 
+def _intended_stores(ledger: Ledger) -> Iterator[tuple[Page, list[trace.Operation]]]:
+    return (item for item in ledger.stored.items() if item[0] not in ledger.perhaps_unintended)
+
+
 def _stored_twice(ledger: Ledger) -> Iterator[tuple[Page, trace.Operation]]:
     if setup := ledger.undisturbed_tier():
-        for page, stores in ledger.stored.items():
+        for page, stores in _intended_stores(ledger):
             # Chunks that differ only in their later blocks rightly repeat the earlier ones.
             if len(stores) > 1 and page.end % (page.block_size * setup.blocks_per_chunk) == 0:
                 yield page, stores[1]
@@ -59,12 +71,12 @@ class StoresAreReachable(Checker):
         if setup is None:
             return
         self.exercised |= bool(ledger.stored)
-        for page, stores in ledger.stored.items():
+        for page, stores in _intended_stores(ledger):
             if _is_tail(page, setup) and not self._ends_a_request(page, setup):
                 self.fail(
                     f"{_describe(page, ledger)} were stored, but no lookup can ask for them",
                     stores[0].site,
-                    f"hits end at multiples of {setup.alignment} tokens; the window is {page.window}",
+                    f"hits end at multiples of {_segment(setup)} tokens",
                 )
         for page, store in _stored_twice(ledger):
             if not _is_tail(page, setup):

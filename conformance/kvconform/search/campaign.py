@@ -28,7 +28,9 @@ def count(tally: Tally, outcome: Outcome) -> None:
 
 
 class Campaign:
-    def __init__(self, interpreter: Interpreter, search: Search, send: Callable[[Message], None]) -> None:
+    def __init__(
+        self, interpreter: Interpreter, search: Search, send: Callable[[Message], None]
+    ) -> None:
         self._interpreter, self._search, self._send = interpreter, search, send
         self._known = list(search.known)
         self._reductions = Counter((known.rule, known.where) for known in search.known)
@@ -71,4 +73,6 @@ class Campaign:
         self._send(Message(reducing=found, tally=self._tally))
         case, violation = reduce(self._interpreter, outcome, violation)
         self._known.append(Signature.of(violation, case))
-        self._send(Message(found=Found(violation=violation, case=case.to_data(), after_seconds=after)))
+        self._send(
+            Message(found=Found(violation=violation, case=case.to_data(), after_seconds=after))
+        )

@@ -49,7 +49,8 @@ class SuiteMachine(stateful.RuleBasedStateMachine):
         self.example = start_example(self._interpreter, self.moves)
 
     def can(self, name: str) -> bool:
-        return bool(self.example and not self.example.decided and self.moves.enabled(name))
+        """The moves' weights do not apply: Hypothesis switches rules off per example by itself."""
+        return bool(self.example and not self.example.decided and self.moves.possible(name))
 
     @stateful.precondition(lambda self: not any(map(self.can, SUITES[self.suite].actions)))
     @stateful.rule()

@@ -1,18 +1,21 @@
 """Shrinks a failing case while it goes on breaking the same rule in the same place."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
-from kvconform.actions import SUITES, Abort, Action, Step, Submit
+from kvconform.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.interpreter import Interpreter, Outcome, resolve_setup
 from kvconform.rules.checker import Violation
 from kvconform.suites.moves import nth_name
 
 # A count rather than a time, so that a seed gives the same case on any machine.
-_MAX_RUNS = 500
+_MAX_RUNS = 600
+_FEW = 12
+_SHORT = 5
 _NAMES = ("request", "prefix", "job", "source")
 
 
@@ -70,7 +73,9 @@ class _Reducer:
         return False
 
     def replace(self, start: int, end: int, *actions: Action) -> bool:
-        return self.attempt(actions=(*self.case.actions[:start], *actions, *self.case.actions[end:]))
+        return self.attempt(
+            actions=(*self.case.actions[:start], *actions, *self.case.actions[end:])
+        )
 
     def drop_schedule(self) -> None:
         schedule = self.case.schedule
@@ -85,6 +90,26 @@ class _Reducer:
                 self.replace(max(0, end - size), end)
                 end = min(end - size, len(self.case.actions))
             size //= 2
+
+    def drop_pairs(self) -> None:
+        """Some actions only make sense together, such as a hold and its release."""
+        count = len(self.case.actions)
+        for first, second in itertools.combinations(range(count if count <= _FEW else 0), 2):
+            actions = self.case.actions
+            if second < len(actions):
+                self.replace(first, second + 1, *actions[first + 1 : second])
+
+    def evict_by_reset(self) -> None:
+        """Requests that only push a prefix out of the device cache can give way to one reset."""
+        if "reset" not in SUITES[self.case.suite].actions or len(self.case.actions) <= _SHORT:
+            return
+        submits = [i for i, action in enumerate(self.case.actions) if isinstance(action, Submit)]
+        for first, last in itertools.combinations(submits, 2):
+            actions = self.case.actions
+            kept = [a for a in actions[first + 1 : last] if isinstance(a, Hold | FailLoad)]
+            shorter = (actions[first], Step(times=40), Reset(), *kept, *actions[last:])
+            if len(shorter) < len(actions) and self.attempt(actions=shorter):
+                return
 
     def merge_steps(self) -> None:
         for index in reversed(range(len(self.case.actions) - 1)):
@@ -128,15 +153,22 @@ class _Reducer:
         self.attempt(actions=tuple(map(renamed, self.case.actions)))
 
 
-def reduce(interpreter: Interpreter, outcome: Outcome, violation: Violation) -> tuple[Case, Violation]:
+def reduce(
+    interpreter: Interpreter, outcome: Outcome, violation: Violation
+) -> tuple[Case, Violation]:
     reducer = _Reducer(interpreter, outcome, violation)
     previous = None
     while reducer.case != previous:
         previous = reducer.case
         reducer.drop_schedule()
         reducer.drop_actions()
+        reducer.evict_by_reset()
         reducer.merge_steps()
         reducer.simplify_setup()
-        reducer.simplify_actions()
+        # The costlier passes wait until the cheap ones have nothing more to take away.
+        if len(reducer.case.actions) == len(previous.actions):
+            reducer.simplify_actions()
+        if reducer.case == previous:
+            reducer.drop_pairs()
     reducer.rename()
     return reducer.case, reducer.violation

@@ -24,5 +24,8 @@ def start_example(interpreter: Interpreter, moves: Moves[Any]) -> Example:
         format=1, suite=moves.suite, setup=moves.setup(), actions=(), schedule=moves.schedule()
     )
     example = interpreter.start(case)
-    moves.driver = example.driver
+    if example.driver:
+        moves.driver = example.driver
+        for action in moves.opening():
+            example.apply(action)
     return example

@@ -24,7 +24,6 @@ class SimSession:
     def __init__(self, trace: Trace, schedule: Sequence[int]) -> None:
         self._simulation = Simulation(trace, schedule)
         self._scheduler = self._simulation.scheduler
-        self.unmodelled = self._simulation.unmodelled
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -98,9 +98,6 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
         result = simulation.run_on_host(call.name, call.run, call.footprint)
         return call.in_place_result() if call.writes else result
     simulation.scheduler.point()
-    if call.name == "aten::copy_":
-        _copy(simulation, call)
-        return call.in_place_result()
     if call.name not in _GATHERS | _SCATTERS and any(t.dim() and not on_device(t) for t in used):
         raise DeviceError(f"Expected all tensors of {call.name} to be on the same device")
     launch = functools.partial(simulation.launch, call.name, site=source.caller())
@@ -145,17 +142,29 @@ def _run_later(call: Call, launch: Launch) -> Any:
     return result
 
 
-def _copy(simulation: Simulation, call: Call) -> None:
-    target, origin = call.arguments["self"], call.arguments["src"]
-    torch.broadcast_shapes(target.shape, origin.shape)  # raises here, as on a device
+def copy(
+    simulation: Simulation, target: torch.Tensor, origin: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    """`copy_` with an end on the device."""
+    simulation.scheduler.point()
+    into, out_of = target.detach(), origin.detach().expand_as(target)  # raises now, as CUDA does
+    simulation.kept += into, out_of
+    reads, writes = spans(origin), spans(target)
     direction: Role | None = None
     if on_device(origin) != on_device(target):
         direction = "store" if on_device(origin) else "load"
+    label = f"a {direction or 'device'} copy"
     if direction == "load" and not is_pinned(origin):
         # The driver stages pageable memory before it returns; only the write comes later.
-        staged = simulation.run_on_host("a load copy", origin.clone, lambda: (spans(origin), ()))
-        call.arguments["src"], call.reads = staged, []
-    label = f"a {direction or 'device'} copy"
-    simulation.launch(label, call.run, call.footprint, site=source.caller(), direction=direction)
-    if direction and not call.arguments.get("non_blocking"):
+        out_of = simulation.run_on_host(label, out_of.clone, lambda: (reads, ()))
+        reads = []
+
+    def run() -> None:
+        with raw():
+            into.copy_(out_of)
+
+    footprint = reads, writes
+    simulation.launch(label, run, lambda: footprint, site=source.caller(), direction=direction)
+    if direction and not non_blocking:
         simulation.synchronize(simulation.record(None))
+    return target

@@ -150,6 +150,8 @@ class _Deferral(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if kind == "uninitialised":
                 return kernels.poison(func(*args, **kwargs))
+            if func is torch.ops.aten.copy_.default and any(map(on_device, args[:2])):
+                return kernels.copy(active(), *args, **kwargs)
             return kernels.dispatch(active(), kernels.Call(func, args, kwargs))
 
 

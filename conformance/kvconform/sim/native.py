@@ -148,7 +148,12 @@ class _Loader(ctypes.CDLL):
 def install() -> None:
     _cover_operators()
     vars(ctypes).update(CDLL=_Loader)
-    driver = _Library("cuda.bindings.driver", cuGetProcAddress=_get_proc_address, CUresult=_Result)
+    driver = _Library(
+        "cuda.bindings.driver",
+        cuGetProcAddress=_get_proc_address,
+        CUresult=_Result,
+        CUstream=type("CUstream", (int,), {}),  # libraries that vLLM imports test for this type
+    )
     bindings = _Library("cuda.bindings", driver=driver, runtime=_Library("cuda.bindings.runtime"))
     for module in (_Library("cuda", bindings=bindings), bindings, driver, bindings.runtime):
         sys.modules[module.__name__] = module

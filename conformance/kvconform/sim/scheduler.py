@@ -10,6 +10,7 @@ import _thread
 import itertools
 import math
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -210,11 +211,7 @@ class Scheduler:
         frames = sys._current_frames()
         lines = []
         for task in (self.engine, *self.background):
-            stack = traceback.extract_stack(frames[task.ident])
-            site = source.caller(frames[task.ident])
-            # The call that the subject's own line made says what it waits for.
-            own = [i for i, f in enumerate(stack) if site and f.filename.endswith(site.path)]
-            shown = stack[max(0, own[-1] - 3) : own[-1] + 2] if own else stack[-5:]
-            lines.append(f"thread {task.name} waits in {shown[-1].name}() at {site or 'start'}")
-            lines += "".join(traceback.format_list(shown)).splitlines()
+            stack = source.subject_stack(traceback.walk_stack(frames[task.ident]))
+            lines.append(f"thread {task.name} waits in {source.library_call(frames[task.ident])}")
+            lines.append(textwrap.indent(stack, "  "))
         return Deadlock("\n".join(lines), source.caller(frames[self.engine.ident]))

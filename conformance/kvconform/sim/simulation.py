@@ -20,6 +20,7 @@ from kvconform.trace import (
     CopyFailed,
     Crashed,
     Executed,
+    LostTrack,
     Operation,
     Race,
     Role,
@@ -64,7 +65,6 @@ class Simulation:
         self.pinned_memory = AddressRanges()
         self.kept: list[Any] = []
         """Whatever owns traced memory. An address that was recycled would show a false race."""
-        self.unmodelled: list[str] = []
         self.load_fault_armed = False
         self.detector = RaceDetector()
         # All host threads share one clock. Under the GIL any list or flag can carry "this copy
@@ -76,16 +76,19 @@ class Simulation:
     def refuse(self, call: str) -> Unmodelled:
         # Noted as well as raised, because the subject may catch the error.
         site = source.caller()
-        self.unmodelled.append(f"{call} (at {site})" if site else call)
-        return Unmodelled(f"kvconform does not model {call}")
+        reason = f"kvconform does not model {call}" + (f" (at {site})" if site else "")
+        self.give_up(reason)
+        return Unmodelled(reason)
+
+    def give_up(self, reason: str) -> None:
+        self.trace.emit(LostTrack(reason))
 
     def crashed(self, error: BaseException, site: Site | None) -> None:
         """Report an error that has no caller to propagate to."""
-        stack = "".join(traceback.format_exception(error))
         if site:
-            self.trace.emit(Crashed(f"{type(error).__name__}: {error}", site, stack))
-        elif not isinstance(error, Unmodelled):
-            self.unmodelled.append(f"an error in the harness:\n{stack}")
+            self.trace.emit(Crashed(error, site))
+        else:
+            self.give_up("an error in the harness:\n" + "".join(traceback.format_exception(error)))
 
     def new_stream_handle(self) -> int:
         self._streams_created += 1

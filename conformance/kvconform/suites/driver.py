@@ -78,4 +78,4 @@ class Driver:
 
 def stall_seconds(idle_steps: int) -> float:
     """Time passes ever faster during a stall, so that a subject's own timeouts get to fire."""
-    return float(min(STEP_SECONDS * 1.1**min(idle_steps, 100), 10.0))
+    return float(min(STEP_SECONDS * 1.1 ** min(idle_steps, 100), 10.0))

@@ -11,6 +11,7 @@ from kvconform.setups import EngineSetup
 from kvconform.suites.driver import Driver, NotApplicable, stall_seconds
 
 _STALL_STEPS = 200
+_WAKE_UP_STEPS = 6
 
 
 @dataclass
@@ -28,6 +29,7 @@ class EngineDriver(Driver):
         assert subject.engine
         self.setup = setup
         self.requests: dict[str, Request] = {}
+        self.loading: list[str] = []
         self._outputs_seen = 0
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
@@ -43,6 +45,11 @@ class EngineDriver(Driver):
 
     def on_granted(self, event: trace.Granted) -> None:
         self.stats["loads"] += event.external_tokens > 0
+        if event.external_tokens and event.is_async:
+            self.loading.append(event.request)
+
+    def on_reported(self, event: trace.Reported) -> None:
+        self.loading = [request for request in self.loading if request not in event.received]
 
     def on_stored(self, event: trace.Stored) -> None:
         self.stats["stores"] += 1
@@ -126,11 +133,15 @@ class EngineDriver(Driver):
 
     def drain(self) -> None:
         self._run_until_idle()
-        used_blocks = self._engine.used_blocks()
-        if used_blocks:
-            self._probe("(wake-up)", tokens=1, max_tokens=3)
+        used = set(self._engine.used_blocks())
+        never_freed = used.copy()
+        if used:  # a leak, unless the connector only needed more steps and did not ask for them
+            self.submit(Submit(request="(wake-up)", tokens=1, max_tokens=_WAKE_UP_STEPS))
+            for _ in range(2 * _WAKE_UP_STEPS):
+                self.step(Step())
+                never_freed.intersection_update(self._engine.used_blocks())
         requests = sorted(self._engine.requests())
-        self.bench.trace.emit(trace.Rested(requests, used_blocks, self._engine.used_blocks()))
+        self.bench.trace.emit(trace.Rested(requests, len(used), len(never_freed)))
         self._checkpoint()
         self.bench.trace.emit(trace.AuditBegan())
 
@@ -150,6 +161,11 @@ class EngineDriver(Driver):
                 if tokens >= self.setup.largest_block:
                     text = self.bench.model.texts[name]
                     probes.setdefault(text.hashes[tokens - 1], (name, tokens))
+        if not any(group.window for group in self.setup.groups):
+            # Under full attention a longer prompt reads back all that its own prefixes would.
+            for name, tokens in list(probes.values()):
+                for prefix_hash in self.bench.model.texts[name].hashes[: tokens - 1]:
+                    probes.pop(prefix_hash, None)
         for name, tokens in probes.values():
             self._engine.reset(external=False, running=False)
             self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)

@@ -1,8 +1,9 @@
 """Requests that arrive, share prefixes, are preempted and aborted, in a small and busy engine."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from kvconform.actions import Abort, FailLoad, Reset, Step, Submit
+from kvconform.actions import Abort, Action, FailLoad, Reset, Step, Submit
 from kvconform.suites.engine_driver import EngineDriver
 from kvconform.suites.moves import Moves, nth_name
 
@@ -29,13 +30,15 @@ class LifecycleMoves(Moves[EngineDriver]):
 
     def options(self) -> dict[str, Any]:
         options = self.subject.options.items()
-        return {key: self.pick(values[1:]) for key, values in options if values[1:] and self.chance(3)}
+        return {
+            key: self.pick(values[1:]) for key, values in options if values[1:] and self.chance(3)
+        }
 
     def setup(self) -> dict[str, Any]:
         return {
             "groups": self.groups(),
             "max_model_len": self.pick((48, 32)),
-            "spare_blocks": self.pick((0, 2, 6, 32)),
+            "spare_blocks": self.pick((0, 0, 2, 6, 32)),
             "host_blocks": self.pick((512, 512, 4, 8, 16)),
             "token_budget": self.pick((32, 16, 7, 48)),
             "max_running": self.pick((4, 4, 2)),
@@ -44,6 +47,14 @@ class LifecycleMoves(Moves[EngineDriver]):
             "on_load_failure": self.pick(("recompute", "recompute", "fail")),
             **self.options(),
         }
+
+    def opening(self) -> Iterator[Action]:
+        """Often start with prefixes that only the external cache has, so loads come at once."""
+        if prompts := self.pick((1, 0, 2, 0, 1)):
+            for _ in range(prompts):
+                yield self.submit()
+            yield Step(times=40)
+            yield Reset()
 
     def possible(self, name: str) -> bool:
         match name:
@@ -68,8 +79,11 @@ class LifecycleMoves(Moves[EngineDriver]):
     def submit(self) -> Submit:
         setup, earlier = self.driver.setup, list(self.driver.requests.values())
         longest = setup.max_model_len - 1
-        tokens, prefix, shared = self._length(longest), None, None
-        kind = self.pick(("fresh", "repeat", "fork", "follow-up", "overlap")) if earlier else "fresh"
+        # Admission leaves room for a whole prompt, so preemption needs short ones that grow.
+        tokens, prefix, shared = self._length(longest // self.pick((1, 1, 1, 3))), None, None
+        kind = (
+            self.pick(("fresh", "repeat", "fork", "follow-up", "overlap")) if earlier else "fresh"
+        )
         if kind != "fresh":
             other = self.pick(earlier)
             prefix, known = other.submitted.request, other.submitted.tokens
@@ -82,19 +96,23 @@ class LifecycleMoves(Moves[EngineDriver]):
         return Submit(
             request=nth_name(len(earlier)),
             tokens=tokens,
-            max_tokens=self.pick((1, 2, 5, 12, 20)),
+            max_tokens=self.dice.integer(1, self.pick((1, 4, 12, 24))),
             prefix=prefix,
             shared=shared,
             priority=self.dice.integer(0, 2) if setup.priority else 0,
         )
 
     def step(self) -> Step:
-        return Step(times=self.pick((1, 1, 1, 2, 3, 5, 12)))
+        # Single steps stop in short-lived states, such as between a grant and its report.
+        return Step(times=self.pick((1, 1, 1, 1, 1, 2, 3, 5, 12)))
+
+    def urgency(self, name: str) -> float:
+        return 4 if name in ("abort", "reset") and self.driver.loading else 1
 
     def abort(self) -> Abort:
-        # The newest request is the likeliest to be waiting for a load.
         live = self.driver.live
-        request = live[-1] if self.chance(2) else self.pick(live)
+        loading = [request for request in self.driver.loading if request in live]
+        request = self.pick(loading if loading and not self.chance(3) else live)
         return Abort(request=request, mid_step=self.chance(3))
 
     def reset(self) -> Reset:

@@ -1,6 +1,6 @@
 """How a suite invents set-ups and actions. The machine and the walker differ only in `Dice`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from kvconform.actions import Action, Hold, Release
@@ -24,18 +24,15 @@ class Moves(Generic[SuiteDriver]):
     length: ClassVar[int]
     """The most actions in an example."""
     always: ClassVar[dict[str, float]]
-    """The actions of every example, with their weights."""
+    """The actions of every walk, with their weights."""
     sometimes: ClassVar[dict[str, float]]
-    """Actions that half the examples leave out, so that no one of them masks a bug for good."""
+    """The actions of half the walks."""
     roles: ClassVar[tuple[Role, ...]] = ("compute", "store", "load", "thread")
     driver: SuiteDriver
 
     def __init__(self, dice: Dice, subject: Subject) -> None:
         self.dice = dice
         self.subject = subject
-        self.weights = self.always | {n: w for n, w in self.sometimes.items() if self.chance(2)}
-        if "hold" in self.weights:
-            self.weights["release"] = self.weights["hold"] * self.pick((0.2, 1))
 
     def pick(self, items: Sequence[Item]) -> Item:
         return items[self.dice.integer(0, len(items) - 1)]
@@ -53,14 +50,19 @@ class Moves(Generic[SuiteDriver]):
         length = self.pick((5, 11, 23))
         return tuple(self.dice.integer(1, 4) if self.chance(rarity) else 0 for _ in range(length))
 
+    def opening(self) -> Iterator[Action]:
+        """Actions that bring about a state which a random walk seldom reaches soon."""
+        return iter(())
+
     def possible(self, name: str) -> bool:
         """Whether the action makes sense now."""
         if name == "hold":
             return len(self.driver.held) < len(self.roles)
         return name != "release" or bool(self.driver.held)
 
-    def enabled(self, name: str) -> bool:
-        return name in self.weights and self.possible(name)
+    def urgency(self, name: str) -> float:
+        """A factor on the action's weight, for moments that would soon be over."""
+        return 1
 
     def draw(self, name: str) -> Action:
         action: Action = getattr(self, name)()

@@ -29,7 +29,9 @@ class FingerprintModule(torch.nn.Module):
         self._bench.trace.emit(trace.WeightsUsed(self._number))
         parameters = {name: self.get_parameter(name) for name in self._expected}
         for name, parameter in parameters.items():
-            if parameter.device != hidden_states.device or parameter.nbytes != len(self._expected[name]):
+            if parameter.device != hidden_states.device or parameter.nbytes != len(
+                self._expected[name]
+            ):
                 description = f"module {self._number} ran without its {name} on the device"
                 self._bench.trace.emit(trace.WrongWeights(description, None))
                 return hidden_states

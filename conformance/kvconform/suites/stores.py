@@ -1,8 +1,9 @@
 """Long prompts in chunked prefill, with room for everything, to see which pages get stored."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from kvconform.actions import Reset, Step
+from kvconform.actions import Action, Reset, Step
 from kvconform.suites.lifecycle import LifecycleMoves
 
 
@@ -26,6 +27,9 @@ class StoresMoves(LifecycleMoves):
             "async_scheduling": self.chance(2),
             **self.options(),
         }
+
+    def opening(self) -> Iterator[Action]:
+        yield self.submit()
 
     def step(self) -> Step:
         return Step(times=self.pick((1, 1, 2, 3, 8)))

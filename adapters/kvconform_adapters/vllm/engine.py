@@ -1,0 +1,158 @@
+"""vLLM's real `EngineCore` with a connector in both roles, watched through its hooks."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
+
+from kvconform import source, trace
+from kvconform.protocols import Bench, Output
+from kvconform.setups import EngineSetup
+from kvconform_adapters.tap import tap
+from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm.worker import InProcessExecutor, Worker
+
+Hook = Callable[..., Any]
+
+
+def _decisions(step: Any) -> str:
+    """The parts of a scheduler output that a worker acts on."""
+    cached = step.scheduled_cached_reqs
+    new = [(r.req_id, r.block_ids, r.num_computed_tokens) for r in step.scheduled_new_reqs]
+    running = cached.req_ids, cached.new_block_ids, cached.num_computed_tokens
+    ended = step.finished_req_ids, step.preempted_req_ids
+    return repr((step.num_scheduled_tokens, new, running, ended))
+
+
+class _Watcher:
+    def __init__(self, scheduler: Any, worker_connector: Any, events: trace.Trace) -> None:
+        self._emit = events.emit
+        self._lookups: dict[str, trace.LookedUp] = {}
+        self._report_site = source.definition(compat.report_hook(worker_connector))
+        connector = scheduler.connector
+        tap(connector, "get_num_new_matched_tokens", self._lookup)
+        tap(connector, "update_state_after_alloc", self._grant)
+        tap(connector, "build_connector_meta", self._build_metadata)
+        tap(connector, "update_connector_output", self._report)
+        # On the scheduler: it knows which finish hook the connector has, and tells no connector
+        # of a preemption until the next step.
+        tap(scheduler, "_connector_finished", self._finish)
+        tap(scheduler, "_preempt_request", self._preempt)
+
+    def _lookup(self, hook: Hook, request: Any, num_computed_tokens: int) -> Any:
+        answer = hook(request, num_computed_tokens)
+        is_pair = isinstance(answer, tuple | list) and len(answer) == 2
+        hit, is_async = answer if is_pair else (repr(answer), False)
+        name, site = request.request_id, source.definition(hook)
+        event = trace.LookedUp(name, request.num_tokens, num_computed_tokens, hit, is_async, site)
+        self._lookups[name] = event
+        self._emit(event)
+        return answer
+
+    def _grant(self, hook: Hook, request: Any, blocks: Any, num_external_tokens: int) -> Any:
+        if num_external_tokens:
+            lookup = self._lookups[request.request_id]
+            counts = lookup.local_tokens, num_external_tokens
+            self._emit(
+                trace.Granted(lookup.request, blocks.get_block_ids(), *counts, lookup.is_async)
+            )
+        return hook(request, blocks, num_external_tokens)
+
+    def _build_metadata(self, hook: Hook, scheduler_output: Any) -> Any:
+        before = _decisions(scheduler_output)
+        metadata = hook(scheduler_output)
+        changed = _decisions(scheduler_output) != before
+        self._emit(trace.MetadataBuilt(metadata, changed, source.definition(hook)))
+        return metadata
+
+    def _report(self, hook: Hook, output: Any) -> Any:
+        self._emit(
+            trace.Reported(
+                self._report_site,
+                received=output.finished_recving or (),
+                sent=output.finished_sending or (),
+                failed=compat.failed_loads(output),
+                invalid_blocks=output.invalid_block_ids,
+            )
+        )
+        return hook(output)
+
+    def _finish(self, hook: Hook, request: Any) -> Any:
+        answer = hook(request)
+        counts = request.num_tokens, request.num_computed_tokens
+        self._emit(trace.Finished(request.request_id, *counts, held=bool(answer[0])))
+        return answer
+
+    def _preempt(self, hook: Hook, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self._emit(trace.Preempted(request.request_id))
+        return hook(request, *args, **kwargs)
+
+
+class VllmEngine:
+    def __init__(self, config: Any, setup: EngineSetup, bench: Bench) -> None:
+        self.worker = Worker(config, setup, bench)
+        try:
+            self._core = EngineCore(
+                config, functools.partial(InProcessExecutor, self.worker), False
+            )
+        except Exception:
+            self.worker.shutdown()
+            raise
+        self._scheduler = self._core.scheduler
+        self._arrivals = 0
+        _Watcher(self._scheduler, self.worker.connector, bench.trace)
+
+    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None:
+        self._arrivals += 1
+        self._core.add_request(
+            Request(
+                request,
+                prompt,
+                SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+                None,
+                arrival_time=float(self._arrivals),
+                priority=priority,
+                block_hasher=self._core.request_block_hasher,
+            )
+        )
+
+    def step(self, aborting: str | None = None) -> list[Output]:
+        if aborting:
+            self._core.aborts_queue.put([aborting])
+        by_client, _ = self._core.step_fn()
+        return [
+            Output(output.request_id, output.new_token_ids, output.finish_reason is not None)
+            for outputs in (by_client or {}).values()
+            for output in outputs.outputs
+        ]
+
+    def abort(self, request: str) -> None:
+        self._core.abort_requests([request])
+
+    def reset(self, external: bool, running: bool) -> bool:
+        try:
+            return bool(self._core.reset_prefix_cache(running, external))
+        except RuntimeError as error:
+            # The documented refusal while a transfer holds blocks. It reaches only the caller.
+            if "Failed to reset KV cache" not in str(error):
+                raise
+            return False
+
+    def has_work(self) -> bool:
+        return bool(self._scheduler.has_requests() or self._core.batch_queue)
+
+    def requests(self) -> Collection[str]:
+        return list(self._scheduler.requests)
+
+    def used_blocks(self) -> Collection[int]:
+        pool = self._scheduler.kv_cache_manager.block_pool
+        free = {block.block_id for block in pool.free_block_queue.get_all_free_blocks()}
+        return set(range(trace.NULL_BLOCK + 1, pool.num_gpu_blocks)) - free
+
+    def shutdown(self) -> None:
+        # Not the engine's own shutdown, which also collects garbage and tears down process groups.
+        self.worker.shutdown()
+        self._scheduler.shutdown()

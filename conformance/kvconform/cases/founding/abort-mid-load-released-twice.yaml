@@ -1,0 +1,13 @@
+format: 1
+title: A request aborted mid-load is reported as both received and sent
+source: https://github.com/vllm-project/vllm/pull/43371
+suite: lifecycle
+actions:
+  - submit: {request: A, tokens: 9, max_tokens: 3}
+  - step: {times: 12}
+  - reset: {}
+  - submit: {request: B, tokens: 17, prefix: A}
+  - step: {}
+  - abort: {request: B}
+known_failures:
+  - {subject: "reference:double-release", rule: one-release-per-request}

@@ -1,0 +1,11 @@
+format: 1
+title: A queued store's compute-done event is recorded again for the next store
+source: vllm-hust pull request 165
+suite: queue
+actions:
+  - hold: {role: thread}
+  - store: {job: A}
+  - store: {job: B}
+known_failures:
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.24", rule: distinct-event-per-store}
+  - {subject: "reference:shared-event", rule: distinct-event-per-store}
