@@ -115,7 +115,8 @@ class Vocabulary(NamedTuple):
 
 
 def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Vocabulary:
-    return Vocabulary(drives, setup, {a.name: a for a in (*actions, Hold, Release)})
+    actions += (Hold, Release)
+    return Vocabulary(drives, setup, {action.name: action for action in actions})
 
 
 _ENGINE = _vocabulary("engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad)

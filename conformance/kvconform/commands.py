@@ -66,7 +66,8 @@ def run(arguments: Namespace) -> int:
             session.require_loads([t for s, t in tallies.items() if SUITES[s].drives == "engine"])
         finally:
             report.absorb(session.report)
-    if not report.stats.examples and not report.inconclusive:
+    ran = report.stats.examples or any(case.verdict != "skipped" for case in report.cases)
+    if not ran and not report.inconclusive:
         report.inconclusive.append("nothing was run")
     return _conclude(report, settings.out)
 
@@ -82,6 +83,7 @@ def replay(arguments: Namespace) -> int:
             print(printable(f"{path}: {session.title}"), flush=True)
             session.run_case(path, cases[path], optional=False)
             report.absorb(session.report)
+            report.stats.examples += 1
     return _conclude(report, from_file.overridden_by(flags).out)
 
 

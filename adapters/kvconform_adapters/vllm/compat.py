@@ -89,7 +89,7 @@ def failed_loads(connector_output: Any) -> set[str]:
     return set(getattr(connector_output, "failed_recving", ()))
 
 
-def report_hook(connector: Any) -> Callable[..., Any]:
+def report_hook(connector: Any) -> Any:
     """The hook from which this connector's reports come."""
     own = [getattr(connector, name, None) for name in ("get_finished", "get_transfer_results")]
     return next(

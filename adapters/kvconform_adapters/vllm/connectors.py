@@ -95,7 +95,7 @@ def _connector_class(transfer: dict[str, Any]) -> Any:
 def connector_subject(name: str, given: dict[str, Any], version: str) -> Subject:
     compat.prepare()
     model_config(EngineSetup().max_model_len)  # its imports are better done outside an example
-    transfer = {"kv_connector": name, "kv_role": "kv_both"} | given
+    transfer: dict[str, Any] = {"kv_connector": name, "kv_role": "kv_both"} | given
     cls = _connector_class(transfer)
     profile = _PROFILES.get(cls.__module__, Profile)()
     extra = dict(transfer.get("kv_connector_extra_config") or {})

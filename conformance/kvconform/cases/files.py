@@ -22,8 +22,8 @@ class _Loader(yaml.SafeLoader):
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        if isinstance(event, yaml.AliasEvent):
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        if self.check_event(yaml.AliasEvent):
             raise yaml.MarkedYAMLError(None, None, "aliases are not allowed", event.start_mark)
         if self._depth > MAX_NESTING:
             problem = f"nested deeper than the limit of {MAX_NESTING}"
@@ -76,7 +76,7 @@ def load(path: Path) -> Case:
     try:
         loader = _Loader(read_text(path))
         root = loader.get_single_node()
-        data = loader.construct_document(root) if root else None  # type: ignore[no-untyped-call]
+        data = loader.construct_document(root) if root else None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}") from None

@@ -1,7 +1,7 @@
 """What the supervisor and its child say to each other, one JSON object a line."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -36,7 +36,7 @@ class Signature(BaseModel, frozen=True):
 
 class Search(BaseModel):
     suite: str
-    strategy: Literal["machine", "walker"]
+    strategy: str
     seed: int
     seconds: float | None = None
     examples: int | None = None

@@ -9,6 +9,8 @@ from kvconform.rules import RULES
 from kvconform.rules.checker import Consequence
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+RuleState = Literal["held", "broken", "not exercised"]
+_NOT_EXERCISED: RuleState = "not exercised"
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -56,9 +58,7 @@ class Report(BaseModel):
     notes: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
-    rules: dict[str, Literal["held", "broken", "not exercised"]] = Field(
-        default_factory=lambda: dict.fromkeys(RULES, "not exercised")
-    )
+    rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, _NOT_EXERCISED))
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -80,7 +80,7 @@ class Report(BaseModel):
         for name, value in part.stats:
             setattr(self.stats, name, round(getattr(self.stats, name) + value, 3))
         for rule, state in part.rules.items():
-            if state != "not exercised" and self.rules[rule] != "broken":
+            if state != _NOT_EXERCISED and self.rules[rule] != "broken":
                 self.rules[rule] = state
 
     def write(self, folder: Path) -> Path:

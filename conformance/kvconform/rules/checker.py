@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from kvconform.source import Site
+from kvconform.trace import Operation
 
 if TYPE_CHECKING:
     from kvconform.rules.ledger import Ledger
@@ -62,3 +63,10 @@ class Checker:
         consequence = consequence or self.consequence
         self._reported = Violation(self.name, consequence, where, message, evidence)
         self._violations.append(self._reported)
+
+    def fail_on_contents(self, message: str, writer: Operation | None) -> None:
+        """For wrong bytes, which point at whatever wrote them last."""
+        if writer:
+            self.fail(message, writer.site, f"written by {writer}")
+        else:
+            self.fail(message, None)

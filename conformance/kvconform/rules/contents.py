@@ -28,7 +28,4 @@ class LoadedKVCorrect(Checker):
         self.exercised |= event.external_tokens > 0
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
-        writer = event.last_writer
-        self.fail(
-            event.description, writer and writer.site, f"written by {writer}" if writer else ""
-        )
+        self.fail_on_contents(event.description, event.last_writer)

@@ -152,10 +152,7 @@ class SlotOwnership(_Ordering):
         self.exercised = True
 
     def on_wrong_weights(self, event: trace.WrongWeights) -> None:
-        writer = event.last_writer
-        self.fail(
-            event.description, writer and writer.site, f"written by {writer}" if writer else ""
-        )
+        self.fail_on_contents(event.description, event.last_writer)
 
     def on_buffer_race(self, race: BufferRace) -> None:
         if race.on_device:

@@ -19,7 +19,7 @@ _TALLY_EVERY_SECONDS = 0.5
 
 
 def count(tally: Tally, outcome: Outcome) -> None:
-    tally.stats.update(outcome.stats, examples=1)
+    tally.stats.update(outcome.stats)
     tally.exercised |= outcome.exercised
     if outcome.unjudged:
         tally.unjudged.add(outcome.unjudged)
@@ -51,6 +51,7 @@ class Campaign:
         tally.seconds += time.monotonic() - self._since[0]
         tally.cpu_seconds += time.process_time() - self._since[1]
         count(tally, outcome)
+        tally.stats["examples"] += 1
         if tally.seconds - self._sent_at > _TALLY_EVERY_SECONDS:
             self._sent_at = tally.seconds
             self._send(Message(tally=tally))

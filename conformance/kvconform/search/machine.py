@@ -100,7 +100,9 @@ def run_machine(
     )
     try:
         for run in itertools.count():
-            factory = hypothesis.seed(f"{seed}/{run}")(lambda: MACHINES[suite](interpreter, take))
-            stateful.run_state_machine_as_test(factory, settings=settings)  # type: ignore[no-untyped-call]
+            factory: Any = hypothesis.seed(f"{seed}/{run}")(
+                lambda: MACHINES[suite](interpreter, take)
+            )
+            stateful.run_state_machine_as_test(factory, settings=settings)
     except _Enough:
         pass

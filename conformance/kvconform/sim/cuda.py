@@ -143,14 +143,14 @@ def _returning(value: Any) -> Callable[..., Any]:
 _ON_ANY_ACCELERATOR: dict[str, Callable[..., Any]] = {
     "current_stream": current_stream,
     "set_stream": set_stream,
-    "synchronize": lambda device=None: active().synchronize_device(),
+    "synchronize": lambda *args, **kwargs: active().synchronize_device(),
     "is_available": _returning(True),
     "device_count": _returning(1),
     "empty_cache": _returning(None),
 }
 _CUDA: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "stream": _use_stream,
-    "default_stream": lambda device=None: Stream(handle=DEFAULT_STREAM),
+    "default_stream": _returning(Stream(handle=DEFAULT_STREAM)),
     "current_device": _returning(0),
     "set_device": _returning(None),
     "is_current_stream_capturing": _returning(False),
@@ -194,6 +194,7 @@ def install() -> None:
     for name in _UNMODELLED_CLASSES:
         cls = getattr(torch.cuda, name)
         cls.__new__ = staticmethod(native.unmodelled(f"torch.cuda.{name}"))
+    torch.UntypedStorage._share_cuda_ = native.unmodelled("CUDA IPC (_share_cuda_)")  # type: ignore[method-assign]
     vars(torch.cuda).update(
         _exchange_device=_returning(0),  # what `with torch.cuda.device(...)` calls
         _maybe_exchange_device=_returning(0),

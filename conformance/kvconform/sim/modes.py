@@ -157,5 +157,5 @@ class _Deferral(TorchDispatchMode):
 
 @contextlib.contextmanager
 def intercepting() -> Iterator[None]:
-    with _Placement(), _Deferral():
+    with _Placement(), _Deferral():  # type: ignore[no-untyped-call]
         yield

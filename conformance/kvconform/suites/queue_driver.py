@@ -133,8 +133,8 @@ class QueueDriver(Driver):
         for number in numbers:
             known = number in range(len(self.jobs))
             job = self.jobs[number] if known else Job(f"job number {number}", [], [])
-            kind = "received" if job.source else "sent"
-            self.bench.trace.emit(trace.Reported(call.site, **{kind: [job.name]}))
+            received, sent = ([job.name], []) if job.source else ([], [job.name])
+            self.bench.trace.emit(trace.Reported(call.site, received, sent))
             if self.pending.pop(job.name, None):
                 self._complete(job)
         self._end_call(call, idle_polls)

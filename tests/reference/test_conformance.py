@@ -1,0 +1,63 @@
+"""The reference breaks no rule, and every faulty variant breaks the rule meant for it."""
+
+from collections import Counter
+
+import pytest
+
+from kvconform.actions import SUITES
+from kvconform.rules import RULES
+from kvconform.search.machine import run_machine
+from kvconform.search.reducer import reduce
+from kvconform.search.walker import walk
+from kvconform_reference.faulty import VARIANTS
+
+FOUNDING = list(VARIANTS)[:5]
+MAX_EXAMPLES = 1500
+
+
+def search_for(rule, interpreter, suite, strategy):
+    outcomes = []
+
+    def take(outcome):
+        outcomes.append(outcome)
+        return rule not in [v.rule for v in outcome.violations] and len(outcomes) < MAX_EXAMPLES
+
+    strategy(interpreter, suite, 0, take)
+    assert rule in [violation.rule for violation in outcomes[-1].violations]
+    return outcomes[-1], next(v for v in outcomes[-1].violations if v.rule == rule)
+
+
+def test_every_rule_has_a_faulty_variant():
+    assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
+
+
+@pytest.mark.parametrize("strategy", [walk, run_machine])
+def test_the_reference_holds_every_rule(interpreter, strategy):
+    stats, exercised = Counter(), set()
+
+    def take(outcome):
+        assert (outcome.violations, outcome.unjudged, outcome.refusal) == ([], None, None)
+        stats.update(outcome.stats, examples=1)
+        exercised.update(outcome.exercised)
+        return stats["examples"] % 80
+
+    for suite in SUITES:
+        strategy(interpreter(), suite, 0, take)
+    assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
+    assert strategy is run_machine or exercised == set(RULES)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_walker_catches_each_variant(interpreter, name):
+    _, rule, suite = VARIANTS[name]
+    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, walk)
+    assert not interpreter().run(outcome.case).violations
+
+
+@pytest.mark.parametrize("name", FOUNDING)
+def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpreter, name):
+    _, rule, suite = VARIANTS[name]
+    faulty = interpreter(f"reference:{name}")
+    case, violation = reduce(faulty, *search_for(rule, faulty, suite, run_machine))
+    assert len(case.actions) <= 10
+    assert violation in faulty.run(case).violations
