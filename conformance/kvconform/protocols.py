@@ -91,6 +91,8 @@ class Subject:
     """The connector options among the set-up keys: the values to try, the default first."""
     claims: Collection[str] = ()
     """The mild rules whose breach fails this subject instead of warning."""
+    keeps_state: bool = False
+    """Whether what one example stores may outlive it. Each then gets prompts of its own."""
     vllm_version: str | None = None
 
 

@@ -13,7 +13,7 @@ from kvconform import plugins
 from kvconform.cases.format import SuiteName
 from kvconform.errors import UsageError
 from kvconform.setups import Strict
-from kvconform.validation import FormatOne, QuotedVersion, read_text, validate
+from kvconform.validation import FormatOne, QuotedVersion, in_file, read_text, validate
 
 
 class Settings(Strict):
@@ -126,7 +126,7 @@ def _read(path: Path) -> Settings | None:
     folder, config = path.parent, data.get("kv_transfer_config")
     if isinstance(config, str) and config.startswith("@"):
         data["kv_transfer_config"] = f"@{folder / config[1:]}"
-    settings = _validate(data, lambda location: str(path))
+    settings = _validate(data, lambda location: in_file(str(path), location))
     # Paths are relative to the file, wherever the command is run from.
     anchored: dict[str, Any] = {"out": folder / settings.out}
     if "cases" in data or (folder / settings.cases).is_dir():

@@ -57,13 +57,19 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
+def in_file(file: str, location: Location) -> str:
+    """For example `case.yaml:7: actions[0].submit`."""
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return f"{file}: {field.lstrip('.')}" if field else file
+
+
 def validate(
     model: type[Model],
     data: Any,
     place: Callable[[Location], str],
     valid_keys: Callable[[Location], Collection[str]],
 ) -> Model:
-    """`place` names the file and line of a field, and `valid_keys` the keys allowed in one."""
+    """`place` says where a field was given, and `valid_keys` the keys allowed in one."""
     try:
         return model.model_validate(data)
     except ValidationError as invalid:
@@ -78,6 +84,5 @@ def validate(
             cause = f"unknown name; {suggestion(str(location[-1]), valid_keys(location[:-1]))}"
         elif error["type"] == "model_type":
             cause = "expected keys with values"
-        field = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
-        lines.append(": ".join(filter(None, (place(location), field, cause))))
+        lines.append(": ".join(filter(None, (place(location), cause))))
     raise UsageError("\n".join(lines))

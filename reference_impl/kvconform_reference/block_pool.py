@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 from kvconform_reference.config import NULL_BLOCK
 from kvconform_reference.request import BlockKey
 
@@ -7,7 +9,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.references: dict[int, int] = {}
-        self.free = dict.fromkeys(range(NULL_BLOCK + 1, num_blocks))  # oldest first
+        self.free = OrderedDict.fromkeys(range(NULL_BLOCK + 1, num_blocks))  # in order of reuse
         self.cached: dict[BlockKey, int] = {}
         self.keys: dict[int, BlockKey] = {}
 
@@ -28,6 +30,7 @@ class BlockPool:
             if not self.references[block]:
                 del self.references[block]
                 self.free[block] = None
+                self.free.move_to_end(block, last=block in self.keys)  # spare what could be hit
 
     def cache(self, block: int, key: BlockKey) -> None:
         if block not in self.keys and key not in self.cached:

@@ -146,6 +146,7 @@ def connector_subject(name: str, given: dict[str, Any], version: str) -> Subject
         capabilities=capabilities,
         options=options,
         claims=profile.claims,
+        keeps_state="host-tier" not in capabilities,
         vllm_version=version,
     )
 

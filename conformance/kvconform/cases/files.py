@@ -10,7 +10,7 @@ from kvconform.actions import SUITES
 from kvconform.cases.format import Case, KnownFailure
 from kvconform.errors import UsageError
 from kvconform.setups import Group
-from kvconform.validation import Location, read_text, validate
+from kvconform.validation import Location, in_file, read_text, validate
 
 BUNDLED = Path(__file__).parent
 MAX_NESTING = 20
@@ -85,7 +85,7 @@ def load(path: Path) -> Case:
     return validate(
         Case,
         data,
-        lambda location: f"{path}:{_line(root, location)}",
+        lambda location: in_file(f"{path}:{_line(root, location)}", location),
         lambda location: _valid_keys(data, location),
     )
 

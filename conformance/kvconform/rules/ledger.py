@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -43,6 +45,8 @@ class RequestRecord:
     """The tokens that the model has computed for it since it was last admitted."""
     block_tables: trace.BlockTables = ()
     preempted: bool = False
+    blocks_taken: set[int] = field(default_factory=set)
+    """What other requests were given just after this one finished, before any last store."""
 
 
 class Ledger:
@@ -71,7 +75,8 @@ class Ledger:
         """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
         self._step_ends: list[int] = []
-        self._vacated: dict[int, tuple[RequestRecord, int]] = {}
+        self._vacated: list[tuple[int, RequestRecord]] = []
+        """Each request that gave up its blocks as it finished, with the step."""
 
     def grant_at(self, block: int, time: int) -> Grant | None:
         return next((g for g in reversed(self._grants[block]) if g.opened_at < time), None)
@@ -88,6 +93,15 @@ class Ledger:
         has_room = sum(map(setup.blocks_for, lengths)) <= setup.host_blocks
         return setup if has_room else None
 
+    def _just_finished(self, time: int) -> Iterator[RequestRecord]:
+        earliest = self.step_of(time) - _FINAL_STORE_STEPS
+        recent = itertools.takewhile(lambda entry: entry[0] >= earliest, reversed(self._vacated))
+        return (record for _, record in recent)
+
+    def _note_taken(self, tables: trace.BlockTables) -> None:
+        for record in self._just_finished(self.trace.now):
+            record.blocks_taken.update(*tables)
+
     def _close(self, request: str) -> None:
         self.open_grants.pop(request).closed_at = self.trace.now
 
@@ -102,6 +116,7 @@ class Ledger:
         if not event.external_tokens:
             return
         self.unused_hits -= 1
+        self._note_taken(event.block_tables)
         end = event.local_tokens + event.external_tokens
         blocks = {
             block
@@ -116,6 +131,7 @@ class Ledger:
             self._grants[block].append(grant)
 
     def on_forwarded(self, event: trace.Forwarded) -> None:
+        self._note_taken(event.block_tables)
         if (grant := self.open_grants.get(event.request)) and not grant.is_async:
             self._close(event.request)
         if record := self.requests.get(event.request):
@@ -129,8 +145,7 @@ class Ledger:
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
         if not event.held and (record := self.requests.get(event.request)):
-            blocks = (block for table in record.block_tables for block in table)
-            self._vacated.update(dict.fromkeys(blocks, (record, len(self._step_ends))))
+            self._vacated.append((len(self._step_ends), record))
 
     def on_reported(self, event: trace.Reported) -> None:
         self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)
@@ -146,10 +161,16 @@ class Ledger:
         if event.page is None:
             return
         self.stored[event.page].append(event.operation)
-        former_owner, since = self._vacated.get(event.block, (None, 0))
-        just_vacated = self.step_of(event.operation.launched_at) - since <= _FINAL_STORE_STEPS
-        if former_owner and just_vacated and not event.page.last.belongs_to(former_owner.text):
-            self.perhaps_unintended.add(event.page)
+        for record in self._just_finished(event.operation.launched_at):
+            for table in record.block_tables:
+                if event.block in table and not self._is_at(event.page, record, table, event.block):
+                    self.perhaps_unintended.add(event.page)
+
+    @staticmethod
+    def _is_at(page: Page, record: RequestRecord, table: Sequence[int], block: int) -> bool:
+        """Whether `page` is what this request first put in that block."""
+        index = page.last.position // page.block_size
+        return page.last.belongs_to(record.text) and table.index(block) == index
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
         self.disturbed |= event.external

@@ -12,6 +12,7 @@ from kvconform.setups import EngineSetup
 
 if TYPE_CHECKING:
     from kvconform.fingerprints import Page
+    from kvconform.model import CacheLayer
 
 
 def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
@@ -60,6 +61,14 @@ def _was_stored(ledger: Ledger, record: RequestRecord, layer: int, end: int) -> 
     )
 
 
+def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: int) -> bool:
+    """Whether the device still had the whole chunk once its request's frontier was final."""
+    first, last = (end - chunk) // layer.block_size, end // layer.block_size
+    first_live = (record.computed.stop - (layer.window or 0) + 1) // layer.block_size
+    blocks = record.block_tables[layer.group][first:last]
+    return first >= first_live and record.blocks_taken.isdisjoint(blocks)
+
+
 class StoresAreReachable(Checker):
     """No chunk is stored twice, and a sliding-window chunk is stored only if it ends an aligned
     segment, a prompt or a finished request, however the prefill was chunked."""
@@ -96,8 +105,8 @@ class StoresAreReachable(Checker):
 
 class TailStoredOnce(Checker):
     """The window before a prompt's end, or before the point where its prefill was aborted, is
-    never stored twice while resident. If claimed, it is also stored at least once, given room,
-    retention off, and no reset or fault."""
+    never stored twice while resident. If claimed, it is also stored at least once, given room on
+    the host and the device, retention off, and no reset or fault."""
 
     name, consequence = "tail-stored-once", "waste"
 
@@ -122,6 +131,10 @@ class TailStoredOnce(Checker):
             chunk = layer.block_size * setup.blocks_per_chunk
             first = max(record.computed.start, horizon - layer.window + 1)
             for end in range(first // chunk * chunk + chunk, horizon + 1, chunk):
+                if horizon < record.prompt_tokens and not _survived_abort(
+                    record, layer, end, chunk
+                ):
+                    continue
                 self.exercised = True
                 if not _was_stored(self.ledger, record, number, end):
                     self.fail(

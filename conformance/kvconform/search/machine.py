@@ -1,10 +1,11 @@
-"""Each suite as a Hypothesis state machine, with one rule for each action.
+"""Each suite as a Hypothesis state machine, whose rules are the suite's actions.
 
 A machine hands its outcome on instead of raising: the search has to go on after a finding, and
 one reducer serves every way of finding a case.
 """
 
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -18,8 +19,9 @@ from kvconform.interpreter import Example, Interpreter, Outcome
 from kvconform.search.strategy import MOVES, start_example
 from kvconform.suites.moves import Moves
 
-# Hypothesis remembers every example of a test run, so a long search is cut into several.
-_EXAMPLES_PER_RUN = 300
+# After ten examples Hypothesis turns mostly to variations on earlier ones, which here repeat a
+# set-up and reach little that is new. A search is therefore many short runs.
+_EXAMPLES_PER_RUN = 10
 
 
 class _Enough(BaseException):
@@ -49,7 +51,7 @@ class SuiteMachine(stateful.RuleBasedStateMachine):
         self.example = start_example(self._interpreter, self.moves)
 
     def can(self, name: str) -> bool:
-        """The moves' weights do not apply: Hypothesis switches rules off per example by itself."""
+        """Hypothesis itself switches some rules off in each example, as the walker does."""
         return bool(self.example and not self.example.decided and self.moves.possible(name))
 
     @stateful.precondition(lambda self: not any(map(self.can, SUITES[self.suite].actions)))
@@ -66,23 +68,26 @@ class SuiteMachine(stateful.RuleBasedStateMachine):
             raise _Enough
 
 
-def _rule_for(name: str) -> Any:
+def _rule(action: str, name: str) -> Any:
     def apply(self: SuiteMachine) -> None:
         assert self.example
-        self.example.apply(self.moves.draw(name))
+        self.example.apply(self.moves.draw(action))
 
     apply.__name__ = name
-    return stateful.precondition(lambda self: self.can(name))(stateful.rule()(apply))
+    return stateful.precondition(lambda self: self.can(action))(stateful.rule()(apply))
 
 
-MACHINES: dict[str, type[SuiteMachine]] = {
-    suite: type(
-        f"{suite.title()}Machine",
-        (SuiteMachine,),
-        {"suite": suite, **{name: _rule_for(name) for name in vocabulary.actions}},
-    )
-    for suite, vocabulary in SUITES.items()
-}
+def _machine(suite: str) -> type[SuiteMachine]:
+    # Hypothesis has no weights, so a common action gets several rules.
+    rules = {
+        f"{action}_{copy}": _rule(action, f"{action}_{copy}")
+        for action in SUITES[suite].actions
+        for copy in range(math.ceil(MOVES[suite].always.get(action, 1)))
+    }
+    return type(f"{suite.title()}Machine", (SuiteMachine,), {"suite": suite, **rules})
+
+
+MACHINES = {suite: _machine(suite) for suite in SUITES}
 
 
 def run_machine(

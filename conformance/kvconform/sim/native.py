@@ -55,8 +55,12 @@ def _host_register(pointer: Any, size: Any, flags: Any = 0) -> _Result:
 
 
 def _host_unregister(pointer: Any) -> _Result:
-    # Finalisers unregister after their example has ended.
-    if local.simulation and not local.simulation.pinned_memory.remove(_integer(pointer)):
+    if local.simulation is None:  # a finaliser, after its example has ended
+        return _Result.CUDA_SUCCESS
+    # The caller is about to unmap the range, and a pending copy would take this process down.
+    # Drivers may wait here too, so a subject that relies on it is given the benefit of the doubt.
+    local.simulation.synchronize_device()
+    if not local.simulation.pinned_memory.remove(_integer(pointer)):
         return _Result.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED
     return _Result.CUDA_SUCCESS
 

@@ -1,5 +1,6 @@
 """Drives an engine, for the `lifecycle` and `stores` suites."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -30,6 +31,8 @@ class EngineDriver(Driver):
         self.setup = setup
         self.requests: dict[str, Request] = {}
         self.loading: list[str] = []
+        self.load_will_fail = False
+        self._salt = secrets.token_hex(8) if subject.keeps_state else ""
         self._outputs_seen = 0
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
@@ -51,6 +54,9 @@ class EngineDriver(Driver):
     def on_reported(self, event: trace.Reported) -> None:
         self.loading = [request for request in self.loading if request not in event.received]
 
+    def on_copy_failed(self, event: trace.CopyFailed) -> None:
+        self.load_will_fail = False
+
     def on_stored(self, event: trace.Stored) -> None:
         self.stats["stores"] += 1
 
@@ -64,10 +70,10 @@ class EngineDriver(Driver):
         if action.tokens >= length:
             raise NotApplicable(f"the prompt leaves no room in max_model_len {length}")
         texts = self.bench.model.texts
-        tokens = own_tokens(action.request, length + 1)
+        tokens = own_tokens(self._salt + action.request, length + 1)
         if action.prefix is not None:
             known = texts.get(action.prefix)
-            base = known.tokens if known else own_tokens(action.prefix, length + 1)
+            base = known.tokens if known else own_tokens(self._salt + action.prefix, length + 1)
             shared = len(base) if action.shared is None else action.shared
             tokens = base[:shared] + tokens[shared:]
         text = texts[action.request] = Text(action.request, tokens)
@@ -117,6 +123,7 @@ class EngineDriver(Driver):
         if not self.can_fail_loads:
             raise NotApplicable("the subject lacks the capability load-failure in this set-up")
         self.bench.device.fail_next_load(True)
+        self.load_will_fail = True
 
     def _run_until_idle(self) -> None:
         prefill_steps = self.setup.max_model_len // self.setup.token_budget

@@ -65,7 +65,7 @@ class LifecycleMoves(Moves[EngineDriver]):
             case "reset":
                 return bool(self.driver.requests)
             case "fail_load":
-                return self.driver.can_fail_loads
+                return self.driver.can_fail_loads and not self.driver.load_will_fail
         return super().possible(name)
 
     def _length(self, longest: int) -> int:
@@ -116,7 +116,7 @@ class LifecycleMoves(Moves[EngineDriver]):
         return Abort(request=request, mid_step=self.chance(3))
 
     def reset(self) -> Reset:
-        external = "external-reset" in self.subject.capabilities and self.chance(4)
+        external = "external-reset" in self.subject.capabilities and self.chance(3)
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:

@@ -13,5 +13,7 @@ actions:
   - step: {times: 4}
   - abort: {request: B}
 known_failures:
+  # This release cannot abort a request that has fewer blocks than its prompt needs.
+  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.30", rule: stores-are-reachable}
   - {subject: "reference:frontier-as-horizon", rule: stores-are-reachable}

@@ -1,0 +1,15 @@
+format: 1
+title: A loaded request holds its blocks behind a more urgent one that cannot fit
+source: https://github.com/vllm-project/vllm/pull/57841
+suite: lifecycle
+setup: {max_model_len: 32, spare_blocks: 0, priority: true}
+actions:
+  - submit: {request: A, tokens: 5, max_tokens: 3}
+  - step: {times: 8}
+  - reset: {}
+  - submit: {request: B, tokens: 5, prefix: A, priority: 1}
+  - step: {}
+  - submit: {request: C, tokens: 29}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.31", rule: eventually-completes}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.31", rule: eventually-completes}

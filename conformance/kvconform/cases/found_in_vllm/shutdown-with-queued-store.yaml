@@ -1,0 +1,9 @@
+format: 1
+title: Shutdown comes while a store is still queued
+suite: queue
+actions:
+  - hold: {role: thread}
+  - store: {job: A}
+  - shutdown: {}
+known_failures:
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.35", rule: no-leak-at-rest}

@@ -1,0 +1,9 @@
+format: 1
+title: The last request ends while a store still holds its blocks
+suite: lifecycle
+actions:
+  - hold: {role: store}
+  - submit: {request: A, tokens: 4, max_tokens: 2}
+  - step: {times: 3}
+known_failures:
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.30", rule: keeps-engine-awake}

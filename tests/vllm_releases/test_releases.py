@@ -1,0 +1,139 @@
+"""Real, unmodified vLLM. Set KVCONFORM_TEST_RELEASES to a list of versions to check others."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvconform.cases import files
+from kvconform.session import Session
+from kvconform.settings import Settings
+from kvconform_adapters.vllm import releases
+
+pytestmark = pytest.mark.vllm
+
+RELEASES = os.environ.get("KVCONFORM_TEST_RELEASES", "0.29.0 0.30.0 0.35.0").split()
+OFFLOADING, SIMPLE = "vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector"
+PREFETCH = "vllm:prefetch"
+
+
+def on(release, *values):
+    """Keeps a release's tests on one xdist worker, which then imports it once."""
+    return pytest.param(release, *values, marks=pytest.mark.xdist_group(release))
+
+
+@pytest.fixture
+def session(supervisor, tmp_path):
+    return lambda **settings: Session(Settings(out=tmp_path, **settings), supervisor)
+
+
+@pytest.mark.parametrize("subject", [OFFLOADING, SIMPLE, PREFETCH])
+@pytest.mark.parametrize("release", [on(release) for release in RELEASES])
+def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
+    run, found, expected = session(subject=subject, vllm=release), {}, {}
+    for path, case in files.load_folder(files.BUNDLED).items():
+        result = run.run_case(path, case, optional=True)
+        assert result.verdict != "inconclusive", result
+        found[path.name] = {finding.rule for finding in run.take_report().findings}
+        expected[path.name] = {f.rule for f in case.known_failures if f.covers(subject, release)}
+    assert {k: v for k, v in found.items() if v} == {k: v for k, v in expected.items() if v}
+
+
+@pytest.mark.parametrize("search", ["machine", "walker"])
+@pytest.mark.parametrize(
+    ("release", "subject", "suite", "rule", "consequence", "fixed_in"),
+    [
+        on("0.29.0", PREFETCH, "ring", "slot-ownership", "corruption", "0.30.0"),
+        on("0.29.0", OFFLOADING, "stores", "stores-are-reachable", "waste", "0.30.0"),
+        on("0.35.0", SIMPLE, "queue", "distinct-event-per-store", "delay", None),
+    ],
+)
+def test_search_alone_finds_the_founding_bugs(
+    session, tmp_path, search, release, subject, suite, rule, consequence, fixed_in
+):
+    run = session(subject=subject, vllm=release, suite=[suite], search=search, examples=50)
+    run.search(suite)
+    finding = next(finding for finding in run.report.findings if finding.rule == rule)
+    assert (finding.consequence, finding.warning) == (consequence, False)
+    assert finding.where.startswith("vllm/")
+    assert finding.actions <= 10
+    if fixed_in:
+        case = files.load(tmp_path / finding.case)
+        result = session(subject=subject, vllm=fixed_in).run_case(tmp_path, case, optional=False)
+        assert result.verdict == "pass"
+
+
+@pytest.mark.parametrize("release", [on("0.30.0"), on("0.35.0")])
+def test_the_fixed_prefetch_offloader_passes(session, release):
+    run = session(subject=PREFETCH, vllm=release, examples=100)
+    run.search("ring")
+    assert (run.report.verdict, run.report.rules["slot-ownership"]) == ("pass", "held")
+
+
+@pytest.mark.parametrize("release", [on("0.35.0")])
+def test_the_users_own_options_stay_as_they_are(session, tmp_path, release):
+    extra = {"cpu_bytes_to_use": 1 << 40, "blocks_per_chunk": 4}
+    config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    run = session(kv_transfer_config=config, vllm=release)
+    for tokens, loads in ((15, 0), (17, 1)):
+        (path := tmp_path / "case.yaml").write_text(
+            f"{{format: 1, suite: stores, setup: {{max_model_len: {max(16, tokens + 1)}}}, "
+            f"actions: [submit: {{request: A, tokens: {tokens}}}]}}"
+        )
+        assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
+        assert run.take_report().stats.loads == loads
+
+
+def toy(name):
+    return json.dumps({"kv_connector": name, "kv_connector_module_path": "toy_connectors"})
+
+
+def test_a_connector_that_never_loads_is_inconclusive(kvconform):
+    config = toy("NeverLoads")
+    run = kvconform("run", "--kv-transfer-config", config, "--vllm", "0.35.0", "--examples", 20)
+    assert (run.status, run.report["findings"]) == (3, [])
+    assert "never loaded anything" in run.stdout
+
+
+def test_a_correct_out_of_tree_connector_passes(kvconform):
+    config = toy("DictConnector")
+    run = kvconform("run", "--kv-transfer-config", config, "--vllm", "0.35.0", "--examples", 60)
+    assert (run.status, run.report["findings"]) == (0, [])
+    assert run.report["rules"]["sync-load-before-use"] == "held"
+
+
+def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconform):
+    folder = releases.import_paths("0.30.0")[0]
+    config = toy("ClaimsWithoutLoading")
+    run = kvconform(
+        "run", "--kv-transfer-config", config, "--vllm", folder, "--examples", 10, "--no-cases"
+    )
+    assert (run.status, run.report["findings"][0]["rule"]) == (1, "loaded-kv-correct")
+    assert f"--vllm {folder}" in run.report["findings"][0]["replay"]
+
+
+def test_a_release_has_no_native_code_and_no_gpu_packages():
+    wheel, dependencies = releases.import_paths("0.35.0")
+    assert (wheel / "vllm" / "__init__.py").exists()
+    assert not list(wheel.rglob("*.so"))
+    names = [path.name.lower() for path in dependencies.iterdir()]
+    assert not [name for name in names if name.startswith(("torch", "nvidia", "triton", "cuda"))]
+
+
+def test_runs_in_parallel_fetch_once_and_never_see_half_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(releases, "cache_folder", lambda: tmp_path)
+    fills = []
+
+    def fill(target):
+        fills.append(target)
+        target.mkdir()
+        for number in range(200):
+            (target / str(number)).touch()
+
+    def fetch(_):
+        return len(list(releases._once("release", "a release", fill).iterdir()))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fetch, range(4))) == [200] * 4
+    assert len(fills) == 1
