@@ -139,6 +139,9 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        # Named after the engine's id, and left behind if the child was stopped mid-example.
+        for shared in Path("/dev/shm").glob(f"*kvconform-{self._process.pid}-*"):
+            shared.unlink(missing_ok=True)
         os.close(self._jobs)
         os.close(self._messages)
         self._scratch.cleanup()
