@@ -6,7 +6,10 @@ Every pytest run loads this module, so it imports nothing heavy. `Settings` chec
 from typing import Any
 
 DEFAULT_SECONDS = 20.0
-SUBJECT_HELP = "reference (default), vllm:<ConnectorName>, vllm:prefetch or package.module:factory"
+SUBJECT_HELP = (
+    "reference (default), vllm:<ConnectorName>, vllm:prefetch, ascend:simple, ascend:prefetch "
+    "or package.module:factory"
+)
 
 FLAGS: dict[str, dict[str, Any]] = {
     "kv-transfer-config": {
@@ -18,7 +21,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "a release, fetched once, or a folder that holds the vllm package "
         "(default: the installed one)",
     },
-    "device": {"metavar": "NAME", "help": "the device to run on (default: sim)"},
+    "device": {"metavar": "NAME", "help": "sim (default), sim-npu, cuda or npu"},
     "out": {"metavar": "DIR", "help": "where the report and cases go (default: kvconform-out)"},
     "strict": {"action": "store_true", "help": "fail on waste and delay too"},
     "watchdog": {"metavar": "SECONDS", "help": "how long one call may take (default: 30)"},

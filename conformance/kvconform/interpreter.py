@@ -93,13 +93,14 @@ class Example:
         events = trace.Trace()
         events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
-        self._bench = bench = Bench(session, events, Model(session, events))
+        self.bench = bench = Bench(session, events, Model(session, events))
         setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
             checker(ledger, self._violations)
             for name, checker in RULES.items()
-            if name in subject.claims or not checker.only_if_claimed
+            if (name in subject.claims or not checker.only_if_claimed)
+            and (device.detects_races or not checker.needs_race_detector)
         ]
         for observer in (*self._checkers, ledger, CacheWatcher(bench)):
             events.subscribe(observer)
@@ -126,7 +127,7 @@ class Example:
         # After a grave violation, trouble in the harness is most likely just its echo.
         if not self.decided:
             self._outcome.unjudged = event.reason
-        self._bench.trace.close()
+        self.bench.trace.close()
 
     def _checkpoint(self) -> None:
         self._journal.alive()
@@ -135,7 +136,7 @@ class Example:
 
     def _attempt(self, operation: Callable[[], None]) -> None:
         """Run code that calls the subject, and turn whatever goes wrong into events."""
-        device, events = self._bench.device, self._bench.trace
+        device, events = self.bench.device, self.bench.trace
         try:
             with device.running():
                 operation()
@@ -186,10 +187,10 @@ class Example:
 
     def abandon(self) -> None:
         """Give back threads and memory, judging nothing."""
-        self._bench.trace.close()
+        self.bench.trace.close()
         if self.driver and not self.driver.is_shut_down:
             self._attempt(self.driver.close)
-        self._bench.device.close()
+        self.bench.device.close()
 
 
 def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:

@@ -62,6 +62,8 @@ class Model:
 
     def bind(self, layers: Sequence[CacheLayer]) -> None:
         self.layers = layers
+        for layer in layers:
+            self._device.expose(layer.tensor)
         self._blocks = {page: block for layer in layers for block, page in enumerate(layer.pages)}
         self._page_starts = sorted(self._blocks)
 

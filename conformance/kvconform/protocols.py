@@ -119,6 +119,9 @@ class DeviceSession(Protocol):
     def refuse(self, call: str) -> Exception:
         """Make the run inconclusive, and return the error to raise in place of `call`."""
 
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Say that kernels will be given addresses within this tensor."""
+
     def write(self, label: str, runs: Sequence[Run]) -> None: ...
 
     def compare(self, label: str, runs: Sequence[Run], report: Callable[[Mismatch], None]) -> None:
@@ -127,7 +130,10 @@ class DeviceSession(Protocol):
     def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None: ...
 
     def peek(self, address: int, size: int) -> bytes:
-        """What memory holds right now, without ordering anything."""
+        """What the operation that is being reported as `Executed` found at an address."""
+
+    def observe(self) -> None:
+        """Emit the events of the operations that have completed, without waiting for any."""
 
     def hold(self, role: Role) -> None:
         """Let `role` run only as far as the engine's thread is blocked on it."""
@@ -148,6 +154,13 @@ class DeviceSession(Protocol):
 
 class Device(Protocol):
     """Created once per process, before the subject is imported."""
+
+    @property
+    def detects_races(self) -> bool:
+        """If not, a race shows only as wrong bytes, and only in an order that is forced."""
+
+    def describe(self) -> dict[str, str]:
+        """At least `kind` (`hardware` or `simulator`), `name` and `torch`."""
 
     def session(self, trace: Trace, schedule: Sequence[int]) -> DeviceSession: ...
 

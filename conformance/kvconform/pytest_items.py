@@ -1,5 +1,6 @@
 """Each regression case and each suite's search as a pytest item."""
 
+import contextlib
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +21,37 @@ from kvconform.session import Session, regression_cases
 _SkipReason = str | None
 
 
+@contextlib.contextmanager
+def _as_pytest_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(printable(f"kvconform: {error}")) from None
+
+
+def settings_of(config: pytest.Config) -> settings.Settings:
+    values = {
+        key: config.getoption(f"kvconform_{key}", None) for key in settings.Settings.model_fields
+    }
+    values["subject"] = config.getoption("kvconform") or None
+    with _as_pytest_error():
+        flags = settings.from_flags(values, prefix="--kvconform-")
+        return settings.from_file(config.invocation_params.dir).overridden_by(flags)
+
+
+def conclude(report: Report, skipped: _SkipReason = None) -> None:
+    """End the running test as the report says."""
+    failures = [finding for finding in report.findings if not finding.warning]
+    if failures and all(finding.known for finding in failures):
+        pytest.xfail(f"a known failure of {failures[0].rule}")
+    if failures:
+        pytest.fail("\n\n".join(map(describe_finding, failures)), pytrace=False)
+    if report.inconclusive:
+        pytest.fail(printable("INCONCLUSIVE: " + "\n".join(report.inconclusive)), pytrace=False)
+    if skipped:
+        pytest.skip(printable(skipped))
+
+
 class _Item(pytest.Item):
     report: Report | None = None
 
@@ -38,15 +70,7 @@ class _Item(pytest.Item):
             skipped = self._work()
         finally:
             self.report = report = session.take_report()
-        failures = [finding for finding in report.findings if not finding.warning]
-        if failures and all(finding.known for finding in failures):
-            pytest.xfail(f"a known failure of {failures[0].rule}")
-        if failures:
-            pytest.fail("\n\n".join(map(describe_finding, failures)), pytrace=False)
-        if report.inconclusive:
-            pytest.fail(printable("INCONCLUSIVE: " + "\n".join(report.inconclusive)), pytrace=False)
-        if skipped:
-            pytest.skip(printable(skipped))
+        conclude(report, skipped)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, UsageError):
@@ -80,18 +104,9 @@ class KVConformPlugin:
     """Each process that runs items owns a child. The one that prints also writes the report."""
 
     def __init__(self, config: pytest.Config) -> None:
-        values = {
-            k.removeprefix("kvconform_"): v
-            for k, v in vars(config.option).items()
-            if k.startswith("kvconform_")
-        }
-        values["subject"] = config.getoption("kvconform") or None
-        try:
-            flags = settings.from_flags(values, prefix="--kvconform-")
-            self.settings = settings.from_file(config.invocation_params.dir).overridden_by(flags)
+        self.settings = settings_of(config)
+        with _as_pytest_error():
             self.cases = regression_cases(self.settings)
-        except UsageError as error:
-            raise pytest.UsageError(printable(f"kvconform: {error}")) from None
         self._supervisor = Supervisor()
         self._report = Report()
         config.add_cleanup(self._supervisor.close)

@@ -1,27 +1,24 @@
 """Runs cases and searches against one subject, for the command line and for pytest alike."""
 
-import hashlib
 import itertools
-import json
-import os
-import shlex
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from kvconform import plugins
 from kvconform.actions import SUITES
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.cases.trust import untrusted_parts
 from kvconform.errors import UsageError
 from kvconform.flags import DEFAULT_SECONDS
 from kvconform.process.messages import Found, Job, Search, Signature, SubjectInfo, Tally
 from kvconform.process.supervisor import ChildLost, Supervisor
+from kvconform.report.findings import describe
 from kvconform.report.model import CaseResult, Finding, Report, Stats
-from kvconform.settings import Settings, is_version
+from kvconform.settings import Settings
 
 _SHARES = {"lifecycle": 5, "stores": 2, "queue": 1, "ring": 1}
 
@@ -67,7 +64,9 @@ class Session:
 
     def _blank_report(self) -> Report:
         settings = self.settings
-        return Report(subject=settings.subject_name, device=settings.device, seed=settings.seed)
+        return Report(
+            subject=settings.subject_name, device=settings.device_name, seed=settings.seed
+        )
 
     def take_report(self) -> Report:
         """What has been found since the last call. The same finding may then be found again."""
@@ -76,9 +75,12 @@ class Session:
 
     @cached_property
     def _import_paths(self) -> tuple[Path, ...]:
-        if self.settings.vllm is None or self.settings.subject_name.startswith("reference"):
+        if self.settings.family == "reference":
             return ()
-        return tuple(plugins.installed("releases")["vllm"].load()(self.settings.vllm))
+        releases = plugins.installed("releases")
+        return tuple(
+            releases.get(self.settings.family, releases["vllm"]).load()(self.settings.vllm)
+        )
 
     def _ask(self, **work: Any) -> Iterator[Any]:
         settings = self.settings
@@ -87,7 +89,7 @@ class Session:
         )
         errors = []
         for message in self._supervisor.ask(
-            settings.device, self._import_paths, job, settings.watchdog
+            settings.device_name, self._import_paths, job, settings.watchdog
         ):
             errors += [message.usage_error] if message.usage_error else []
             if message.harness_error:
@@ -112,7 +114,7 @@ class Session:
     @property
     def title(self) -> str:
         version = [f"vLLM {self.subject.vllm_version}"] if self.subject.vllm_version else []
-        return ", ".join([self.subject.name, *version, self.settings.device])
+        return ", ".join([self.subject.name, *version, self.settings.device_name])
 
     @cached_property
     def suites(self) -> list[str]:
@@ -121,6 +123,29 @@ class Session:
                 has = ", ".join(self.subject.suites) or "none"
                 raise UsageError(f"{self.subject.name} has no {suite} suite; it has: {has}")
         return [suite for suite in self.subject.suites if suite in (self.settings.suite or SUITES)]
+
+    def call(self, function: str, argument: Any = None) -> Any:
+        """Run `module:function` in the child, with this subject and device."""
+        answers = [message.returned for message in self._ask(call=(function, argument))]
+        if self.report.inconclusive:
+            raise RuntimeError("\n".join(self.take_report().inconclusive))
+        return next((answer for answer in answers if answer is not None), None)
+
+    def shows_fault(self, control: Case) -> bool:
+        """Whether a control case's faulty variant corrupts data on this device."""
+        with tempfile.TemporaryDirectory() as scratch:
+            variant = control.known_failures[0].subject
+            changes = Settings(subject=variant, device=self.settings.device_name, out=Path(scratch))
+            session = Session(self.settings.overridden_by(changes), self._supervisor)
+            session._failed_controls = []
+            session.run_case(Path(scratch), control, optional=False)
+        return "corruption" in [finding.consequence for finding in session.report.findings]
+
+    @cached_property
+    def _failed_controls(self) -> list[str]:
+        """Without a race detector, a pass means something only if a planted race shows."""
+        controls = {} if self.subject.detects_races else files.load_folder(files.CONTROLS)
+        return [path.stem for path, case in controls.items() if not self.shows_fault(case)]
 
     def _doubt(self, reason: str) -> None:
         if reason not in self.report.inconclusive:
@@ -190,7 +215,12 @@ class Session:
 
     def _run(self, suite: str, case: Case | None, **work: Any) -> tuple[Tally, list[Finding]]:
         tally, findings, unreduced = Tally(), [], None
-        self.report.vllm = self.subject.vllm_version
+        self.report.vllm, self.report.device_details = (
+            self.subject.vllm_version,
+            self.subject.device,
+        )
+        for name in self._failed_controls:
+            self._doubt(f"the faulty variant of the control {name} did not fail on this device")
         try:
             for message in self._ask(**work):
                 tally, unreduced = message.tally or tally, message.reducing
@@ -221,58 +251,14 @@ class Session:
         self.report.absorb(part)
 
     def _record(self, found: Found, replayed: Case | None) -> Finding:
-        violation, subject = found.violation, self.subject
-        case = replayed or Case.model_validate(found.case | {"title": violation.message})
-        case = case.model_copy(update=self._remembered())
-        text = files.dumps(case)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:6]
-        path = Path("cases", f"{violation.rule}-{digest}.yaml")
-        origin: Literal["search", "case"] = "case" if replayed else "search"
-        finding = Finding(
-            **vars(violation),
-            warning=violation.mild
-            and not self.settings.strict
-            and violation.rule not in subject.claims,
-            subject=self.title,
-            case=str(path),
-            actions=len(case.actions),
-            setup=case.setup,
-            steps=[str(action) for action in case.actions],
-            origin=origin,
-            found_after_s=0.0
-            if replayed
-            else round(self._searched_seconds + found.after_seconds, 3),
-            known=any(
-                failure.rule == violation.rule
-                and failure.covers(subject.name, subject.vllm_version)
-                for failure in case.known_failures
-            ),
-            replay=self._replay_command(case, path),
-        )
-        signature = Signature.of(violation, case)
+        after = self._searched_seconds + found.after_seconds
+        finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
+        signature = Signature.of(found.violation, case)
         # A case that fails is always named. Only the search's repeats are dropped.
         if replayed or not any(known.explains(signature) for known in self._known):
-            (self.settings.out / path).write_text(text, encoding="utf-8")
+            (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
             self._known.append(signature)
             self.report.findings.append(finding)
-            self.report.rules[violation.rule] = "broken"
+            self.report.rules[finding.rule] = "broken"
             self._on_finding(finding)
         return finding
-
-    def _remembered(self) -> dict[str, Any]:
-        settings, release = self.settings, self.settings.vllm if self._import_paths else None
-        if release and not is_version(release):
-            release = str(Path(release).expanduser().resolve())
-        config = settings.kv_transfer_config
-        return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
-
-    def _replay_command(self, case: Case, path: Path) -> str:
-        full_path = (self.settings.out / path).absolute()
-        is_nearby = full_path.is_relative_to(Path.cwd())
-        words = ["kvconform", "replay", os.path.relpath(full_path) if is_nearby else str(full_path)]
-        for key, value in untrusted_parts(case).items():
-            words += [
-                f"--{key.replace('_', '-')}",
-                value if isinstance(value, str) else json.dumps(value),
-            ]
-        return shlex.join(words + ["--strict"] * self.settings.strict)

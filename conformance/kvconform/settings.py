@@ -21,7 +21,7 @@ class Settings(Strict):
     subject: str | None = None
     kv_transfer_config: dict[str, Any] | None = None
     vllm: QuotedVersion | None = None
-    device: str = "sim"
+    device: str | None = None
     out: Path = Path("kvconform-out")
     strict: bool = False
     watchdog: float = Field(default=30, gt=0, allow_inf_nan=False)
@@ -83,6 +83,14 @@ class Settings(Strict):
 
     def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
         return "subject" in pair and changes.get("subject") == self.subject_name
+
+    @property
+    def device_name(self) -> str:
+        return self.device or ("sim-npu" if self.family == "ascend" else "sim")
+
+    @property
+    def family(self) -> str:
+        return self.subject_name.partition(":")[0]
 
     @property
     def subject_name(self) -> str:

@@ -132,6 +132,14 @@ class CopyFailed(Event):
 
 
 @dataclass
+class NotPortable(Event):
+    """The subject used CUDA on a device that is not an NVIDIA GPU."""
+
+    call: str
+    site: Site | None
+
+
+@dataclass
 class Crashed(Event):
     error: BaseException
     site: Site

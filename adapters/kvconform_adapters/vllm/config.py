@@ -41,7 +41,9 @@ def model_config(max_model_len: int) -> Any:
     )
 
 
-def vllm_config(setup: EngineSetup, kv_transfer: dict[str, Any], hybrid: bool) -> Any:
+def vllm_config(
+    setup: EngineSetup, kv_transfer: dict[str, Any], hybrid: bool, device: torch.device
+) -> Any:
     defaults = {
         "kv_role": "kv_both",
         "kv_load_failure_policy": setup.on_load_failure,
@@ -50,7 +52,7 @@ def vllm_config(setup: EngineSetup, kv_transfer: dict[str, Any], hybrid: bool) -
     }
     return config.VllmConfig(
         model_config=model_config(setup.max_model_len),
-        device_config=config.DeviceConfig("cuda"),
+        device_config=config.DeviceConfig(device),
         cache_config=config.CacheConfig(
             block_size=setup.largest_block,
             enable_prefix_caching=True,

@@ -12,7 +12,7 @@ from kvconform.errors import UsageError
 from kvconform.model import page_bytes
 from kvconform.protocols import Bench, Capability, Subject
 from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, Group, QueueSetup
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, platform
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
@@ -36,13 +36,14 @@ class Profile:
     capabilities: Sequence[Capability] = ()
     claims: Sequence[str] = ()
     queue: type[ConnectorQueue] | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _block_bytes(setup: EngineSetup) -> int:
     return page_bytes(setup.largest_block) * LAYERS_PER_GROUP
 
 
-def _offloading() -> Profile:
+def offloading_profile() -> Profile:
     features, alignment = compat.offloading_features(), compat.offloading_chunk_alignment()
 
     def host_bytes(setup: EngineSetup) -> int:
@@ -63,7 +64,7 @@ def _offloading() -> Profile:
     return Profile(host_bytes, options, capabilities, claims, OffloadingQueue)
 
 
-def _simple() -> Profile:
+def simple_profile() -> Profile:
     return Profile(
         host_bytes=lambda setup: (1 + setup.host_blocks) * _block_bytes(setup),  # and a null block
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
@@ -76,8 +77,8 @@ def _simple() -> Profile:
 # By where the class is defined: an out-of-tree connector may reuse a built-in one's name.
 _BUILT_IN = "vllm.distributed.kv_transfer.kv_connector.v1"
 _PROFILES = {
-    f"{_BUILT_IN}.offloading_connector": _offloading,
-    f"{_BUILT_IN}.simple_cpu_offload_connector": _simple,
+    f"{_BUILT_IN}.offloading_connector": offloading_profile,
+    f"{_BUILT_IN}.simple_cpu_offload_connector": simple_profile,
 }
 _SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
 
@@ -92,12 +93,15 @@ def _connector_class(transfer: dict[str, Any]) -> Any:
         ) from None
 
 
-def connector_subject(name: str, given: dict[str, Any], version: str) -> Subject:
+def connector_subject(
+    name: str, given: dict[str, Any], version: str, profile: Profile | None = None
+) -> Subject:
     compat.prepare()
     model_config(EngineSetup().max_model_len)  # its imports are better done outside an example
     transfer: dict[str, Any] = {"kv_connector": name, "kv_role": "kv_both"} | given
     cls = _connector_class(transfer)
-    profile = _PROFILES.get(cls.__module__, Profile)()
+    profile = profile or _PROFILES.get(cls.__module__, Profile)()
+    platform.claim_cuda()
     extra = dict(transfer.get("kv_connector_extra_config") or {})
     if profile.host_bytes:  # a serving-size tier would never fill, and might not fit
         extra = {key: value for key, value in extra.items() if key not in _SIZE_KEYS}
@@ -124,8 +128,9 @@ def connector_subject(name: str, given: dict[str, Any], version: str) -> Subject
         }
         if profile.host_bytes:
             varied["cpu_bytes_to_use"] = profile.host_bytes(setup)
-        settings = transfer | {"kv_connector_extra_config": varied | extra}
-        return VllmEngine(vllm_config(setup, settings, "hybrid" in capabilities), setup, bench)
+        settings = transfer | {"kv_connector_extra_config": {**profile.extra, **varied, **extra}}
+        config = vllm_config(setup, settings, "hybrid" in capabilities, bench.device.torch_device)
+        return VllmEngine(config, setup, bench)
 
     def queue(setup: QueueSetup, bench: Bench) -> Any:
         assert profile.queue

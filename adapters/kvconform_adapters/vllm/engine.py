@@ -135,8 +135,11 @@ class VllmEngine:
     def reset(self, external: bool, running: bool) -> bool:
         try:
             return bool(self._core.reset_prefix_cache(running, external))
+        # Two refusals, which reach only the caller: by a connector that has no reset, and by the
+        # engine while a transfer holds blocks.
+        except NotImplementedError:
+            return False
         except RuntimeError as error:
-            # The documented refusal while a transfer holds blocks. It reaches only the caller.
             if "Failed to reset KV cache" not in str(error):
                 raise
             return False

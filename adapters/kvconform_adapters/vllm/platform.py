@@ -1,5 +1,6 @@
 """Imports vLLM on a platform that has a device but no kernels, one rank and no network."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
@@ -29,20 +30,35 @@ def _answer(value: Any) -> Any:
     return classmethod(lambda *args, **kwargs: value)
 
 
-def _platform() -> Any:
+def _import_kernels(cls: type) -> None:
+    """Only a real GPU has a use for them, and a fetched release has none."""
+    for module in ("vllm._C", "vllm._C_stable_libtorch") if torch.cuda.is_available() else ():
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
+def claim_cuda() -> None:
+    """vLLM's offloaders refuse other platforms. Said only once they have been imported, since
+    some modules would take it as a reason to probe for compiled kernels."""
+    from vllm.platforms import current_platform
+
+    type(current_platform).is_cuda_alike = lambda self: self.device_type == "cuda"
+
+
+def _platform(device_type: str) -> Any:
     from vllm.platforms.interface import Platform, PlatformEnum
 
     members = {
         # As CUDA, importing the engine would probe for compiled kernels.
         "_enum": PlatformEnum.OOT,
-        "device_name": "cuda",
-        "device_type": "cuda",
-        "dispatch_key": "CPU",
-        # The offloaders refuse other platforms. The device is available only inside an example,
-        # so imports still see none.
-        "is_cuda_alike": lambda self: torch.cuda.is_available(),
-        "set_device": classmethod(lambda cls, device: torch.cuda.set_device(device)),
-        "import_kernels": _answer(None),
+        "device_name": device_type,
+        "device_type": device_type,
+        # For vLLM's operators written in Python, whichever memory their tensors are really in.
+        "dispatch_key": "CompositeExplicitAutograd",
+        "set_device": classmethod(
+            lambda cls, device: getattr(torch, device_type).set_device(device)
+        ),
+        "import_kernels": classmethod(_import_kernels),
         "support_hybrid_kv_cache": _answer(True),
         "is_pin_memory_available": _answer(True),
         "device_count": _answer(1),
@@ -62,11 +78,11 @@ def install() -> str:
         )
     # A fetched release has no bytecode, and compiling it again would triple every start.
     sys.dont_write_bytecode = False
-    os.environ["VLLM_CUDART_SO_PATH"] = "libcudart.so"
+    os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     logging.disable(logging.ERROR)  # a failing step would log the whole configuration
     import vllm.platforms
 
-    vllm.platforms._current_platform = _platform()
+    vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
     from vllm.distributed import parallel_state
 
     for group in ("_WORLD", "_TP", "_PP", "_DCP", "_PCP"):

@@ -11,8 +11,10 @@ from kvconform.protocols import Bench
 from kvconform.setups import RingSetup
 
 
-def ring(setup: RingSetup, modules: list[torch.nn.Module], bench: Bench) -> Sequence[Any]:
-    offloader = PrefetchOffloader(setup.group_size, setup.num_in_group, setup.prefetch_step)
+def ring(
+    setup: RingSetup, modules: list[torch.nn.Module], bench: Bench, cls: Any = PrefetchOffloader
+) -> Sequence[Any]:
+    offloader = cls(setup.group_size, setup.num_in_group, setup.prefetch_step)
     set_offloader(offloader)
     wrapped = offloader.wrap_modules(module for module in modules)
     offloader.post_init()

@@ -36,7 +36,9 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("kvconform")
 
 
-def import_paths(release: str) -> list[Path]:
+def import_paths(release: str | None) -> list[Path]:
+    if release is None:
+        return []
     if is_version(release):
         folder = _wheel(release.removeprefix("v"))
         return [folder, _dependencies(_declared_requirements(folder))]
@@ -100,19 +102,21 @@ def _install(what: str, target: Path, *arguments: str) -> None:
 
 
 def _wheel(version: str) -> Path:
-    what = f"vLLM {version}"
     version += ".0" * (version.count(".") == 1)
+    return python_files_of(f"vllm-{version}", f"vLLM {version}", f"vllm=={version}")
 
+
+def python_files_of(name: str, what: str, requirement: str) -> Path:
     def fill(target: Path) -> None:
         # Only its Python files are used, so the Linux wheel serves on any system.
         machine = "aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64"
         options = ["--no-deps", "--no-cache", "--only-binary", ":all:"]
         options += ["--python-platform", f"{machine}-manylinux_2_35"]
-        _install(what, target, *options, f"vllm=={version}")
+        _install(what, target, *options, requirement)
         for library in list(target.rglob("*.so")):
             library.unlink()
 
-    return _once(f"vllm-{version}", what, fill)
+    return _once(name, what, fill)
 
 
 def _dependencies(requirements: list[str]) -> Path:

@@ -50,6 +50,7 @@ class Worker:
 
     def __init__(self, config: Any, setup: EngineSetup, bench: Bench) -> None:
         self._config, self._bench = config, bench
+        self._accelerator = torch.get_device_module(bench.device.torch_device)
         self._page_bytes = page_bytes(setup.largest_block)
         groups = [group for group in setup.groups for _ in range(LAYERS_PER_GROUP)]
         self._layers = {f"model.layers.{n}.self_attn.attn": g for n, g in enumerate(groups)}
@@ -171,7 +172,7 @@ class Worker:
                 for work in self._batch
             }
         )
-        forward_done = torch.cuda.current_stream().record_event()
+        forward_done = self._accelerator.current_stream().record_event()
         take_results = compat.optional_hook(self._glue, "transfer_results_taker")()
         output.kv_connector_output = self._glue.post_forward(self._step.finished_req_ids)
 

@@ -13,6 +13,7 @@ from kvconform.setups import Group
 from kvconform.validation import Location, in_file, read_text, validate
 
 BUNDLED = Path(__file__).parent
+CONTROLS = BUNDLED / "controls"
 MAX_NESTING = 20
 
 

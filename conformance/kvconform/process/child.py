@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import json
 import os
+import pkgutil
 import signal
 import sys
 import time
@@ -43,13 +44,16 @@ class Server:
 
     def serve(self, job: Job) -> None:
         subject = self._load(job.subject, json.dumps(job.kv_transfer_config))
-        self._send(Message(subject=_describe(subject)))
+        self._send(Message(subject=_describe(subject, self._device)))
         interpreter = Interpreter(subject, self._device, self._journal)
         if job.search:
             self._warm_up(interpreter, job.search.suite)
             self._send(Message(tally=Campaign(interpreter, job.search, self._send).run()))
         elif job.replay:
             self._replay(interpreter, Case.model_validate(job.replay))
+        elif job.call:
+            function, argument = job.call
+            self._send(Message(returned=pkgutil.resolve_name(function)(interpreter, argument)))
 
     def _warm_up(self, interpreter: Interpreter, suite: str) -> None:
         drives = SUITES[suite].drives
@@ -68,7 +72,7 @@ class Server:
         self._send(Message(tally=tally))
 
 
-def _describe(subject: Subject) -> SubjectInfo:
+def _describe(subject: Subject, device: Device) -> SubjectInfo:
     return SubjectInfo(
         name=subject.name,
         vllm_version=subject.vllm_version,
@@ -76,6 +80,8 @@ def _describe(subject: Subject) -> SubjectInfo:
         capabilities=sorted(subject.capabilities),
         claims=sorted(subject.claims),
         import_roots=sys.path,
+        device=device.describe(),
+        detects_races=device.detects_races,
     )
 
 
@@ -100,10 +106,13 @@ def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str) -> None:
         def send(message: Message) -> None:
             print(message.model_dump_json(exclude_defaults=True), file=messages, flush=True)
 
-        device = plugins.installed("devices")[device_name].load()()
-        server = Server(device, JournalWriter(Path(folder, "journal")), send)
+        journal, server = JournalWriter(Path(folder, "journal")), None
         for line in jobs:
             try:
+                if server is None:
+                    server = Server(
+                        plugins.installed("devices")[device_name].load()(), journal, send
+                    )
                 server.serve(Job.model_validate_json(line))
                 send(Message(done=True))
             except UsageError as error:

@@ -44,12 +44,14 @@ class Search(BaseModel):
 
 
 class Job(BaseModel):
-    """Load a subject, and then replay or search if asked to."""
+    """Load a subject, and then replay, search or call if asked to."""
 
     subject: str
     kv_transfer_config: dict[str, Any] | None
     replay: dict[str, Any] | None = None
     search: Search | None = None
+    call: tuple[str, Any] | None = None
+    """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
 
 
 class SubjectInfo(BaseModel):
@@ -59,6 +61,8 @@ class SubjectInfo(BaseModel):
     capabilities: list[str]
     claims: list[str]
     import_roots: list[str]
+    device: dict[str, str]
+    detects_races: bool
 
 
 class Found(BaseModel):
@@ -85,6 +89,7 @@ class Message(BaseModel):
     reducing: Found | None = None
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
+    returned: Any = None
     usage_error: str | None = None
     harness_error: str | None = None
     done: bool = False

@@ -52,6 +52,7 @@ class Report(BaseModel):
     subject: str = ""
     vllm: str | None = None
     device: str = ""
+    device_details: dict[str, str] = Field(default_factory=dict)
     seed: int = 0
     findings: list[Finding] = Field(default_factory=list)
     inconclusive: list[str] = Field(default_factory=list)
@@ -72,6 +73,7 @@ class Report(BaseModel):
         if part.subject:
             self.subject, self.vllm = part.subject, part.vllm
         self.device, self.seed = part.device, part.seed
+        self.device_details |= part.device_details
         cases = {finding.case for finding in self.findings}
         self.findings += [finding for finding in part.findings if finding.case not in cases]
         self.inconclusive += [r for r in part.inconclusive if r not in self.inconclusive]

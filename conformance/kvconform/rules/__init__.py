@@ -4,6 +4,7 @@ from kvconform.rules import contents, copy_queue, engine_health, ordering, repor
 from kvconform.rules.checker import Checker
 
 _CHECKERS: tuple[type[Checker], ...] = (
+    engine_health.DevicePortable,
     reports.LookupShape,
     engine_health.RolesShareNothing,
     reports.OneReleasePerRequest,

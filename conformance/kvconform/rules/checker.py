@@ -38,6 +38,8 @@ class Checker:
     consequence: ClassVar[Consequence]
     only_if_claimed: ClassVar[bool] = False
     """For promises that the connector contract does not ask for."""
+    needs_race_detector: ClassVar[bool] = False
+    """On hardware the same fault shows as wrong bytes, under another rule."""
 
     def __init__(self, ledger: Ledger, violations: list[Violation]) -> None:
         self.ledger = ledger

@@ -126,6 +126,18 @@ class NoLeakAtRest(_HostCapacity):
     on_loaded = on_stored
 
 
+class DevicePortable(Checker):
+    """On an NPU, the subject uses no more of CUDA than what vllm-ascend maps to `torch.npu`."""
+
+    name, consequence = "device-portable", "crash"
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self.exercised |= self.ledger.device_type != "cuda"
+
+    def on_not_portable(self, event: trace.NotPortable) -> None:
+        self.fail(f"{event.call} does not exist on this device", event.site)
+
+
 class NoCrashOnLegalInput(Checker):
     """Nothing that the engine may legally do makes the subject raise or die."""
 

@@ -54,6 +54,7 @@ class Ledger:
         self.subject = subject
         self.model = bench.model
         self.trace = bench.trace
+        self.device_type = bench.device.torch_device.type
         self.tiered = (
             setup
             if isinstance(setup, EngineSetup) and "host-tier" in subject.capabilities

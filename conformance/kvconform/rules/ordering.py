@@ -113,9 +113,12 @@ class LoadAfterPriorAccess(_OnLoads):
     """A load is ordered after earlier kernels and stores that use its destination."""
 
     name, consequence = "load-after-prior-access", "corruption"
+    needs_race_detector = True
 
 
 class _OnStores(_Ordering):
+    needs_race_detector = True
+
     def on_stored(self, event: trace.Stored) -> None:
         self.exercised = True
 

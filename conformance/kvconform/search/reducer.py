@@ -14,6 +14,7 @@ from kvconform.suites.moves import nth_name
 
 # A count rather than a time, so that a seed gives the same case on any machine.
 _MAX_RUNS = 600
+_MAX_RUNS_IN_REAL_TIME = 60
 _FEW = 12
 _SHORT = 5
 _NAMES = ("request", "prefix", "job", "source")
@@ -52,12 +53,13 @@ class _Reducer:
         self.case, self.violation = outcome.case, violation
         self.needs_audit = violation not in outcome.before_audit
         self.tried: set[str] = set()
+        self.max_runs = _MAX_RUNS if interpreter.device.detects_races else _MAX_RUNS_IN_REAL_TIME
 
     def attempt(self, **changes: Any) -> bool:
         """Adopt the changed case if it still fails in the same way."""
         case = self.case.model_copy(update=changes)
         key = repr((case.setup, case.actions, case.schedule))
-        if key in self.tried or len(self.tried) >= _MAX_RUNS:
+        if key in self.tried or len(self.tried) >= self.max_runs:
             return False
         self.tried.add(key)
         try:
@@ -123,6 +125,9 @@ class _Reducer:
 
     def simplify_setup(self) -> None:
         defaults = resolve_setup(self.interpreter.subject, self.case.suite, {})
+        # Some keys can only go together, such as a ring's group size and the number in it.
+        for pair in itertools.pairwise(self.case.setup) if self.case.suite == "ring" else ():
+            self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in pair})
         for key, default in defaults.model_dump(mode="json", exclude_none=True).items():
             if key not in self.case.setup:
                 continue

@@ -1,203 +1,120 @@
-"""The simulator's face as `torch.cuda` and `torch.accelerator`."""
+"""The simulator as an NVIDIA GPU: `torch.cuda`, CUDA's runtime and driver, and vLLM's copies."""
 
-from __future__ import annotations
-
-import contextlib
-import functools
-import inspect
-import itertools
-from collections.abc import Callable, Iterator
-from types import ModuleType
+import ctypes
+import enum
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from kvconform import source
-from kvconform.sim import native
-from kvconform.sim.simulation import DEFAULT_STREAM, STREAM_POOL, active, local
-from kvconform.sim.streams import Mark
-from kvconform.sim.tensors import DEVICE
-from kvconform.trace import Recorded
+from kvconform.sim import face
+from kvconform.sim.libraries import Library, cover_cuda_libraries, cover_operators, unmodelled
+from kvconform.sim.simulation import DEFAULT_STREAM, DeviceError, active, local
+from kvconform.sim.tensors import raw
 
-_TOTAL_MEMORY = 1 << 36
-_handles_outside_examples = itertools.count(STREAM_POOL.stop)
-_event_ids = itertools.count()
+_SOURCE_ACCESS_ORDER_STREAM = 1
+_SOURCE_ACCESS_ORDER_ANY = 3
 
 
-class Stream:
-    """Only a handle, so that a stream kept in a global still works in the next example."""
-
-    device = DEVICE
-    device_index = 0
-
-    def __init__(self, device: Any = None, priority: int = 0, *, handle: int | None = None) -> None:
-        if handle is None:
-            simulation = local.simulation
-            handle = (
-                simulation.new_stream_handle() if simulation else next(_handles_outside_examples)
-            )
-        self.cuda_stream = self.stream_id = self.native_handle = handle
-        self.priority = priority
-        self._outer: list[Stream] = []
-
-    @staticmethod
-    def priority_range() -> tuple[int, int]:
-        return 0, -3
-
-    def wait_event(self, event: Event) -> None:
-        event.wait(self)
-
-    def wait_stream(self, other: Stream) -> None:
-        simulation = active()
-        simulation.scheduler.point()
-        simulation.wait(self.cuda_stream, simulation.record(other.cuda_stream))
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record(self)
-        return event
-
-    def query(self) -> bool:
-        return active().query(active().record(self.cuda_stream))
-
-    def synchronize(self) -> None:
-        active().synchronize(active().record(self.cuda_stream))
-
-    def __enter__(self) -> Stream:
-        self._outer.append(current_stream())
-        set_stream(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        set_stream(self._outer.pop())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other.cuda_stream == self.cuda_stream
-
-    def __hash__(self) -> int:
-        return self.cuda_stream
+class _Result(enum.IntEnum):
+    CUDA_SUCCESS = 0
+    CUDA_ERROR_INVALID_VALUE = 1
+    CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED = 713
 
 
-class Event:
-    def __init__(self, *args: Any, interprocess: bool = False, **kwargs: Any) -> None:
-        if interprocess:
-            raise active().refuse("torch.cuda.Event(interprocess=True)")
-        self._id = next(_event_ids)
-        self._latest: Mark | None = None
-
-    def _mark(self) -> Mark | None:
-        """None if there is nothing to wait for: never recorded, or in an earlier example."""
-        simulation, mark = local.simulation, self._latest
-        return mark if mark and simulation and simulation.owns(mark) else None
-
-    def record(self, stream: Stream | None = None) -> None:
-        simulation = active()
-        simulation.scheduler.point()
-        self._latest = simulation.record(stream.cuda_stream if stream else None)
-        simulation.trace.emit(Recorded(self._id, source.caller()))
-
-    def wait(self, stream: Stream | None = None) -> None:
-        active().scheduler.point()
-        if mark := self._mark():  # the record that is current now, not when the stream gets here
-            active().wait(stream.cuda_stream if stream else None, mark, self._id)
-
-    def query(self) -> bool:
-        mark = self._mark()
-        return active().query(mark) if mark else True
-
-    def synchronize(self) -> None:
-        if mark := self._mark():
-            active().synchronize(mark, self._id)
-
-    def elapsed_time(self, end_event: Event) -> float:
-        """Operations take no virtual time. One millisecond keeps subjects' rates finite."""
-        if not all(mark and mark.reached() for mark in (self._mark(), end_event._mark())):
-            raise RuntimeError("Both events must be completed before calculating elapsed time.")
-        return 1.0
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("cuda_event", "event_id", "ipc_handle"):
-            raise active().refuse(f"torch.cuda.Event.{name}")
-        raise AttributeError(name)
+def _integer(value: Any) -> int:
+    return int(getattr(value, "value", value))
 
 
-def current_stream(device: Any = None) -> Stream:
-    return Stream(handle=active().scheduler.current.stream_handle)
+def _host_register(pointer: Any, size: Any, flags: Any = 0) -> _Result:
+    active().pinned_memory.add(_integer(pointer), _integer(size))
+    return _Result.CUDA_SUCCESS
 
 
-def set_stream(stream: Stream) -> None:
-    # A thread that is being killed unwinds its `with` blocks while it is the current one.
-    active().scheduler.current.stream_handle = stream.cuda_stream
+def _host_unregister(pointer: Any) -> _Result:
+    if local.simulation is None:  # a finaliser, after its example has ended
+        return _Result.CUDA_SUCCESS
+    # The caller is about to unmap the range, and a pending copy would take this process down.
+    # Drivers may wait here too, so a subject that relies on it is given the benefit of the doubt.
+    local.simulation.synchronize_device()
+    if not local.simulation.pinned_memory.remove(_integer(pointer)):
+        return _Result.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED
+    return _Result.CUDA_SUCCESS
 
 
-@contextlib.contextmanager
-def _use_stream(stream: Stream | None) -> Iterator[None]:
-    with Stream(handle=stream.cuda_stream) if stream else contextlib.nullcontext():
-        yield
+def _stream_wait_value(stream: Any, address: Any, value: Any, flags: Any) -> _Result:
+    """`cuStreamWaitValue32` with "at least", which the device `cuda` holds a stream with."""
+    word = ctypes.c_uint32.from_address(_integer(address))
+    active().gate("cuStreamWaitValue32", _integer(stream), lambda: word.value >= _integer(value))
+    return _Result.CUDA_SUCCESS
 
 
-def _returning(value: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: value
+_LIBRARY = Library(
+    "libcuda",
+    cuStreamWaitValue32_v2=_stream_wait_value,
+    cudaHostRegister=_host_register,
+    cudaHostUnregister=_host_unregister,
+    cudaGetLastError=lambda: _Result.CUDA_SUCCESS,
+    cudaError=SimpleNamespace(success=_Result.CUDA_SUCCESS),
+)
 
 
-_ON_ANY_ACCELERATOR: dict[str, Callable[..., Any]] = {
-    "current_stream": current_stream,
-    "set_stream": set_stream,
-    "synchronize": lambda *args, **kwargs: active().synchronize_device(),
-    "is_available": _returning(True),
-    "device_count": _returning(1),
-    "empty_cache": _returning(None),
-}
-_CUDA: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
-    "stream": _use_stream,
-    "default_stream": _returning(Stream(handle=DEFAULT_STREAM)),
-    "current_device": _returning(0),
-    "set_device": _returning(None),
-    "is_current_stream_capturing": _returning(False),
-    "mem_get_info": _returning((_TOTAL_MEMORY, _TOTAL_MEMORY)),
-    "cudart": _returning(native.RUNTIME),
-}
-_ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
-    "current_accelerator": _returning(torch.device(DEVICE.type)),
-    "current_device_index": _returning(0),
-    "set_device_index": _returning(None),
-    "device_index": _returning(contextlib.nullcontext()),
-}
-# These say only that no driver has been started, which is true.
-_UNTOUCHED = {"is_initialized", "classproperty"}
-_UNMODELLED_CLASSES = ("CUDAGraph", "graph", "MemPool", "ExternalStream")
+def _memcpy_batch_async(
+    targets: int,
+    sources: int,
+    sizes: int,
+    count: int,
+    attributes: int,
+    attribute_indices: int,
+    num_attributes: int,
+    failed_index: int,
+    stream: int,
+) -> int:
+    """`cuMemcpyBatchAsync`. ctypes swallows exceptions, so none may leave this function."""
+    simulation = active()
+    order = ctypes.c_uint.from_address(attributes).value if num_attributes == 1 else None
+    if order not in (_SOURCE_ACCESS_ORDER_STREAM, _SOURCE_ACCESS_ORDER_ANY):
+        simulation.refuse("cuMemcpyBatchAsync with a source access order other than STREAM or ANY")
+        return _Result.CUDA_ERROR_INVALID_VALUE
+    if stream == DEFAULT_STREAM:
+        return _Result.CUDA_ERROR_INVALID_VALUE
+
+    def read(address: int) -> list[int]:
+        return list((ctypes.c_uint64 * count).from_address(address))
+
+    try:
+        reads_early = order == _SOURCE_ACCESS_ORDER_ANY
+        simulation.copy(read(sources), read(targets), read(sizes), stream, reads_early)
+    except DeviceError:
+        return _Result.CUDA_ERROR_INVALID_VALUE
+    except Exception as error:
+        simulation.crashed(error, source.blame(error))
+    return _Result.CUDA_SUCCESS
 
 
-def _in_examples(original: Callable[..., Any], simulated: Callable[..., Any]) -> Any:
-    """Imports probe the device, and should go on seeing that there is none."""
-
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (simulated if local.simulation else original)(*args, **kwargs)
-
-    return call
+_MEMCPY_BATCH_ASYNC = ctypes.CFUNCTYPE(ctypes.c_uint, *[ctypes.c_size_t] * 9)(_memcpy_batch_async)
 
 
-def _cover(module: ModuleType, modelled: dict[str, Callable[..., Any]]) -> None:
-    for name, original in list(vars(module).items()):
-        ours = getattr(original, "__module__", None) or ""
-        is_function = callable(original) and not inspect.isclass(original)
-        public = not name.startswith("_") or name in ("_lazy_init", "_sleep")
-        if is_function and public and ours.startswith(module.__name__) and name not in _UNTOUCHED:
-            simulated = modelled.get(name) or native.unmodelled(f"{module.__name__}.{name}")
-            setattr(module, name, _in_examples(original, simulated))
+def _get_proc_address(symbol: bytes, version: int, flags: int) -> tuple[_Result, int | None, int]:
+    if symbol != b"cuMemcpyBatchAsync":
+        raise active().refuse(symbol.decode())
+    return _Result.CUDA_SUCCESS, ctypes.cast(_MEMCPY_BATCH_ASYNC, ctypes.c_void_p).value, 0
+
+
+def swap_blocks_batch(
+    sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, reads_early: bool = False
+) -> None:
+    simulation = active()
+    simulation.scheduler.point()
+    with raw():
+        simulation.copy(sources.tolist(), targets.tolist(), sizes.tolist(), None, reads_early)
 
 
 def install() -> None:
-    _cover(torch.cuda, _CUDA)
-    _cover(torch.accelerator, _ACCELERATOR)
-    for name in _UNMODELLED_CLASSES:
-        cls = getattr(torch.cuda, name)
-        cls.__new__ = staticmethod(native.unmodelled(f"torch.cuda.{name}"))
-    torch.UntypedStorage._share_cuda_ = native.unmodelled("CUDA IPC (_share_cuda_)")  # type: ignore[method-assign]
-    vars(torch.cuda).update(
-        _exchange_device=_returning(0),  # what `with torch.cuda.device(...)` calls
-        _maybe_exchange_device=_returning(0),
-    )
-    for module in (torch, torch.cuda):
-        vars(module).update(Stream=Stream, Event=Event)
+    functions = face.DEVICE_MODULE | {"cudart": face.returning(_LIBRARY)}
+    face.install(functions, unmodelled)
+    cover_operators()
+    vars(torch.ops._C_cache_ops).update(swap_blocks_batch=swap_blocks_batch)
+    driver = Library("cuda.bindings.driver", cuGetProcAddress=_get_proc_address, CUresult=_Result)
+    cover_cuda_libraries(_LIBRARY, driver)

@@ -1,12 +1,15 @@
-"""The device `sim`."""
+"""The devices `sim` and `sim-npu`."""
 
 import contextlib
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
+
 from kvconform.protocols import Mismatch, Run
-from kvconform.sim import cuda, native, tensors, threads
+from kvconform.sim import cuda, npu, tensors, threads
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
 from kvconform.trace import Role, Span, Trace
@@ -19,9 +22,8 @@ def _spans(runs: Sequence[Run]) -> list[Span]:
 class SimSession:
     """Implements `DeviceSession`."""
 
-    torch_device = tensors.DEVICE
-
     def __init__(self, trace: Trace, schedule: Sequence[int]) -> None:
+        self.torch_device = tensors.DEVICE
         self._simulation = Simulation(trace, schedule)
         self._scheduler = self._simulation.scheduler
 
@@ -66,6 +68,12 @@ class SimSession:
         reads = [(origin, origin + size) for origin, _ in pairs]
         self._kernel(label, run, reads, [(target, target + size) for _, target in pairs])
 
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Every address can be reached as it is."""
+
+    def observe(self) -> None:
+        """Each operation is reported as it runs."""
+
     def peek(self, address: int, size: int) -> bytes:
         return ctypes.string_at(address, size)
 
@@ -93,13 +101,27 @@ class SimSession:
 class SimDevice:
     """Patches torch, `threading` and `time` for the rest of the process's life."""
 
+    detects_races = True
+
     def __init__(self) -> None:
         # Triton kernels cannot run here. Subjects fall back when the package is missing.
         sys.modules["triton"] = None  # type: ignore[assignment]
-        import torch._dynamo  # noqa: F401  (it must see the real Stream and Event classes)
+        importlib.import_module("torch._dynamo")  # it must see the real Stream and Event classes
+        self._install_face()
+        threads.install()
 
-        for module in (tensors, cuda, native, threads):
-            module.install()
+    def _install_face(self) -> None:
+        cuda.install()
+        tensors.install("cuda")
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": "simulator", "name": tensors.DEVICE.type, "torch": torch.__version__}
 
     def session(self, trace: Trace, schedule: Sequence[int]) -> SimSession:
         return SimSession(trace, schedule)
+
+
+class SimNpuDevice(SimDevice):
+    def _install_face(self) -> None:
+        npu.install()
+        tensors.install("npu")

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvconform import source
+from kvconform.sim import tensors
 from kvconform.sim.simulation import DeviceError, Footprint, Simulation
 from kvconform.sim.tensors import element_offsets, is_pinned, on_device, place, raw, spans
 from kvconform.trace import Role, Span
@@ -37,8 +38,8 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _all_spans(tensors: Iterable[torch.Tensor]) -> list[Span]:
-    return [span for tensor in tensors for span in spans(tensor)]
+def _all_spans(operands: Iterable[torch.Tensor]) -> list[Span]:
+    return [span for tensor in operands for span in spans(tensor)]
 
 
 class Call:
@@ -136,7 +137,7 @@ def _run_later(call: Call, launch: Launch) -> Any:
     def run() -> None:
         with raw():
             for output, value in zip(outputs, _tensors(call.run()), strict=True):
-                output.copy_(value)
+                torch.ops.aten.copy_(output, value)
 
     launch(run, lambda: call.footprint(outputs))
     return result
@@ -161,10 +162,13 @@ def copy(
 
     def run() -> None:
         with raw():
-            into.copy_(out_of)
+            torch.ops.aten.copy_(into, out_of)
 
     footprint = reads, writes
     simulation.launch(label, run, lambda: footprint, site=source.caller(), direction=direction)
-    if direction and not non_blocking:
+    # torch_npu waits for the stream after a pageable copy, which can hide a race that CUDA has.
+    host = origin if direction == "load" else target
+    waits_anyway = tensors.DEVICE.type == "npu" and not is_pinned(host)
+    if direction and (waits_anyway or not non_blocking):
         simulation.synchronize(simulation.record(None))
     return target

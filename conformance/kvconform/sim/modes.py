@@ -9,9 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvconform.sim import kernels
+from kvconform.sim import kernels, tensors
 from kvconform.sim.simulation import active
-from kvconform.sim.tensors import DEVICE, is_pinned, on_device, place, raw
+from kvconform.sim.tensors import is_pinned, on_device, place, raw
 
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -19,11 +19,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 def _is_accelerator(device: Any) -> bool:
     if isinstance(device, int):
-        device = torch.device(DEVICE.type, device)
+        device = torch.device(tensors.DEVICE.type, device)
     device = torch.device(device)
-    if device.type == DEVICE.type and device.index:
+    if device.type == "cuda":
+        tensors.require_cuda('a tensor on the device "cuda"')
+    if device.type == tensors.DEVICE.type and device.index:
         raise active().refuse(f"a second device ({device})")
-    return bool(device.type == DEVICE.type)
+    return bool(device.type == tensors.DEVICE.type)
 
 
 def _transfer(tensor: torch.Tensor, to_device: bool, dtype: Any, non_blocking: bool) -> Any:
@@ -31,14 +33,14 @@ def _transfer(tensor: torch.Tensor, to_device: bool, dtype: Any, non_blocking: b
         result = kernels.poison(torch.empty_like(tensor, dtype=dtype))
     if to_device or non_blocking:  # torch pins the result of a non-blocking copy to the host
         place(result, "device" if to_device else "pinned")
-    return result.copy_(tensor, non_blocking)
+    return torch.ops.aten.copy_(result, tensor, non_blocking)
 
 
 def _to(tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     if args and isinstance(args[0], torch.Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     elif args and type(args[0]) is int:
-        args = (torch.device(DEVICE.type, args[0]), *args[1:])
+        args = (torch.device(tensors.DEVICE.type, args[0]), *args[1:])
     device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     if device is not None and device.type == "meta":
         return torch.empty_like(tensor, dtype=dtype, device=device)
@@ -49,7 +51,7 @@ def _to(tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> 
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False) -> Any:
-    return _to(tensor, DEVICE if device is None else device, non_blocking=non_blocking)
+    return _to(tensor, "cuda" if device is None else device, non_blocking=non_blocking)
 
 
 def _pin_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,7 +60,7 @@ def _pin_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     if on_device(tensor) and not force:
-        raise TypeError(f"can't convert {DEVICE} device type tensor to numpy")
+        raise TypeError(f"can't convert {tensors.DEVICE} device type tensor to numpy")
     host = _to(tensor, "cpu")
     with raw():
         return host.numpy(force=force)

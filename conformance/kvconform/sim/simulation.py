@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -112,6 +113,13 @@ class Simulation:
     def wait(self, handle: int | None, mark: Mark, event_id: int | None = None) -> None:
         self._note_wait(mark, event_id, blocks_host=False)
         self.stream(handle).wait(mark)
+
+    def gate(self, call: str, handle: int | None, is_open: Callable[[], bool]) -> None:
+        """Stop a stream until `is_open()`. The order that this makes is in no clock, so it
+        serves only to rehearse the hardware devices, and a subject's own use is refused."""
+        if not sys._getframe(2).f_globals["__name__"].startswith("kvconform_adapters."):
+            raise self.refuse(call)
+        self.stream(handle).gate(is_open)
 
     def query(self, mark: Mark) -> bool:
         self.scheduler.point()

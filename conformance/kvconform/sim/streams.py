@@ -27,6 +27,10 @@ class _Work(NamedTuple):
     roles: tuple[Role, ...]
 
 
+class _Gate(NamedTuple):
+    reached: Callable[[], bool]
+
+
 class StreamQueue:
     def __init__(self, name: str, actor: int) -> None:
         self.name = name
@@ -35,7 +39,7 @@ class StreamQueue:
         self.issued = 0
         self.done = 0
         self.last_wait: Mark | None = None
-        self._entries: deque[_Work | Mark] = deque()
+        self._entries: deque[_Work | Mark | _Gate] = deque()
 
     def next_clock(self, host: Clock) -> Clock:
         """The clock of the operation that is about to be pushed."""
@@ -58,6 +62,10 @@ class StreamQueue:
             self.issued += 1
             self._entries.append(mark)
 
+    def gate(self, is_open: Callable[[], bool]) -> None:
+        self.issued += 1
+        self._entries.append(_Gate(is_open))
+
     def ready(self) -> bool:
         if not self._entries:
             return False
@@ -74,9 +82,9 @@ class StreamQueue:
         if not self._entries:
             return None
         head = self._entries[0]
-        if isinstance(head, Mark) and not head.reached():
-            return head.stream.bottleneck()
-        return self
+        if isinstance(head, _Work) or head.reached():
+            return self
+        return head.stream.bottleneck() if isinstance(head, Mark) else None
 
     def step(self) -> None:
         entry = self._entries.popleft()

@@ -11,10 +11,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from kvconform import source
 from kvconform.sim.simulation import active, local
-from kvconform.trace import Span
+from kvconform.trace import NotPortable, Span
 
 DEVICE = torch.device("cuda", 0)
+"""Set once, by `install`."""
 _TAG = "_kvconform_placement"
 _real_device: Any = torch._C.TensorBase.device
 
@@ -86,11 +88,20 @@ def _device(tensor: torch.Tensor) -> torch.device:
         return _real_device.__get__(tensor)  # type: ignore[no-any-return]
 
 
-def install() -> None:
+def require_cuda(call: str) -> None:
+    """For what only an NVIDIA GPU has."""
+    if DEVICE.type != "cuda":
+        active().trace.emit(NotPortable(call, source.caller()))
+        raise RuntimeError(f"{call} needs CUDA, and the device is {DEVICE}")
+
+
+def install(device_type: str) -> None:
+    global DEVICE
+    DEVICE = torch.device(device_type, 0)
     # On the class rather than in a mode, so that it also holds inside custom operators.
     overrides = {
         "device": property(_device),
-        "is_cuda": property(on_device),
+        "is_cuda": property(lambda tensor: _device(tensor).type == "cuda"),
         "is_cpu": property(lambda tensor: _device(tensor).type == "cpu"),
         "get_device": lambda tensor: 0 if on_device(tensor) else -1,
         "is_pinned": is_pinned,

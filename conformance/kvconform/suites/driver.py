@@ -73,6 +73,7 @@ class Driver:
 
     def _note_shutdown(self) -> None:
         self.is_shut_down = True
+        self.bench.device.observe()
         self.bench.trace.emit(ShutDown(self.bench.device.live_threads()))
 
 

@@ -125,11 +125,13 @@ class QueueDriver(Driver):
 
     def _end_call(self, call: trace.QueueCall, idle_polls: int = 0) -> None:
         self.stats["steps"] += 1
+        self.bench.device.observe()
         self.bench.trace.emit(call)
         self.pause(polled=call.name == "poll", seconds=stall_seconds(idle_polls))
 
     def poll(self, action: Poll, idle_polls: int = 0) -> None:
         numbers, call = self._call("poll")
+        self.bench.device.observe()
         for number in numbers:
             known = number in range(len(self.jobs))
             job = self.jobs[number] if known else Job(f"job number {number}", [], [])

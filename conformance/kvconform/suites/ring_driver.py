@@ -35,6 +35,7 @@ class FingerprintModule(torch.nn.Module):
                 description = f"module {self._number} ran without its {name} on the device"
                 self._bench.trace.emit(trace.WrongWeights(description, None))
                 return hidden_states
+            self._bench.device.expose(parameter)
         runs = [(p.data_ptr(), self._expected[name]) for name, p in parameters.items()]
         self._bench.device.compare(f"the forward of module {self._number}", runs, self._report)
         return hidden_states

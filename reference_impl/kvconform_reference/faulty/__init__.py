@@ -9,6 +9,7 @@ class Variant(NamedTuple):
     part: type
     rule: str
     suite: str
+    device: str = "sim"
 
 
 VARIANTS = {
@@ -31,6 +32,8 @@ VARIANTS = {
         queues.SilentAfterShutdown, "refuses-late-submissions", "queue"
     ),
     "load-done-when-launched": Variant(queues.LoadDoneWhenLaunched, "recv-after-data", "queue"),
+    "early-free": Variant(queues.StoreDoneWhenLaunched, "source-kept-until-read", "queue"),
+    "cuda-only": Variant(queues.CudaOnly, "device-portable", "queue", "sim-npu"),
     "tail-stored-twice": Variant(planners.TailStoredTwice, "tail-stored-once", "stores"),
     "tail-dropped": Variant(planners.TailDropped, "tail-stored-once", "stores"),
     "never-hits": Variant(planners.NeverHits, "stores-are-reusable", "stores"),

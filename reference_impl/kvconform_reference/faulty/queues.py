@@ -1,6 +1,8 @@
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from kvconform_reference.event_queue import EventQueue, Job
 
 
@@ -36,6 +38,21 @@ class LoadDoneWhenLaunched(EventQueue):
 
     def is_done(self, job: Job) -> bool:
         return super().is_done(job) if job.is_store else job.copied is not None
+
+
+class StoreDoneWhenLaunched(EventQueue):
+    """Reports a store as soon as it has been launched, and so frees its source early."""
+
+    def is_done(self, job: Job) -> bool:
+        return job.copied is not None if job.is_store else super().is_done(job)
+
+
+class CudaOnly(EventQueue):
+    """Names `torch.cuda` instead of the device's own module."""
+
+    def copy_loop(self) -> None:
+        torch.cuda.set_device(self.device)
+        super().copy_loop()
 
 
 class SwallowedFailure(EventQueue):

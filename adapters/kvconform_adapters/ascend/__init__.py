@@ -1,0 +1,1 @@
+"""vllm-ascend as a subject, on the vLLM adapter."""

@@ -1,0 +1,57 @@
+"""The subjects `ascend:simple` and `ascend:prefetch`."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import torch
+
+from kvconform.errors import UsageError
+from kvconform.protocols import Subject
+from kvconform.validation import suggestion
+from kvconform_adapters.vllm import platform
+
+_KV_POOL = "vllm_ascend.distributed.kv_transfer.kv_pool"
+
+
+def _prefetch(version: str) -> Subject:
+    from vllm_ascend.model_executor.offloader import prefetch
+
+    from kvconform_adapters.vllm.prefetch import ring
+
+    cls = getattr(prefetch, "NPUPrefetchOffloader", None) or prefetch.AscendPrefetchOffloader
+    return Subject(name="", ring=functools.partial(ring, cls=cls), vllm_version=version)
+
+
+def _simple(version: str) -> Subject:
+    import vllm_ascend
+
+    from kvconform_adapters.vllm import connectors
+
+    if (Path(vllm_ascend.__file__).parent / "simple_kv_offload").is_dir():
+        name, profile = "AscendSimpleCPUOffloadConnector", connectors.simple_profile()
+        module = f"{_KV_POOL}.simple_cpu_offload.simple_cpu_offload_connector"
+    else:  # its successor: OffloadingConnector with an NPU worker
+        native = f"{_KV_POOL}.kv_offload.native"
+        name, module = "AscendOffloadingConnector", f"{native}.offloading_connector"
+        spec = {"spec_name": "NPUOffloadingSpec", "spec_module_path": f"{native}.npu"}
+        importlib.import_module(spec["spec_module_path"])
+        profile = dataclasses.replace(connectors.offloading_profile(), extra=spec)
+    return connectors.connector_subject(
+        name, {"kv_connector_module_path": module}, version, profile
+    )
+
+
+def subject(name: str, kv_transfer_config: object = None) -> Subject:
+    makers = {"simple": _simple, "prefetch": _prefetch}
+    if name not in makers:
+        raise UsageError(f"unknown subject ascend:{name}; {suggestion(name, makers)}")
+    if not hasattr(torch, "npu"):
+        raise UsageError(f"ascend:{name} needs --device sim-npu or --device npu")
+    if importlib.util.find_spec("vllm_ascend") is None:
+        raise UsageError("vllm-ascend is not installed; choose a release with --vllm VERSION")
+    # As a plugin it would patch vLLM's models and kernels too, which needs the whole CANN toolkit.
+    os.environ["VLLM_PLUGINS"] = ""
+    return dataclasses.replace(makers[name](platform.install()), name=f"ascend:{name}")

@@ -1,0 +1,1 @@
+"""Real accelerators. docs/hardware.md says how an order is forced on them."""

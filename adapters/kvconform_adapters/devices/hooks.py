@@ -1,0 +1,182 @@
+"""Pass-through wrappers in torch that tell the running example of a subject's device calls.
+
+They sit on classes and operators, not in a torch mode, so they also hold in a subject's threads
+and inside its custom operators. Copies made any other way are neither traced nor held back.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kvconform import source, trace
+from kvconform.sim.libraries import cover_operators
+from kvconform.trace import Role, Span
+from kvconform_adapters.devices.session import HardwareSession
+
+Wrapper = Callable[..., Any]
+_BATCH_COPY = ctypes.CFUNCTYPE(ctypes.c_uint, *[ctypes.c_size_t] * 9)
+_CUDA_ERROR_INVALID_VALUE = 1
+
+
+def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Within an example, call `wrapper(session, original, ...)` in place of `owner.name`."""
+    original = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        session = HardwareSession.current
+        if session is None or not session.is_tracing:
+            return original(*args, **kwargs)
+        return wrapper(session, original, *args, **kwargs)
+
+    setattr(owner, name, functools.wraps(original, updated=())(call))
+
+
+def _record(session: HardwareSession, record: Wrapper, event: Any, stream: Any = None) -> None:
+    session.recording(event, stream or session.module.current_stream())
+    record(event, stream)
+
+
+def _wait(session: HardwareSession, wait: Wrapper, event: Any, stream: Any = None) -> None:
+    session.waiting(event, stream or session.module.current_stream())
+    wait(event, stream)
+
+
+def _synchronize_event(session: HardwareSession, synchronize: Wrapper, event: Any) -> None:
+    session.waiting(event, None)
+    synchronize(event)
+
+
+def _synchronize_stream(session: HardwareSession, synchronize: Wrapper, stream: Any) -> None:
+    session.draining(stream)
+    synchronize(stream)
+
+
+def _synchronize_device(session: HardwareSession, synchronize: Wrapper, device: Any = None) -> None:
+    session.draining(None)
+    synchronize(device)
+
+
+def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -> None:
+    run = thread.run
+
+    def run_and_report() -> None:
+        try:
+            run()
+        except Exception as error:
+            site = source.blame(error)
+            lost = trace.LostTrack(f"an error in the harness: {error!r}")
+            session.trace.emit(trace.Crashed(error, site) if site else lost)
+
+    thread.run = run_and_report  # type: ignore[method-assign]
+    session.threads.append(thread)
+    start(thread)
+
+
+def _span(tensor: torch.Tensor) -> list[Span]:
+    return (
+        [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)] if tensor.is_contiguous() else []
+    )
+
+
+def _copy(
+    session: HardwareSession, copy: Wrapper, target: Any, src: Any, non_blocking: bool = False
+) -> Any:
+    on_device = [t.device.type == session.torch_device.type for t in (src, target)]
+    if not any(on_device):
+        return copy(target, src, non_blocking)
+    direction: Role | None = None if all(on_device) else "store" if on_device[0] else "load"
+    # The call itself may wait for a copy that blocks or is pageable, so it cannot be held back.
+    may_wait = direction and not (non_blocking and (target if on_device[0] else src).is_pinned())
+    with session.copying(None if may_wait else direction, _span(src), _span(target)):
+        if may_wait:
+            session.draining(session.module.current_stream())
+        return copy(target, src, non_blocking)
+
+
+def _batch(
+    session: HardwareSession, columns: Sequence[Sequence[int]], stream: Any = None
+) -> contextlib.AbstractContextManager[None]:
+    sources, targets, sizes = columns
+    reads = [(start, start + size) for start, size in zip(sources, sizes, strict=True)]
+    writes = [(start, start + size) for start, size in zip(targets, sizes, strict=True)]
+    is_store = any(session.memory.view(start, 1) is not None for start in sources[:1])
+    return session.copying("store" if is_store else "load", reads, writes, stream)
+
+
+def _swap_blocks_batch(session: HardwareSession, swap: Wrapper, *args: Any) -> None:
+    with _batch(session, [column.tolist() for column in args[:3]]):
+        swap(*args)
+
+
+@functools.cache  # the caller keeps only the address, so the callback must live on
+def _traced_batch_copy(address: int) -> Any:
+    real = _BATCH_COPY(address)
+
+    def copy(targets: int, sources: int, sizes: int, count: int, *rest: int) -> int:
+        session = HardwareSession.current
+        if session is None:
+            return int(real(targets, sources, sizes, count, *rest))
+        columns = [
+            list((ctypes.c_uint64 * count).from_address(a)) for a in (sources, targets, sizes)
+        ]
+        try:
+            with _batch(session, columns, session.module.ExternalStream(rest[-1])):
+                return int(real(targets, sources, sizes, count, *rest))
+        except Exception as error:  # ctypes would swallow it
+            session.refuse(f"this call of cuMemcpyBatchAsync ({error})")
+            return _CUDA_ERROR_INVALID_VALUE
+
+    return _BATCH_COPY(copy)
+
+
+def _get_proc_address(session: HardwareSession, find: Wrapper, symbol: bytes, *args: Any) -> Any:
+    status, address, *rest = find(symbol, *args)
+    if symbol == b"cuMemcpyBatchAsync" and address:
+        address = ctypes.cast(_traced_batch_copy(int(address)), ctypes.c_void_p).value
+    return status, address, *rest
+
+
+def _missing_operator(name: str) -> Wrapper | None:
+    def refuse(*args: Any) -> None:
+        assert session
+        raise session.give_up(f"{name} is missing: this needs an installed vLLM with its kernels")
+
+    session = HardwareSession.current
+    return refuse if session else None
+
+
+def install(module: Any) -> None:
+    importlib.import_module("torch._dynamo")  # it must see the real Event class
+    source.look_through(__package__)
+    cover_operators(_missing_operator)
+    _wrap(module.Event, "record", _record)
+    _wrap(module.Event, "wait", _wait)
+    _wrap(module.Event, "synchronize", _synchronize_event)
+    _wrap(module.Stream, "synchronize", _synchronize_stream)
+    _wrap(module, "synchronize", _synchronize_device)
+    _wrap(torch.Tensor, "copy_", _copy)
+    _wrap(threading.Thread, "start", _start)
+    # The generic class is built in and takes no wrappers. vllm-ascend replaces it in the same way.
+    vars(torch).update(Event=module.Event)
+    with contextlib.suppress(ImportError):
+        _wrap(
+            importlib.import_module("cuda.bindings.driver"), "cuGetProcAddress", _get_proc_address
+        )
+
+
+_wrapped_operators: set[str] = set()
+
+
+def wrap_native_copies() -> None:
+    """The operators appear only once a subject has loaded its kernels."""
+    for name in {"_C_cache_ops", "_C_ascend"} - _wrapped_operators:
+        operators = getattr(torch.ops, name)
+        if hasattr(operators, "swap_blocks_batch"):
+            _wrapped_operators.add(name)
+            _wrap(operators, "swap_blocks_batch", _swap_blocks_batch)

@@ -1,0 +1,65 @@
+"""Makes a finding of what the child found, with a case that remembers its subject."""
+
+import hashlib
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from kvconform.cases import files
+from kvconform.cases.format import Case
+from kvconform.cases.trust import untrusted_parts
+from kvconform.process.messages import Found, SubjectInfo
+from kvconform.report.model import Finding
+from kvconform.settings import Settings, is_version
+
+
+def _remembered(settings: Settings) -> dict[str, Any]:
+    release = None if settings.family == "reference" else settings.vllm
+    if release and not is_version(release):
+        release = str(Path(release).expanduser().resolve())
+    config = settings.kv_transfer_config
+    return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
+
+
+def _replay_command(case: Case, path: Path, settings: Settings) -> str:
+    path = path.absolute()
+    is_nearby = path.is_relative_to(Path.cwd())
+    words = ["kvconform", "replay", os.path.relpath(path) if is_nearby else str(path)]
+    for key, value in untrusted_parts(case).items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        words += [f"--{key.replace('_', '-')}", text]
+    if settings.device not in (None, "sim"):
+        words += ["--device", settings.device_name]
+    return shlex.join(words + ["--strict"] * settings.strict)
+
+
+def describe(
+    found: Found,
+    replayed: Case | None,
+    after_seconds: float,
+    settings: Settings,
+    subject: SubjectInfo,
+    title: str,
+) -> tuple[Finding, Case]:
+    violation = found.violation
+    case = replayed or Case.model_validate(found.case | {"title": violation.message})
+    case = case.model_copy(update=_remembered(settings))
+    digest = hashlib.sha256(files.dumps(case).encode()).hexdigest()[:6]
+    path = Path("cases", f"{violation.rule}-{digest}.yaml")
+    known = [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
+    finding = Finding(
+        **vars(violation),
+        warning=violation.mild and not settings.strict and violation.rule not in subject.claims,
+        subject=title,
+        case=str(path),
+        actions=len(case.actions),
+        setup=case.setup,
+        steps=[str(action) for action in case.actions],
+        origin="case" if replayed else "search",
+        found_after_s=0.0 if replayed else round(after_seconds, 3),
+        known=violation.rule in known,
+        replay=_replay_command(case, settings.out / path, settings),
+    )
+    return finding, case

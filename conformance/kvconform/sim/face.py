@@ -1,0 +1,215 @@
+"""Streams, events and the functions that torch's `cuda` and `npu` modules have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kvconform import source
+from kvconform.sim import tensors
+from kvconform.sim.libraries import unmodelled
+from kvconform.sim.simulation import DEFAULT_STREAM, STREAM_POOL, active, local
+from kvconform.sim.streams import Mark
+from kvconform.trace import Recorded
+
+_TOTAL_MEMORY = 1 << 36
+_handles_outside_examples = itertools.count(STREAM_POOL.stop)
+_event_ids = itertools.count()
+
+
+class Stream:
+    """Only a handle, so that a stream kept in a global still works in the next example."""
+
+    device_index = 0
+
+    def __init__(self, device: Any = None, priority: int = 0, *, handle: int | None = None) -> None:
+        if handle is None:
+            simulation = local.simulation
+            handle = (
+                simulation.new_stream_handle() if simulation else next(_handles_outside_examples)
+            )
+        self.stream_id = self.native_handle = handle
+        self.device = tensors.DEVICE
+        self.priority = priority
+        self._outer: list[Stream] = []
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        tensors.require_cuda("torch.cuda.Stream.priority_range")
+        return 0, -3
+
+    @property
+    def cuda_stream(self) -> int:
+        tensors.require_cuda("torch.cuda.Stream.cuda_stream")
+        return self.stream_id
+
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, other: Stream) -> None:
+        self.wait_event(other.record_event())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return active().query(active().record(self.stream_id))
+
+    def synchronize(self) -> None:
+        active().synchronize(active().record(self.stream_id))
+
+    def __enter__(self) -> Stream:
+        self._outer.append(current_stream())
+        set_stream(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        set_stream(self._outer.pop())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and other.stream_id == self.stream_id
+
+    def __hash__(self) -> int:
+        return self.stream_id
+
+
+class ExternalStream(Stream):
+    def __init__(self, stream_ptr: int, device: Any = None) -> None:
+        super().__init__(handle=stream_ptr)
+
+
+class Event:
+    def __init__(self, *args: Any, interprocess: bool = False, **kwargs: Any) -> None:
+        if interprocess:
+            raise active().refuse("Event(interprocess=True)")
+        self._id = next(_event_ids)
+        self._latest: Mark | None = None
+
+    def _mark(self) -> Mark | None:
+        """None if there is nothing to wait for: never recorded, or in an earlier example."""
+        simulation, mark = local.simulation, self._latest
+        return mark if mark and simulation and simulation.owns(mark) else None
+
+    def record(self, stream: Stream | None = None) -> None:
+        simulation = active()
+        simulation.scheduler.point()
+        self._latest = simulation.record(stream.stream_id if stream else None)
+        simulation.trace.emit(Recorded(self._id, source.caller()))
+
+    def wait(self, stream: Stream | None = None) -> None:
+        active().scheduler.point()
+        if mark := self._mark():  # the record that is current now, not when the stream gets here
+            active().wait(stream.stream_id if stream else None, mark, self._id)
+
+    def query(self) -> bool:
+        mark = self._mark()
+        return active().query(mark) if mark else True
+
+    def synchronize(self) -> None:
+        if mark := self._mark():
+            active().synchronize(mark, self._id)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """Operations take no virtual time. One millisecond keeps subjects' rates finite."""
+        if not all(mark and mark.reached() for mark in (self._mark(), end_event._mark())):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1.0
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("cuda_event", "npu_event", "event_id", "ipc_handle"):
+            raise active().refuse(f"Event.{name}")
+        raise AttributeError(name)
+
+
+def current_stream(device: Any = None) -> Stream:
+    return Stream(handle=active().scheduler.current.stream_handle)
+
+
+def set_stream(stream: Stream) -> None:
+    active().scheduler.current.stream_handle = stream.stream_id
+
+
+@contextlib.contextmanager
+def _use_stream(stream: Stream | None) -> Iterator[None]:
+    with Stream(handle=stream.stream_id) if stream else contextlib.nullcontext():
+        yield
+
+
+def returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+_ON_ANY_ACCELERATOR: dict[str, Callable[..., Any]] = {
+    "current_stream": current_stream,
+    "set_stream": set_stream,
+    "synchronize": lambda *args, **kwargs: active().synchronize_device(),
+    "is_available": returning(True),
+    "device_count": returning(1),
+    "empty_cache": returning(None),
+}
+DEVICE_MODULE: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
+    "stream": _use_stream,
+    "default_stream": lambda *args, **kwargs: Stream(handle=DEFAULT_STREAM),
+    "current_device": returning(0),
+    "set_device": returning(None),
+    "get_device_name": returning("kvconform's simulator"),
+    "is_current_stream_capturing": returning(False),
+    "mem_get_info": returning((_TOTAL_MEMORY, _TOTAL_MEMORY)),
+}
+_ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
+    "current_accelerator": lambda *args, **kwargs: torch.device(tensors.DEVICE.type),
+    "current_device_index": returning(0),
+    "set_device_index": returning(None),
+    "device_index": returning(contextlib.nullcontext()),
+}
+# These say only that no driver has been started, which is true.
+_UNTOUCHED = {"is_initialized", "classproperty"}
+_UNMODELLED_CLASSES = ("CUDAGraph", "graph", "MemPool")
+
+Refusal = Callable[[str], Callable[..., Any]]
+"""Makes the function that stands in for the named one, and raises."""
+
+
+def _in_examples(original: Callable[..., Any], simulated: Callable[..., Any]) -> Any:
+    """Imports probe the device, and should go on seeing that there is none."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (simulated if local.simulation else original)(*args, **kwargs)
+
+    return call
+
+
+def _cover(module: ModuleType, modelled: dict[str, Callable[..., Any]], refusal: Refusal) -> None:
+    for name, original in list(vars(module).items()):
+        ours = getattr(original, "__module__", None) or ""
+        is_function = callable(original) and not inspect.isclass(original)
+        public = not name.startswith("_") or name in ("_lazy_init", "_sleep")
+        if is_function and public and ours.startswith(module.__name__) and name not in _UNTOUCHED:
+            simulated = modelled.get(name) or refusal(f"{module.__name__}.{name}")
+            setattr(module, name, _in_examples(original, simulated))
+
+
+def install(cuda_functions: dict[str, Callable[..., Any]], other_cuda_functions: Refusal) -> None:
+    _cover(torch.cuda, cuda_functions, other_cuda_functions)
+    _cover(torch.accelerator, _ACCELERATOR, unmodelled)
+    for name in _UNMODELLED_CLASSES:
+        cls = getattr(torch.cuda, name)
+        cls.__new__ = staticmethod(unmodelled(f"torch.cuda.{name}"))
+    torch.UntypedStorage._share_cuda_ = unmodelled("CUDA IPC (_share_cuda_)")  # type: ignore[method-assign]
+    vars(torch.cuda).update(
+        ExternalStream=ExternalStream,
+        _exchange_device=returning(0),  # what `with torch.cuda.device(...)` calls
+        _maybe_exchange_device=returning(0),
+    )
+    for module in (torch, torch.cuda):
+        vars(module).update(Stream=Stream, Event=Event)

@@ -1,0 +1,73 @@
+"""The simulator as an Ascend NPU: `torch.npu`, `torch_npu` and vllm-ascend's copies."""
+
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvconform.sim import face, tensors
+from kvconform.sim.cuda import swap_blocks_batch
+from kvconform.sim.libraries import Library, cover_cuda_libraries, cover_operators
+from kvconform.sim.simulation import active, local
+
+_FORMAT_ND = 2
+# What one or the other of vllm-ascend's model runners points at `torch.npu`, besides the classes.
+_CUDA_ALIASES = (
+    "stream",
+    "default_stream",
+    "current_stream",
+    "set_stream",
+    "current_device",
+    "synchronize",
+    "mem_get_info",
+    "is_current_stream_capturing",
+)
+
+
+def _not_portable(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: tensors.require_cuda(name)
+
+
+class _ExternalEvent:
+    """May be waited for before it is recorded. The device `npu` holds a stream with it."""
+
+    def __init__(self) -> None:
+        self._was_recorded = False
+
+    def record(self, stream: face.Stream | None = None) -> None:
+        self._was_recorded = True
+
+    def wait(self, stream: face.Stream | None = None) -> None:
+        handle = stream.stream_id if stream else None
+        active().gate("torch.npu.ExternalEvent", handle, lambda: self._was_recorded)
+
+
+def _swap_blocks_batch(
+    sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, direction: int
+) -> None:
+    swap_blocks_batch(sources, targets, sizes)
+
+
+def install() -> None:
+    torch.utils.backend_registration.rename_privateuse1_backend("npu")
+    functions = face.DEVICE_MODULE | {"is_available": lambda: local.simulation is not None}
+    classes = {"Stream": face.Stream, "Event": face.Event, "ExternalEvent": _ExternalEvent}
+    npu = Library("torch.npu", **functions, **classes)
+    torch._register_device_module("npu", npu)
+    torch_npu = Library("torch_npu", npu=npu, get_npu_format=face.returning(_FORMAT_ND))
+    torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
+    sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu})
+    face.Stream.npu_stream = property(lambda stream: stream.stream_id)  # type: ignore[attr-defined]
+    torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor.to("npu", **kwargs)  # type: ignore[attr-defined]
+    torch.Tensor.is_npu = property(tensors.on_device)  # type: ignore[attr-defined]
+
+    aliases = {name: functions[name] for name in _CUDA_ALIASES}
+    no_gpu = {"is_available": face.returning(False), "device_count": face.returning(0)}
+    face.install(aliases | no_gpu, _not_portable)
+    cover_operators()
+    vars(torch.ops._C_ascend).update(swap_blocks_batch=_swap_blocks_batch)
+    vars(torch.ops._C_cache_ops).update(swap_blocks_batch=_not_portable("vLLM's CUDA copy kernel"))
+    driver = Library("cuda.bindings.driver", _not_portable)
+    cover_cuda_libraries(Library("libcuda", _not_portable), driver)
