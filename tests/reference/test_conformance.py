@@ -9,6 +9,8 @@ from kvconform.rules import RULES
 from kvconform.search.machine import run_machine
 from kvconform.search.reducer import reduce
 from kvconform.search.walker import walk
+from kvconform.session import Session
+from kvconform.settings import Settings
 from kvconform_reference.faulty import VARIANTS
 
 FOUNDING = list(VARIANTS)[:5]
@@ -44,19 +46,31 @@ def test_the_reference_holds_every_rule(interpreter, strategy):
     for suite in SUITES:
         strategy(interpreter(), suite, 0, take)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
-    assert strategy is run_machine or exercised == set(RULES)
+    assert strategy is run_machine or exercised == set(RULES) - {"device-portable"}
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
+    def findings(subject):
+        settings = Settings(subject=subject, device="sim-npu", examples=40, out=tmp_path)
+        session = Session(settings, supervisor)
+        for suite in session.suites:
+            session.search(suite)
+        assert not session.report.inconclusive
+        return {finding.rule for finding in session.report.findings}
+
+    assert (findings("reference"), findings("reference:cuda-only")) == (set(), {"device-portable"})
+
+
+@pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
 def test_the_walker_catches_each_variant(interpreter, name):
-    _, rule, suite = VARIANTS[name]
+    _, rule, suite, _ = VARIANTS[name]
     outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, walk)
     assert not interpreter().run(outcome.case).violations
 
 
 @pytest.mark.parametrize("name", FOUNDING)
 def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpreter, name):
-    _, rule, suite = VARIANTS[name]
+    _, rule, suite, _ = VARIANTS[name]
     faulty = interpreter(f"reference:{name}")
     case, violation = reduce(faulty, *search_for(rule, faulty, suite, run_machine))
     assert len(case.actions) <= 10

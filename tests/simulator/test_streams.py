@@ -133,6 +133,12 @@ def test_a_batch_copy_that_may_read_early_overtakes_waits(simulate, reads_early,
     assert unseen(target) == [1] * 4
 
 
+def test_a_missing_kernel_may_be_probed_for(simulate):
+    with simulate() as sim:
+        assert not hasattr(torch.ops._C, "some_kernel")
+    assert not sim.lost
+
+
 def test_a_wild_pointer_is_a_device_error(simulate):
     with simulate():
         host, target = pinned(), filled(0)

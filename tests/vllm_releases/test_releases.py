@@ -16,6 +16,7 @@ pytestmark = pytest.mark.vllm
 RELEASES = os.environ.get("KVCONFORM_TEST_RELEASES", "0.29.0 0.30.0 0.35.0").split()
 OFFLOADING, SIMPLE = "vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector"
 PREFETCH = "vllm:prefetch"
+ASCEND = ("ascend:simple", "ascend:prefetch")
 
 
 def on(release, *values):
@@ -28,8 +29,11 @@ def session(supervisor, tmp_path):
     return lambda **settings: Session(Settings(out=tmp_path, **settings), supervisor)
 
 
-@pytest.mark.parametrize("subject", [OFFLOADING, SIMPLE, PREFETCH])
-@pytest.mark.parametrize("release", [on(release) for release in RELEASES])
+@pytest.mark.parametrize(
+    ("release", "subject"),
+    [on(release, subject) for release in RELEASES for subject in (OFFLOADING, SIMPLE, PREFETCH)]
+    + [on(release, subject) for release in ("0.23.0", "0.35.0") for subject in ASCEND],
+)
 def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
     run, found, expected = session(subject=subject, vllm=release), {}, {}
     for path, case in files.load_folder(files.BUNDLED).items():
@@ -83,6 +87,27 @@ def test_the_users_own_options_stay_as_they_are(session, tmp_path, release):
         )
         assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
         assert run.take_report().stats.loads == loads
+
+
+@pytest.mark.parametrize("release", [on("0.23.0")])
+def test_search_finds_that_ascend_stores_do_not_wait_for_compute(session, release):
+    run = session(subject="ascend:simple", device="sim-npu", suite=["queue"], examples=10)
+    run.search("queue")
+    finding = next(f for f in run.report.findings if f.rule == "store-after-write")
+    assert (run.report.vllm, finding.where.split("/")[0]) == (release, "vllm_ascend")
+
+
+def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session, user_folder):
+    def broken(subject, name):
+        run = session(subject=subject, vllm="0.29.0", device="cuda-on-sim")
+        path = files.BUNDLED / "founding" / name
+        run.run_case(path, files.load(path), optional=False)
+        assert not run.report.inconclusive
+        return [finding.rule for finding in run.report.findings]
+
+    assert broken(PREFETCH, "ring-wraps-into-another-slot.yaml") == ["slot-ownership"]
+    assert broken(SIMPLE, "shared-compute-event.yaml") == ["distinct-event-per-store"]
+    assert broken(OFFLOADING, "frontier-taken-for-prompt-end.yaml") == ["stores-are-reachable"]
 
 
 def toy(name):

@@ -1,9 +1,11 @@
 """Rules that need to know when each job was handed to a copy queue."""
 
 from functools import cached_property
+from typing import ClassVar
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import Checker, Violation
+from kvconform.rules.ledger import Ledger
 
 
 class DistinctEventPerStore(Checker):
@@ -78,38 +80,47 @@ class NoOverSynchronisation(Checker):
 
 
 class _Drains(Checker):
-    @cached_property
-    def _uncopied(self) -> dict[int, str | None]:
-        """The job that is still to copy each block."""
-        return {}
+    draining_call: ClassVar[str]
 
-    @cached_property
-    def _copied_at(self) -> dict[int, int]:
-        return {}
+    def __init__(self, ledger: Ledger, violations: list[Violation]) -> None:
+        super().__init__(ledger, violations)
+        self._copied_at: dict[int, int] = {}
+        self._uncopied: dict[int, trace.QueueCall] = {}
+        """For each block that is still to be copied, the call that submitted it."""
+        self._overdue: dict[int, trace.QueueCall] = {}
+        self._directions_seen: set[str] = set()
 
     def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
+        self._directions_seen.add("store" if isinstance(event, trace.Stored) else "load")
         self._copied_at[event.block] = self.ledger.trace.now
-        self._uncopied.pop(event.block, None)
+        submission = self._uncopied.pop(event.block, None)
+        if submission and (drain := self._overdue.get(event.block)):
+            self._fail_on(submission, drain)
 
     on_loaded = on_stored
 
-    def _check_drained(self, call: trace.QueueCall, draining_call: str) -> None:
-        if not call.refused:
-            waiting = (b for b in call.blocks if self._copied_at.get(b, 0) < call.began_at)
-            self._uncopied.update(dict.fromkeys(waiting, call.job))
-        if call.name == draining_call:
-            self.exercised = True
-            for job in self._uncopied.values():
-                self.fail(f"{call.name} returned before job {job} had been copied", call.site)
+    def on_queue_call(self, call: trace.QueueCall) -> None:
+        for block in () if call.refused else call.blocks:
+            self._overdue.pop(block, None)
+            if self._copied_at.get(block, 0) < call.began_at:
+                self._uncopied[block] = call
+        if call.name == self.draining_call:
+            self.exercised |= bool(self._directions_seen)
+            for block, submission in self._uncopied.items():
+                # Until a copy has been seen, the queue may just make them where no trace reaches.
+                if submission.name in self._directions_seen:
+                    self._fail_on(submission, call)
+                self._overdue[block] = call
+
+    def _fail_on(self, submission: trace.QueueCall, drain: trace.QueueCall) -> None:
+        self.fail(f"{drain.name} returned before job {submission.job} had been copied", drain.site)
 
 
 class FlushDrainsQueue(_Drains):
     """A flush returns only after every job submitted before it, launched or not, is copied."""
 
     name, consequence = "flush-drains-queue", "delay"
-
-    def on_queue_call(self, call: trace.QueueCall) -> None:
-        self._check_drained(call, "flush")
+    draining_call = "flush"
 
 
 class DrainsAtShutdown(_Drains):
@@ -117,9 +128,7 @@ class DrainsAtShutdown(_Drains):
 
     name, consequence = "drains-at-shutdown", "waste"
     only_if_claimed = True
-
-    def on_queue_call(self, call: trace.QueueCall) -> None:
-        self._check_drained(call, "shutdown")
+    draining_call = "shutdown"
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
         if event.threads:

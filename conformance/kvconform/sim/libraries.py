@@ -1,6 +1,7 @@
 """What stands in for a native library: every function exists, and unknown ones are refused."""
 
 import ctypes
+import dis
 import re
 import sys
 from collections.abc import Callable
@@ -49,7 +50,11 @@ def cover_operators(stand_in: Callable[[str], Any] = _in_a_simulation) -> None:
             return find(operators, name)
         except AttributeError:
             is_kernel = operators.name.startswith("_C") and not name.startswith("_")
-            if is_kernel and (refusal := stand_in(f"torch.ops.{operators.name}.{name}")):
+            # `hasattr` must still see that it is missing, or the subject would skip its fallback.
+            frame = sys._getframe(1)
+            is_used = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
+            refusal = stand_in(f"torch.ops.{operators.name}.{name}")
+            if is_kernel and is_used and refusal:
                 return refusal
             raise
 

@@ -14,3 +14,4 @@ actions:
   - poll: {}
 known_failures:
   - {subject: "reference:load-done-when-launched", rule: recv-after-data}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

@@ -9,3 +9,4 @@ actions:
   - store: {job: B}
 known_failures:
   - {subject: "reference:early-free", rule: source-kept-until-read}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

@@ -7,3 +7,4 @@ actions:
   - poll: {}
 known_failures:
   - {subject: "reference:store-without-wait", rule: store-after-write}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

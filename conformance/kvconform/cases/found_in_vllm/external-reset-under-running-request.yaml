@@ -12,3 +12,4 @@ actions:
   - submit: {request: C, tokens: 1, prefix: A}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.29", rule: loaded-kv-correct}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: loaded-kv-correct}

@@ -7,3 +7,4 @@ actions:
   - reset: {running: true}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: no-crash-on-legal-input}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: roles-share-nothing}

@@ -12,3 +12,4 @@ actions:
   - submit: {request: B, tokens: 1, max_tokens: 4}
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", rule: keeps-engine-awake}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: keeps-engine-awake}

@@ -6,3 +6,4 @@ actions:
   - submit: {request: B, tokens: 3, max_tokens: 3, prefix: A}
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", rule: stores-are-reachable}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: stores-are-reachable}

@@ -10,3 +10,4 @@ actions:
   - submit: {request: B, tokens: 57, prefix: A}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.33", rule: tail-stored-once}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: tail-stored-once}

@@ -7,3 +7,4 @@ actions:
   - step: {times: 3}
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.30", rule: keeps-engine-awake}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: keeps-engine-awake}

@@ -17,3 +17,4 @@ known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.30", rule: stores-are-reachable}
   - {subject: "reference:frontier-as-horizon", rule: stores-are-reachable}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: no-leak-at-rest}

@@ -8,3 +8,4 @@ actions:
 known_failures:
   - {subject: "vllm:prefetch", vllm: "<0.30", rule: slot-ownership}
   - {subject: "reference:wrapping-ring", rule: slot-ownership}
+  - {subject: "ascend:prefetch", vllm: "<0.27", rule: slot-ownership}

@@ -14,3 +14,4 @@ actions:
   - step: {times: 3}
 known_failures:
   - {subject: "reference:save-without-block-table", rule: no-crash-on-legal-input}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: roles-share-nothing}
