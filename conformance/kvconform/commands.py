@@ -102,7 +102,7 @@ def demo(arguments: Namespace) -> int:
             verdict = control.run_case(path, case, optional=False).verdict
             print(f"  the same case on the reference: {verdict}")
             if verdict != "pass" or failure.rule not in [f.rule for f in session.report.findings]:
-                missed.append(case.title)
+                missed.append(path.stem)
     if missed or report.inconclusive:
         print(f"\nThe demo did not go as it should: {'; '.join(missed + report.inconclusive)}")
         return EXIT_STATUS["inconclusive"]

@@ -74,7 +74,6 @@ def _for_a_cpu(lines: Iterable[str]) -> list[str]:
 
 def _once(name: str, what: str, fill: Callable[[Path], None]) -> Path:
     """A cached folder, which appears whole or not at all however many runs ask for it at once."""
-    # Under this name Hypothesis does not scan it for constants, as it does a user's own code.
     folder = cache_folder() / name / "site-packages"
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)

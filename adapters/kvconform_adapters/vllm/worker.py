@@ -13,6 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.forward_context import set_forward_context
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
@@ -42,6 +43,8 @@ class _AttentionMetadata:
         self._device = device
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
         raise self._device.refuse(f"attention metadata ({name})")
 
 
@@ -89,6 +92,10 @@ class Worker:
             self._glue = ActiveKVConnector(self._config, caches)
         groups = enumerate(kv_cache_config.kv_cache_groups)
         group_of = {name: number for number, group in groups for name in group.layer_names}
+        # Connectors reach the caches through the forward context's layers, too.
+        self._config.compilation_config.static_forward_context.update(
+            {name: SimpleNamespace(kv_cache=cache) for name, cache in caches.items()}
+        )
         self._bench.model.bind(
             [
                 CacheLayer(name, caches[name], group_of[name], group.block_size, group.window)
@@ -128,12 +135,13 @@ class Worker:
             for state in [self._requests[name]]
         ]
         metadata = _AttentionMetadata(self._bench.device)
-        self._glue.pre_forward(step)
-        self._bench.model.forward(
-            self._batch,
-            lambda layer: self.connector.wait_for_layer_load(layer.name),
-            lambda layer: self.connector.save_kv_layer(layer.name, layer.tensor, metadata),
-        )
+        with set_forward_context(dict.fromkeys(self._layers, metadata), self._config):
+            self._glue.pre_forward(step)
+            self._bench.model.forward(
+                self._batch,
+                lambda layer: self.connector.wait_for_layer_load(layer.name),
+                lambda layer: self.connector.save_kv_layer(layer.name, layer.tensor, metadata),
+            )
         compat.optional_hook(self._glue, "finish_forward")()
         return lambda: None
 

@@ -65,7 +65,7 @@ _action_lists = {suite: _action_list(suite) for suite in SUITES}
 
 class Case(Strict):
     format: FormatOne
-    title: str = ""
+    title: str | None = None
     source: str | None = None
     subject: str | None = None
     vllm: QuotedVersion | None = None

@@ -97,8 +97,8 @@ def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str) -> None:
     sys.path.append(str(Path.cwd()))  # last, so that a folder called vllm cannot hide the release
     with (
         Path(folder, "stacks").open("w") as stacks,
-        os.fdopen(int(jobs_fd)) as jobs,
-        os.fdopen(int(messages_fd), "w") as messages,
+        os.fdopen(int(jobs_fd), encoding="utf-8") as jobs,
+        os.fdopen(int(messages_fd), "w", encoding="utf-8") as messages,
     ):
         faulthandler.enable(stacks)
         faulthandler.register(signal.SIGUSR1, stacks)

@@ -72,8 +72,8 @@ class Child:
 
     def ask(self, job: Job, watchdog_seconds: float) -> Iterator[Message]:
         self._journal.write_bytes(b"")
-        with contextlib.suppress(BrokenPipeError), open(self._jobs, "w", closefd=False) as jobs:
-            print(job.model_dump_json(), file=jobs)
+        with contextlib.suppress(BrokenPipeError), open(self._jobs, "wb", closefd=False) as jobs:
+            jobs.write(job.model_dump_json().encode() + b"\n")
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
         while True:
             message = Message.model_validate_json(self._read_line(patience))

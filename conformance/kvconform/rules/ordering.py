@@ -1,5 +1,7 @@
 """Rules on the order of copies and kernels. Every race breaks exactly one of them."""
 
+from typing import ClassVar
+
 from kvconform import trace
 from kvconform.rules.checker import Checker
 from kvconform.rules.ledger import Grant, Ledger
@@ -83,30 +85,30 @@ class LoadWhatWasGranted(_OnLoads):
             self.fail(message, event.operation.site, f"written by {event.operation}")
 
 
-class SyncLoadBeforeUse(_OnLoads):
+class _LoadBeforeUse(_OnLoads):
+    judges_async_loads: ClassVar[bool]
+    too_early: ClassVar[str]
+
+    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
+        if grant and bool(grant.is_async) == self.judges_async_loads:
+            self.exercised = True
+            if _is_late(event, grant):
+                message = f"{grant.request} {self.too_early} before its load was launched"
+                self.fail(message, event.operation.site, f"written by {event.operation}")
+
+
+class SyncLoadBeforeUse(_LoadBeforeUse):
     """A synchronous load of a layer is ordered before that layer's attention."""
 
     name, consequence = "sync-load-before-use", "corruption"
-
-    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
-        if grant and not grant.is_async:
-            self.exercised = True
-            if _is_late(event, grant):
-                message = f"{grant.request}'s forward pass was launched before its load was"
-                self.fail(message, event.operation.site, f"written by {event.operation}")
+    judges_async_loads, too_early = False, "began its forward pass"
 
 
-class RecvAfterData(_OnLoads):
+class RecvAfterData(_LoadBeforeUse):
     """A load is reported received only once its writes precede any later access."""
 
     name, consequence = "recv-after-data", "corruption"
-
-    def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
-        if grant and grant.is_async:
-            self.exercised = True
-            if _is_late(event, grant):
-                message = f"{grant.request} was reported received before its load was launched"
-                self.fail(message, event.operation.site, f"written by {event.operation}")
+    judges_async_loads, too_early = True, "was reported received"
 
 
 class LoadAfterPriorAccess(_OnLoads):

@@ -9,10 +9,12 @@ import math
 import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
+from unittest import mock
 
 import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from kvconform.actions import SUITES
 from kvconform.interpreter import Example, Interpreter, Outcome
@@ -90,6 +92,9 @@ def _machine(suite: str) -> type[SuiteMachine]:
 MACHINES = {suite: _machine(suite) for suite in SUITES}
 
 
+# Hypothesis draws constants from every loaded module outside site-packages. With a checkout of
+# vLLM, parsing them outlasts the watchdog, and a seed would mean something else after each edit.
+@mock.patch.object(providers, "is_local_module_file", lambda path: False, create=True)
 def run_machine(
     interpreter: Interpreter, suite: str, seed: int, take: Callable[[Outcome], bool]
 ) -> None:
