@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -97,7 +98,11 @@ def test_search_finds_that_ascend_stores_do_not_wait_for_compute(session, releas
     assert (run.report.vllm, finding.where.split("/")[0]) == (release, "vllm_ascend")
 
 
-def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session, user_folder):
+def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(
+    session, user_folder, monkeypatch
+):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "subjects")  # its entry points
+
     def broken(subject, name):
         run = session(subject=subject, vllm="0.29.0", device="cuda-on-sim")
         path = files.BUNDLED / "founding" / name

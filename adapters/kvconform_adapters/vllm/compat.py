@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,8 @@ def prepare() -> None:
     if hasattr(vllm_config.VllmConfig, "use_v2_model_runner"):
         vllm_config.VllmConfig.use_v2_model_runner = property(lambda self: True)
         vllm_config.VllmConfig._validate_v2_model_runner = lambda self: None
+    else:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
 
 
 HAS_RETENTION = has_field(vllm_config.CacheConfig, "prefix_cache_retention_interval")
@@ -79,6 +82,11 @@ def runner_output(sampled: dict[str, list[int]]) -> Any:
     return ModelRunnerOutput(
         req_ids=list(sampled), sampled_token_ids=list(sampled.values()), **indices
     )
+
+
+def post_forward(glue: Any, scheduler_output: Any) -> Any:
+    takes_all = "scheduler_output" in glue.post_forward.__code__.co_varnames[:2]
+    return glue.post_forward(scheduler_output if takes_all else scheduler_output.finished_req_ids)
 
 
 def block_copies(scheduler_output: Any) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Makes a subject of a connector. vLLM's two CPU offloaders also have their options varied."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from kvconform.errors import UsageError
 from kvconform.model import page_bytes
 from kvconform.protocols import Bench, Capability, Subject
 from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, Group, QueueSetup
-from kvconform_adapters.vllm import compat, platform
+from kvconform_adapters.vllm import compat, mooncake, platform
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
@@ -37,6 +38,8 @@ class Profile:
     claims: Sequence[str] = ()
     queue: type[ConnectorQueue] | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
+    services: Callable[[Bench], AbstractContextManager[None]] | None = None
+    """The scope in which the connector is built, if it needs a stand-in for a remote store."""
 
 
 def _block_bytes(setup: EngineSetup) -> int:
@@ -74,11 +77,21 @@ def simple_profile() -> Profile:
     )
 
 
+def mooncake_profile() -> Profile:
+    return Profile(
+        options={"offload_decode": Option("save_decode_cache", {False: False, True: True})},
+        capabilities=("load-failure",),
+        services=mooncake.embedded,
+    )
+
+
 # By where the class is defined: an out-of-tree connector may reuse a built-in one's name.
 _BUILT_IN = "vllm.distributed.kv_transfer.kv_connector.v1"
 _PROFILES = {
     f"{_BUILT_IN}.offloading_connector": offloading_profile,
     f"{_BUILT_IN}.simple_cpu_offload_connector": simple_profile,
+    f"{_BUILT_IN}.mooncake.store.connector": mooncake_profile,
+    f"{_BUILT_IN}.mooncake_store.connector": mooncake_profile,
 }
 _SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
 
@@ -130,7 +143,8 @@ def connector_subject(
             varied["cpu_bytes_to_use"] = profile.host_bytes(setup)
         settings = transfer | {"kv_connector_extra_config": {**profile.extra, **varied, **extra}}
         config = vllm_config(setup, settings, "hybrid" in capabilities, bench.device.torch_device)
-        return VllmEngine(config, setup, bench)
+        with profile.services(bench) if profile.services else nullcontext():
+            return VllmEngine(config, setup, bench)
 
     def queue(setup: QueueSetup, bench: Bench) -> Any:
         assert profile.queue
@@ -151,7 +165,7 @@ def connector_subject(
         capabilities=capabilities,
         options=options,
         claims=profile.claims,
-        keeps_state="host-tier" not in capabilities,
+        keeps_state="host-tier" not in capabilities and not profile.services,
         vllm_version=version,
     )
 

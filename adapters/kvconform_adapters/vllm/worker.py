@@ -182,7 +182,7 @@ class Worker:
         )
         forward_done = self._accelerator.current_stream().record_event()
         take_results = compat.optional_hook(self._glue, "transfer_results_taker")()
-        output.kv_connector_output = self._glue.post_forward(self._step.finished_req_ids)
+        output.kv_connector_output = compat.post_forward(self._glue, self._step)
 
         def collect() -> Any:
             forward_done.synchronize()

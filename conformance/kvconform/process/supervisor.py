@@ -54,6 +54,8 @@ class Child:
         environment = os.environ | _ENVIRONMENT
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         environment["HYPOTHESIS_STORAGE_DIRECTORY"] = str(folder / "hypothesis")
+        # Connectors delete a stale socket there, which could be that of a server on this machine.
+        environment["VLLM_RPC_BASE_PATH"] = str(folder)
         child_jobs, self._jobs = os.pipe()
         self._messages, child_messages = os.pipe()
         arguments = [device, str(folder), str(child_jobs), str(child_messages)]

@@ -22,10 +22,12 @@ class Violation:
     where: str
     message: str
     evidence: str = ""
+    latent: bool = False
+    """The consequence needs something more, which the run did not show."""
 
     @property
     def mild(self) -> bool:
-        return self.consequence in MILD
+        return self.consequence in MILD or self.latent
 
 
 class Checker:
@@ -53,6 +55,7 @@ class Checker:
         site: Site | None,
         evidence: str = "",
         consequence: Consequence | None = None,
+        latent: bool = False,
     ) -> None:
         self.exercised = True
         nowhere = self.ledger.subject.name
@@ -63,7 +66,7 @@ class Checker:
             self._violations.remove(self._reported)
         where = site.where if site else nowhere
         consequence = consequence or self.consequence
-        self._reported = Violation(self.name, consequence, where, message, evidence)
+        self._reported = Violation(self.name, consequence, where, message, evidence, latent)
         self._violations.append(self._reported)
 
     def fail_on_contents(self, message: str, writer: Operation | None) -> None:

@@ -28,7 +28,9 @@ class RolesShareNothing(Checker):
     def on_rested(self, event: trace.Rested) -> None:
         for built, as_sent in self._sent:
             if pickle.dumps(built.metadata) != as_sent:
-                self.fail("a step's metadata was altered after it had been sent", built.site)
+                message = "a step's metadata was altered after it had been sent"
+                harm = "a worker in the scheduler's own process sees the change, if it keeps it"
+                self.fail(message, built.site, harm, latent=True)
 
 
 class EventuallyCompletes(Checker):

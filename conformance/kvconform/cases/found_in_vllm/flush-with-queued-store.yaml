@@ -8,4 +8,4 @@ actions:
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", rule: flush-drains-queue}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
-  - {subject: "ascend:simple", vllm: "<0.27", rule: flush-drains-queue}
+  - {subject: "ascend:simple", vllm: ">=0.24,<0.27", rule: flush-drains-queue}
