@@ -93,7 +93,7 @@ class Example:
         events = trace.Trace()
         events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
-        self.bench = bench = Bench(session, events, Model(session, events))
+        self.bench = bench = Bench(session, events, Model(session, events), device.detects_races)
         setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [

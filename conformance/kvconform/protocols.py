@@ -172,3 +172,4 @@ class Bench:
     device: DeviceSession
     trace: Trace
     model: Model
+    detects_races: bool

@@ -254,8 +254,11 @@ class Session:
         after = self._searched_seconds + found.after_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
         signature = Signature.of(found.violation, case)
-        # A case that fails is always named. Only the search's repeats are dropped.
-        if replayed or not any(known.explains(signature) for known in self._known):
+        # A case that fails is always named, but one and the same warning may suit every case.
+        explained = not replayed and any(known.explains(signature) for known in self._known)
+        said = [(other.rule, other.where, other.message) for other in self.report.findings]
+        warned = finding.warning and (finding.rule, finding.where, finding.message) in said
+        if not (explained or warned):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
             self._known.append(signature)
             self.report.findings.append(finding)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.vllm
 
 RELEASES = os.environ.get("KVCONFORM_TEST_RELEASES", "0.29.0 0.30.0 0.35.0").split()
 OFFLOADING, SIMPLE = "vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector"
-PREFETCH = "vllm:prefetch"
+MOONCAKE, PREFETCH = "vllm:MooncakeStoreConnector", "vllm:prefetch"
 ASCEND = ("ascend:simple", "ascend:prefetch")
 
 
@@ -33,6 +33,7 @@ def session(supervisor, tmp_path):
 @pytest.mark.parametrize(
     ("release", "subject"),
     [on(release, subject) for release in RELEASES for subject in (OFFLOADING, SIMPLE, PREFETCH)]
+    + [on(release, MOONCAKE) for release in ("0.21.0", *RELEASES)]
     + [on(release, subject) for release in ("0.23.0", "0.35.0") for subject in ASCEND],
 )
 def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
@@ -40,7 +41,11 @@ def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
     for path, case in files.load_folder(files.BUNDLED).items():
         result = run.run_case(path, case, optional=True)
         assert result.verdict != "inconclusive", result
-        found[path.name] = {finding.rule for finding in run.take_report().findings}
+        findings = run.take_report().findings
+        # Mooncake, and Simple on 0.23, get this warning on most cases, whatever they are about.
+        found[path.name] = {
+            f.rule for f in findings if (f.rule, f.warning) != ("roles-share-nothing", True)
+        }
         expected[path.name] = {f.rule for f in case.known_failures if f.covers(subject, release)}
     assert {k: v for k, v in found.items() if v} == {k: v for k, v in expected.items() if v}
 
@@ -67,6 +72,32 @@ def test_search_alone_finds_the_founding_bugs(
         case = files.load(tmp_path / finding.case)
         result = session(subject=subject, vllm=fixed_in).run_case(tmp_path, case, optional=False)
         assert result.verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("release", "rule", "function"),
+    [
+        on("0.21.0", "one-release-per-request", "get_finished"),
+        on("0.29.0", "no-crash-on-legal-input", "_apply_current_save_block_ids"),
+    ],
+)
+def test_the_machine_finds_the_founding_bugs_in_mooncake(session, release, rule, function):
+    run = session(
+        subject=MOONCAKE, vllm=release, suite=["lifecycle"], search="machine", examples=100
+    )
+    run.search("lifecycle")
+    assert (rule, function) in [(f.rule, f.where.split(":")[-1]) for f in run.report.findings]
+
+
+@pytest.mark.parametrize("release", [on("0.35.0")])
+def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, release):
+    run = session(subject=MOONCAKE, vllm=release, suite=["lifecycle"], examples=40)
+    for path, case in files.load_folder(files.BUNDLED / "founding").items():
+        run.run_case(path, case, optional=True)
+    run.search("lifecycle")
+    assert [(f.rule, f.warning) for f in run.report.findings] == [("roles-share-nothing", True)]
+    assert (run.report.verdict, run.report.rules["failure-in-time"]) == ("pass", "held")
+    assert run.report.stats.loads > 0
 
 
 @pytest.mark.parametrize("release", [on("0.30.0"), on("0.35.0")])

@@ -1,6 +1,5 @@
 """Drives a prefetch ring over modules that check the weights they compute from."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -66,7 +65,14 @@ class RingDriver(Driver):
     def forward(self, action: Forward) -> None:
         for _ in range(action.times):
             self.stats["steps"] += 1
-            functools.reduce(lambda states, layer: layer(states), self._layers, self._input)
+            # No hold can make a refill overtake a module in the middle of a pass. A slow host
+            # does, so where only wrong bytes tell, every other pass is run by one.
+            is_slow = not self.bench.detects_races and self.stats["steps"] % 2
+            states = self._input
+            for layer in self._layers:
+                states = layer(states)
+                if is_slow:
+                    self.bench.device.settle(0)
             self.pause(polled=False)
 
     def drain(self) -> None:

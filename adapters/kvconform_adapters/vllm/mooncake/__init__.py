@@ -1,4 +1,4 @@
-"""What lies beneath `MooncakeStoreConnector`: Mooncake's client library and a ZeroMQ socket pair."""
+"""What lies beneath `MooncakeStoreConnector`: the store's client library and two sockets."""
 
 import contextlib
 import os

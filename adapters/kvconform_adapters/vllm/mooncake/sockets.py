@@ -56,7 +56,7 @@ class Socket:
     def send(self, frame: Any, flags: int = 0, copy: bool = True) -> None:
         self.send_multipart([frame])
 
-    def poll(self, timeout: float | None = None, flags: int = zmq.POLLIN) -> int:
+    def poll(self, timeout: float | None = None, flags: int = zmq.POLLIN) -> Any:
         if flags & zmq.POLLOUT:
             return zmq.POLLOUT
         seconds = None if timeout is None else timeout / 1000

@@ -7,3 +7,4 @@ actions:
   - abort: {request: A}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: no-crash-on-legal-input}

@@ -7,4 +7,4 @@ actions:
   - reset: {running: true}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: no-crash-on-legal-input}
-  - {subject: "ascend:simple", vllm: "==0.23.*", rule: roles-share-nothing}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.35", rule: recv-exactly-once}

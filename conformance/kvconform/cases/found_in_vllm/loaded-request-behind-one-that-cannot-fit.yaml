@@ -14,3 +14,4 @@ known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "<0.31", rule: eventually-completes}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.31", rule: eventually-completes}
   - {subject: "ascend:simple", vllm: "<0.27", rule: eventually-completes}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.31", rule: eventually-completes}

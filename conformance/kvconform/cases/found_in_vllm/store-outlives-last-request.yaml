@@ -8,3 +8,4 @@ actions:
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.30", rule: keeps-engine-awake}
   - {subject: "ascend:simple", vllm: "<0.27", rule: keeps-engine-awake}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: keeps-engine-awake}

@@ -13,4 +13,4 @@ known_failures:
   # This release cannot abort a request that has fewer blocks than its prompt needs.
   - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
   - {subject: "reference:double-release", rule: one-release-per-request}
-  - {subject: "ascend:simple", vllm: "==0.23.*", rule: roles-share-nothing}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: one-release-per-request}

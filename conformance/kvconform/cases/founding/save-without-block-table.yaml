@@ -2,16 +2,17 @@ format: 1
 title: After a failed load, a save is planned for a request that the step has no block table for
 source: https://github.com/vllm-project/vllm/pull/54853
 suite: lifecycle
-setup: {token_budget: 4}
+setup: {max_model_len: 32, spare_blocks: 0}
 actions:
-  - submit: {request: A, tokens: 9, max_tokens: 3}
+  - submit: {request: A, tokens: 5}
   - step: {times: 12}
   - reset: {}
   - fail_load: {}
-  - submit: {request: B, tokens: 17, prefix: A}
-  # C takes the whole token budget of the step that follows the failure.
-  - submit: {request: C, tokens: 40}
-  - step: {times: 3}
+  # C grows by a block while B's load fails, so that B no longer fits.
+  - submit: {request: C, tokens: 3, max_tokens: 8}
+  - submit: {request: B, tokens: 25, prefix: A}
+  - step: {times: 4}
 known_failures:
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.29.*", rule: no-crash-on-legal-input}
   - {subject: "reference:save-without-block-table", rule: no-crash-on-legal-input}
-  - {subject: "ascend:simple", vllm: "==0.23.*", rule: roles-share-nothing}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: failure-in-time}
