@@ -39,9 +39,8 @@ _HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
 
 def look_through(module: str) -> None:
     """Attribute what `module` does to its callers, because it only forwards to native code."""
-    if module not in _plumbing:
-        _plumbing.add(module)
-        _owner.cache_clear()
+    _plumbing.add(module)
+    _owner.cache_clear()
 
 
 @functools.cache

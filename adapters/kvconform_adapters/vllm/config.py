@@ -45,7 +45,6 @@ def vllm_config(
     setup: EngineSetup, kv_transfer: dict[str, Any], hybrid: bool, device: torch.device
 ) -> Any:
     defaults = {
-        "kv_role": "kv_both",
         "kv_load_failure_policy": setup.on_load_failure,
         # Connectors name shared-memory files after it.
         "engine_id": f"kvconform-{os.getpid()}-{next(_engine_numbers)}",

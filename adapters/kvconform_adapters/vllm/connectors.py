@@ -1,4 +1,4 @@
-"""Makes a subject of a connector. vLLM's two CPU offloaders also have their options varied."""
+"""Makes a subject of a connector. One with a profile also has its options varied."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""`report.json`. docs/reports.md describes each field; a released field is never removed."""
+"""`report.json`. docs/running.md describes each field; a released field is never removed."""
 
 from pathlib import Path
 from typing import Any, Literal

@@ -15,14 +15,15 @@ from kvconform.sim.device import SimSession
 from kvconform.sim.libraries import Library
 from kvconform_adapters.vllm.mooncake import sockets, store
 
+source.look_through(store.__name__)
+source.look_through(sockets.__name__)
+
 
 @contextlib.contextmanager
 def embedded(bench: Bench) -> Iterator[None]:
     """A connector that is built in this scope gets an empty store, and opens no connection."""
     if not isinstance(bench.device, SimSession):
         raise bench.device.refuse("Mooncake's store on a real device")
-    source.look_through(store.__name__)
-    source.look_through(sockets.__name__)
     client = Library(
         "mooncake.store",
         MooncakeDistributedStore=store.EmbeddedStore,
