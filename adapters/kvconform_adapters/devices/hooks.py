@@ -142,12 +142,24 @@ def _get_proc_address(session: HardwareSession, find: Wrapper, symbol: bytes, *a
     return status, address, *rest
 
 
+def _copy_one_by_one(sources: Any, targets: Any, sizes: Any, reads_early: bool = False) -> None:
+    """Takes the place of vLLM's batch copy, which a fetched release lacks. vLLM itself falls
+    back to such a loop on drivers that have no batch call."""
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    for piece in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+        if status := copy(*map(ctypes.c_uint64, piece), stream):
+            raise RuntimeError(f"cuMemcpyAsync failed with error {status}")
+
+
 def _missing_operator(name: str) -> Wrapper | None:
     def refuse(*args: Any) -> None:
         assert session
         raise session.give_up(f"{name} is missing: this needs an installed vLLM with its kernels")
 
     session = HardwareSession.current
+    if session and name.endswith("_C_cache_ops.swap_blocks_batch") and torch.version.cuda:
+        return functools.partial(_swap_blocks_batch, session, _copy_one_by_one)
     return refuse if session else None
 
 

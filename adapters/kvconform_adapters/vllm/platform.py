@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,6 +84,9 @@ def install() -> str:
     import vllm.platforms
 
     vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
+    if not any(Path(vllm.__file__).parent.glob("_C*.so")):
+        # The Triton at hand was not chosen for this release, so vLLM takes its plain copies.
+        vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)
     from vllm.distributed import parallel_state
 
     for group in ("_WORLD", "_TP", "_PP", "_DCP", "_PCP"):

@@ -19,7 +19,6 @@ import platformdirs
 from filelock import FileLock
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from kvconform.errors import UsageError
 from kvconform.settings import is_version
@@ -88,7 +87,7 @@ def _once(name: str, what: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _install(what: str, target: Path, *arguments: str) -> None:
-    command = [find_uv_bin(), "pip", "install", "--quiet", "--python", sys.executable]
+    command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
     result = subprocess.run(
         [*command, "--target", str(target), *arguments],
         cwd=target.parent,  # away from any project whose uv settings would apply
