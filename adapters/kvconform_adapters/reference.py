@@ -35,9 +35,9 @@ class Parts:
     ring: type[PrefetchRing] = PrefetchRing
 
 
-def _allocate_caches(num_blocks: int, block_size: int, bench: Bench) -> list[torch.Tensor]:
-    shape, device = (num_blocks, page_bytes(block_size)), bench.device.torch_device
-    return [torch.zeros(shape, dtype=torch.int8, device=device) for _ in range(LAYERS_PER_GROUP)]
+def _allocate_caches(blocks: int, page: int, layers: int, bench: Bench) -> list[torch.Tensor]:
+    device = bench.device.torch_device
+    return [torch.zeros((blocks, page), dtype=torch.int8, device=device) for _ in range(layers)]
 
 
 class ReferenceEngine:
@@ -56,7 +56,7 @@ class ReferenceEngine:
             sync_load=setup.sync_load,
         )
         # As in vLLM, the groups share their tensors, and a block belongs to one group at a time.
-        caches = _allocate_caches(setup.device_blocks, setup.largest_block, bench)
+        caches = _allocate_caches(setup.device_blocks, setup.page_bytes, setup.layers, bench)
         bench.model.bind(
             [
                 CacheLayer(f"group {number}, layer {i}", cache, number, g.block_size, g.window)
@@ -137,7 +137,8 @@ class ReferenceEngine:
 
 class ReferenceQueue:
     def __init__(self, parts: Parts, setup: QueueSetup, bench: Bench) -> None:
-        self.kv_caches = _allocate_caches(setup.device_blocks, setup.block_size, bench)
+        page = page_bytes(setup.block_size)
+        self.kv_caches = _allocate_caches(setup.device_blocks, page, LAYERS_PER_GROUP, bench)
         self._queue = queue = parts.queue(self.kv_caches, setup.host_blocks)
         self.poll, self.flush, self.shutdown = queue.poll, queue.flush, queue.shutdown
 
@@ -148,7 +149,7 @@ class ReferenceQueue:
         self._queue.submit(job, False, blocks, slots)
 
 
-def _parts(variant: str) -> Parts:
+def parts_of(variant: str) -> Parts:
     if not variant:
         return Parts()
     if variant not in VARIANTS:
@@ -161,7 +162,7 @@ def _parts(variant: str) -> Parts:
 
 
 def subject(variant: str, config: object = None) -> Subject:
-    parts = _parts(variant)
+    parts = parts_of(variant)
 
     def ring(setup: RingSetup, modules: list[torch.nn.Module], bench: Bench) -> Sequence[Any]:
         parts.ring(modules, setup.prefetch_step, setup.group_size, setup.num_in_group)

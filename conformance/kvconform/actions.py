@@ -14,6 +14,11 @@ Times = Annotated[int, Field(ge=1, le=1000)]
 class Action(Strict):
     name: ClassVar[str]
 
+    @property
+    def disturbance(self) -> str | None:
+        """Its kind, if it is a fault or cuts something short."""
+        return None
+
     def arguments(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
 
@@ -51,6 +56,10 @@ class Abort(Action):
     request: Name
     mid_step: bool = False
 
+    @property
+    def disturbance(self) -> str:
+        return self.name
+
 
 class Reset(Action):
     """Resets the device's prefix cache; also the `external` one; after preempting `running`."""
@@ -59,9 +68,33 @@ class Reset(Action):
     external: bool = False
     running: bool = False
 
+    @property
+    def disturbance(self) -> str | None:
+        return "external reset" if self.external else "forced reset" if self.running else None
 
-class FailLoad(Action):
+
+class Fault(Action):
+    @property
+    def disturbance(self) -> str:
+        return self.name
+
+
+class FailLoad(Fault):
+    """With `lasting`, loads of the same data go on failing for the rest of the example."""
+
     name = "fail_load"
+    lasting: bool = False
+
+
+class FailStore(Fault):
+    name = "fail_store"
+
+
+class Evict(Fault):
+    """The remote store drops every `every`-th of its objects, whatever was promised of them."""
+
+    name = "evict"
+    every: int = Field(default=1, ge=1, le=16)
 
 
 class Hold(Action):
@@ -119,7 +152,7 @@ def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Voc
     return Vocabulary(drives, setup, {action.name: action for action in actions})
 
 
-_ENGINE = _vocabulary("engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad)
+_ENGINE = _vocabulary("engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad, FailStore, Evict)
 SUITES = {
     "lifecycle": _ENGINE,
     "stores": _ENGINE,

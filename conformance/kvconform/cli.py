@@ -9,6 +9,7 @@ from pathlib import Path
 from kvconform.errors import UsageError
 from kvconform.flags import FLAGS, SUBJECT_HELP
 
+_INIT_FLAGS = ("kv-transfer-config", "vllm")
 _REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "out", "strict", "watchdog")
 
 
@@ -28,14 +29,21 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = command("run", "replay the regression cases, then search for new failures", FLAGS)
-    run.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
     replay = command("replay", "run saved cases", _REPLAY_FLAGS)
     replay.add_argument("case", nargs="+", type=Path, metavar="CASE")
     replay.add_argument("--subject", help="default: the one that the case remembers")
+    init = command("init", "write a kvconform.toml for your connector", _INIT_FLAGS)
+    init.add_argument("--force", action="store_true", help="replace an existing file")
+    doctor = command("doctor", "check that the connector loads, stores and hits", _REPLAY_FLAGS)
+    baseline = command("baseline", "accept the last run's failures as known", FLAGS)
+    baseline.add_argument("--link", metavar="URL", help="where the new entries are tracked")
+    matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.35", FLAGS)
+    for subparser in (run, init, doctor, baseline, matrix):
+        subparser.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
     command("demo", "show the five founding bugs being caught, without vLLM", ["out"])
     command("rules", "list the rules")
-    promote = command("promote", "keep a found case as a regression test", ["cases"])
-    promote.add_argument("case", type=Path, metavar="CASE")
+    promote = command("promote", "keep found cases as regression tests", ["cases"])
+    promote.add_argument("case", nargs="+", type=Path, metavar="CASE")
     return parser
 
 

@@ -9,22 +9,33 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvconform import baseline as baselines
 from kvconform import settings as settings_module
-from kvconform.actions import SUITES
 from kvconform.cases import files
 from kvconform.cases.trust import replay_settings
-from kvconform.errors import UsageError
+from kvconform.doctor import examine
+from kvconform.matrix import Matrix, parse_releases
 from kvconform.process.supervisor import Supervisor
 from kvconform.report.model import EXIT_STATUS, Finding, Report
 from kvconform.report.text import describe_finding, printable, summarise
 from kvconform.rules import RULES
 from kvconform.rules.checker import MILD
 from kvconform.session import Session, regression_cases
-from kvconform.settings import Settings, is_version
+from kvconform.settings import Settings
+from kvconform.starter import write_settings
 
 
 def _settings(arguments: Namespace) -> tuple[Settings, Settings]:
     return settings_module.from_file(Path.cwd()), settings_module.from_flags(vars(arguments))
+
+
+def _merged_settings(arguments: Namespace) -> Settings:
+    from_file, flags = _settings(arguments)
+    return from_file.overridden_by(flags)
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 def _show(finding: Finding) -> None:
@@ -48,28 +59,69 @@ def _conclude(report: Report, out: Path) -> int:
     return EXIT_STATUS[report.verdict]
 
 
-def run(arguments: Namespace) -> int:
-    from_file, flags = _settings(arguments)
-    settings = from_file.overridden_by(flags)
-    cases, report = regression_cases(settings), Report()
+def _run(settings: Settings) -> Report:
+    cases, known_failures = regression_cases(settings), baselines.read(settings)
+    report = Report()
     with _supervising(report) as supervisor:
-        session = Session(settings, supervisor, _show)
+        session = Session(settings, supervisor, _show, known_failures)
         try:
-            suites = session.suites
-            print(
-                printable(f"{session.title}; {', '.join(suites)}; seed {settings.seed}"), flush=True
-            )
-            for path, case in cases.items():
-                if case.suite in suites:
-                    session.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
-            tallies = {suite: session.search(suite) for suite in suites}
-            session.require_loads([t for s, t in tallies.items() if SUITES[s].drives == "engine"])
+            _say(f"{session.title}; {', '.join(session.suites)}; seed {settings.seed}")
+            for loaded in session.subject.loaded:
+                _say(f"loaded: {loaded}")
+            session.run_all(cases)
         finally:
             report.absorb(session.report)
-    ran = report.stats.examples or any(case.verdict != "skipped" for case in report.cases)
-    if not ran and not report.inconclusive:
-        report.inconclusive.append("nothing was run")
-    return _conclude(report, settings.out)
+    return report
+
+
+def run(arguments: Namespace) -> int:
+    settings = _merged_settings(arguments)
+    return _conclude(_run(settings), settings.out)
+
+
+def baseline(arguments: Namespace) -> int:
+    """From the last run's report, unless there is none or the options ask for another run."""
+    settings, flags = _merged_settings(arguments), _settings(arguments)[1]
+    path = settings.out / "report.json"
+    if path.exists() and flags.model_fields_set <= {"out", "cases", "baseline"}:
+        _say(f"from the last run's {path}")
+        report = Report.read(path)
+    else:
+        _conclude(report := _run(settings), settings.out)
+    if report.verdict == "inconclusive":
+        _say("The run was inconclusive, so the baseline is left as it is.")
+        return EXIT_STATUS["inconclusive"]
+    change = baselines.update(settings, report, arguments.link)
+    for verb, entries in (("added", change.added), ("dropped", change.dropped)):
+        for entry in entries:
+            _say(f"{verb}: {entry.rule} at {entry.where}, {entry.case}")
+    _say(f"{settings.baseline}: {len(change.added)} added, {len(change.dropped)} dropped")
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    settings, report = _merged_settings(arguments), Report()
+    regression_cases(settings)
+    baselines.read(settings)
+    with _supervising(report) as supervisor:
+        return examine(Session(settings, supervisor), _say)
+    return EXIT_STATUS["inconclusive"]
+
+
+def init(arguments: Namespace) -> int:
+    path = write_settings(Path.cwd(), settings_module.from_flags(vars(arguments)), arguments.force)
+    _say(f"Wrote {path.name}. Next: `kvconform doctor`, then `pytest --kvconform`.")
+    return 0
+
+
+def matrix(arguments: Namespace) -> int:
+    wanted, arguments.vllm = arguments.vllm, None
+    settings = _merged_settings(arguments)
+    releases = parse_releases(wanted)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    table = Matrix.fill(settings, releases, _say)
+    _say(f"\n{table}\nreport: {table.write(settings.out)}")
+    return table.exit_status
 
 
 def replay(arguments: Namespace) -> int:
@@ -80,7 +132,7 @@ def replay(arguments: Namespace) -> int:
     with _supervising(report) as supervisor:
         for path, settings in plans.items():
             session = Session(settings, supervisor, _show)
-            print(printable(f"{path}: {session.title}"), flush=True)
+            _say(f"{path}: {session.title}")
             session.run_case(path, cases[path], optional=False)
             report.absorb(session.report)
             report.stats.examples += 1
@@ -124,18 +176,7 @@ def rules(arguments: Namespace) -> int:
 
 
 def promote(arguments: Namespace) -> int:
-    from_file, flags = _settings(arguments)
-    case = files.load(arguments.case)
-    if case.vllm and not is_version(case.vllm):  # a folder means nothing on another machine
-        case = case.model_copy(update={"vllm": None})
-    target = from_file.overridden_by(flags).cases / f"{arguments.case.stem}.yaml"
-    if target.exists() and files.load(target) != case:
-        raise UsageError(f"{target} exists and holds another case; rename one of the two")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if not target.exists():
-            target.write_text(files.dumps(case), encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{target}: {error.strerror}") from None
-    print(printable(f"{target} now runs with `kvconform run` and `pytest --kvconform`."))
+    for path in arguments.case:
+        target = files.keep(path, _merged_settings(arguments).cases)
+        _say(f"{target} now runs with `kvconform run` and `pytest --kvconform`.")
     return 0

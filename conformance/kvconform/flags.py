@@ -18,7 +18,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "vllm": {
         "metavar": "VERSION|PATH",
-        "help": "a release, fetched once, or a folder that holds the vllm package "
+        "help": "a release or `latest`, fetched once, or a folder that holds the vllm package "
         "(default: the installed one)",
     },
     "device": {"metavar": "NAME", "help": "sim (default), sim-npu, cuda or npu"},
@@ -40,4 +40,5 @@ FLAGS: dict[str, dict[str, Any]] = {
     "shard": {"metavar": "I/N", "help": "do the I-th of N parts of the work, counting from 1"},
     "no-cases": {"action": "store_true", "help": "search only"},
     "cases": {"metavar": "DIR", "help": "your regression cases (default: kvconform_cases)"},
+    "baseline": {"metavar": "FILE", "help": "known failures (default: kvconform-baseline.yaml)"},
 }

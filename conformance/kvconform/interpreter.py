@@ -51,6 +51,13 @@ class Outcome:
     before_audit: list[Violation] = field(default_factory=list)
     stats: Counter[str] = field(default_factory=Counter)
     exercised: set[str] = field(default_factory=set)
+    threads_left: set[str] = field(default_factory=set)
+    may_vary: bool = False
+    """Whether real time had a part in it."""
+
+    @property
+    def failed(self) -> bool:
+        return not all(violation.mild for violation in self.violations)
 
 
 class _Decided(BaseException):
@@ -59,8 +66,10 @@ class _Decided(BaseException):
 
 def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Strict:
     vocabulary = SUITES[suite]
-    options = subject.options if vocabulary.setup is EngineSetup else {}
-    return vocabulary.setup(**{key: values[0] for key, values in options.items()} | dict(given))
+    if vocabulary.setup is not EngineSetup:
+        return vocabulary.setup(**given)
+    options = {key: values[0] for key, values in subject.options.items()}
+    return EngineSetup(**options | subject.space.defaults() | dict(given))
 
 
 def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
@@ -94,6 +103,9 @@ class Example:
         events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
         self.bench = bench = Bench(session, events, Model(session, events), device.detects_races)
+        if subject.keeps_state:
+            session.expect_outsiders()
+        events.listen(trace.ShutDown, self._note_threads)
         setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
@@ -108,6 +120,8 @@ class Example:
         def start() -> None:
             make = _DRIVERS[SUITES[case.suite].drives]
             try:
+                if subject.reset:
+                    subject.reset()
                 self.driver = make(subject, bench, self._checkpoint, setup)
             except Exception as error:
                 self._outcome.refusal = f"{type(error).__name__}: {error}"
@@ -128,6 +142,9 @@ class Example:
         if not self.decided:
             self._outcome.unjudged = event.reason
         self.bench.trace.close()
+
+    def _note_threads(self, event: trace.ShutDown) -> None:
+        self._outcome.threads_left = {thread.name for thread in event.threads}
 
     def _checkpoint(self) -> None:
         self._journal.alive()
@@ -182,6 +199,7 @@ class Example:
         outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
         outcome.violations = _one_per_fault(self._violations)
         outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
+        outcome.may_vary = self.bench.device.used_real_time
         self.abandon()
         return outcome
 
@@ -189,8 +207,10 @@ class Example:
         """Give back threads and memory, judging nothing."""
         self.bench.trace.close()
         if self.driver and not self.driver.is_shut_down:
+            self._attempt(self.driver.stop_interfering)
             self._attempt(self.driver.close)
         self.bench.device.close()
+        self.bench.cleanup.close()
 
 
 def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from kvconform.fingerprints import WORD_BYTES, Fingerprint, Page, Text
+from kvconform.fingerprints import VOCAB_SIZE, WORD_BYTES, Fingerprint, Page, Text
 from kvconform.protocols import DeviceSession, Mismatch, Run
 from kvconform.trace import BlockTables, Forwarded, Span, Trace, WrongKV
 
 
 @dataclass
 class CacheLayer:
-    """One attention layer's cache. `tensor[block]` is a contiguous page, in token order."""
+    """One attention layer's cache. `tensor[block]` is a dense page, in token order either as
+    a whole or head by head."""
 
     name: str
     tensor: torch.Tensor
@@ -28,7 +29,9 @@ class CacheLayer:
         element = self.tensor.element_size()
         base, stride = self.tensor.data_ptr(), self.tensor.stride(0) * element
         self.page_bytes = self.tensor.numel() // len(self.tensor) * element
-        self.slot_bytes = self.page_bytes // self.block_size
+        is_by_head = self.tensor.dim() == 4 and self.tensor.stride(1) > self.tensor.stride(2)
+        pieces = self.tensor.shape[1] if is_by_head else 1
+        self.slot_bytes = self.page_bytes // pieces // self.block_size
         self.pages = range(base, base + stride * len(self.tensor), stride)
 
 
@@ -55,6 +58,11 @@ class Model:
         self.layers: Sequence[CacheLayer] = ()
         self.epoch = 0
         """Goes up when the weights change, which makes all older KV wrong."""
+        self.judges_by_tokens = False
+        """Once a synchronous load may have failed, a pass may rightly read garbage. It then
+        samples a wrong token, which the engine must not hand out."""
+        self._spoilt: dict[tuple[str, int], WrongKV] = {}
+        self._wrongly_sampled: dict[str, WrongKV] = {}
         self._device = device
         self._trace = trace
         self._page_starts: list[int] = []
@@ -68,7 +76,16 @@ class Model:
         self._page_starts = sorted(self._blocks)
 
     def next_token(self, request: str, position: int) -> int:
-        return self.texts[request].tokens[position]
+        """Call it after the pass that ends at `position` has run."""
+        token = self.texts[request].tokens[position]
+        if cause := self._spoilt.pop((request, position), None):
+            self._wrongly_sampled[request] = cause
+        return token % (VOCAB_SIZE - 1) + 1 if cause else token
+
+    def explain_wrong_token(self, request: str) -> WrongKV:
+        if cause := self._wrongly_sampled.get(request):
+            return WrongKV(f"{cause.description}, and was given the result", cause.last_writer)
+        return WrongKV(f"{request} was given tokens that the model did not sample", None)
 
     def forward(
         self,
@@ -101,26 +118,31 @@ class Model:
         while first < work.end:
             end = min(work.end, first - first % size + size)
             address = layer.pages[table[first // size]] + first % size * slot
-            yield (address, slots[first * slot : end * slot]), table[first // size]
+            for piece in range(0, layer.page_bytes, size * slot):
+                yield (address + piece, slots[first * slot : end * slot]), table[first // size]
             first = end
 
     def _attend(self, number: int, batch: Sequence[Work]) -> None:
         window = self.layers[number].window
-        reads: list[tuple[Run, int, str]] = []
+        reads: list[tuple[Run, int, Work]] = []
         for work in batch:
             first = max(0, work.start - window + 1) if window else 0
-            reads += [(run, block, work.request) for run, block in self._runs(number, work, first)]
+            reads += [(run, block, work) for run, block in self._runs(number, work, first)]
 
         def report(mismatch: Mismatch) -> None:
-            (_, expected), block, request = reads[mismatch.run]
+            (_, expected), block, work = reads[mismatch.run]
             offset = next(i for i, byte in enumerate(mismatch.found) if byte != expected[i])
             offset -= offset % WORD_BYTES
             wanted = Fingerprint.read(expected, offset)
             description = (
-                f"{request} read block {block}, layer {number}, token {wanted.position}, "
+                f"{work.request} read block {block}, layer {number}, token {wanted.position}, "
                 f"which holds {self.describe(mismatch.found, offset, wanted.epoch)}"
             )
-            self._trace.emit(WrongKV(description, mismatch.last_writer))
+            wrong = WrongKV(description, mismatch.last_writer)
+            if self.judges_by_tokens:
+                self._spoilt.setdefault((work.request, work.end), wrong)
+            else:
+                self._trace.emit(wrong)
 
         self._device.compare(f"the attention of layer {number}", [r[0] for r in reads], report)
 
@@ -145,7 +167,8 @@ class Model:
         layer = self.layers[last.layer]
         end = (last.position + 1) * layer.slot_bytes
         slots = text.slots(last.layer, last.epoch, layer.slot_bytes)
-        if end % len(data) or slots[end - len(data) : end] != data:
+        piece = layer.block_size * layer.slot_bytes
+        if end % piece or slots[end - piece : end] * (len(data) // piece) != data:
             return None
         return Page(last, layer.block_size, layer.window)
 

@@ -1,11 +1,15 @@
 """Finds subjects, devices and releases by entry point, so that the suite imports none of them."""
 
-import importlib
+import dataclasses
+import pkgutil
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from pydantic import BaseModel
+
 from kvconform.errors import UsageError
 from kvconform.protocols import Subject
+from kvconform.space import Space
 from kvconform.validation import suggestion
 
 
@@ -15,6 +19,13 @@ def installed(kind: str) -> dict[str, EntryPoint]:
 
 def names_a_module(subject: str) -> bool:
     return subject.partition(":")[0] not in installed("subjects")
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise UsageError(f"cannot load {name}: {type(error).__name__}: {error}") from None
 
 
 def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
@@ -27,10 +38,36 @@ def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subjec
         hint = suggestion(name, [*families, "package.module:factory"])
         raise UsageError(f"unknown subject {name!r}; {hint}")
     else:
+        factory = _resolve(name)
         try:
-            subject = getattr(importlib.import_module(family), member)()
+            subject = factory()
         except Exception as error:
             raise UsageError(f"cannot load {name}: {type(error).__name__}: {error}") from None
     if not isinstance(subject, Subject):
         raise UsageError(f"{name} returned {type(subject).__name__}, not a kvconform Subject")
     return subject
+
+
+class SubjectChoice(BaseModel):
+    """A subject, with what the settings add to it."""
+
+    name: str
+    kv_transfer_config: dict[str, Any] | None = None
+    claims: tuple[str, ...] = ()
+    reset_hook: str | None = None
+    fault_hook: str | None = None
+    fixed: dict[str, Any] = {}
+    block_size: int | None = None
+
+    def load(self) -> Subject:
+        subject = load_subject(self.name, self.kv_transfer_config)
+        changes: dict[str, Any] = {"claims": (*subject.claims, *self.claims)}
+        if self.reset_hook:
+            changes["reset"] = _resolve(self.reset_hook)
+        if self.fault_hook:
+            changes["fail_loads"] = _resolve(self.fault_hook)
+            changes["capabilities"] = (*subject.capabilities, "load-failure")
+        if self.fixed or self.block_size:
+            sizes = (self.block_size,) if self.block_size else subject.space.block_sizes
+            changes["space"] = Space({**subject.space.fixed, **self.fixed}, sizes)
+        return dataclasses.replace(subject, **changes)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from kvconform.space import Space
 
 if TYPE_CHECKING:
     import torch
 
     from kvconform.model import Model
     from kvconform.setups import EngineSetup, QueueSetup, RingSetup
-    from kvconform.trace import Operation, Role, Trace
+    from kvconform.trace import LiveThread, Operation, Role, Trace
 
 Capability = Literal[
     "hybrid",  # takes several KV cache groups
     "window-only",  # takes a model without a full-attention group
     "external-reset",  # a reset of the external cache empties it
     "load-failure",  # recovers when the device refuses an asynchronous load
+    "remote-store",  # its store is embedded: puts can fail, gets can go on failing, objects can go
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
 ]
 
@@ -92,7 +95,17 @@ class Subject:
     claims: Collection[str] = ()
     """The mild rules whose breach fails this subject instead of warning."""
     keeps_state: bool = False
-    """Whether what one example stores may outlive it. Each then gets prompts of its own."""
+    """Whether anything of one example may outlive it. Each then gets prompts of its own."""
+    space: Space = field(default_factory=Space)
+    reset: Callable[[], None] | None = None
+    """Called before each example."""
+    fail_loads: Callable[[bool], None] | None = None
+    """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
+    control: Callable[[], Subject] | None = None
+    """The same engine with a correct connector."""
+    loaded: Sequence[str] = ()
+    """The classes that were really loaded."""
+    notes: Sequence[str] = ()
     vllm_version: str | None = None
 
 
@@ -147,7 +160,15 @@ class DeviceSession(Protocol):
     def settle(self, seconds: float) -> None:
         """Let `seconds` pass and everything that is not held back run. Orders nothing."""
 
-    def live_threads(self) -> Sequence[str]: ...
+    def live_threads(self) -> Sequence[LiveThread]: ...
+
+    def expect_outsiders(self) -> None:
+        """Say that native threads, other processes or an earlier example's threads may do part
+        of the subject's work, so that a wait is given real time before it is called a hang."""
+
+    @property
+    def used_real_time(self) -> bool:
+        """Whether the example may go differently when it is run again."""
 
     def close(self) -> None: ...
 
@@ -165,6 +186,16 @@ class Device(Protocol):
     def session(self, trace: Trace, schedule: Sequence[int]) -> DeviceSession: ...
 
 
+@dataclass
+class StoreFaults:
+    """What a case asks of an embedded remote store, which clears each flag as it acts on it."""
+
+    fail_next_put: bool = False
+    failure_lasts: bool = False
+    evict: Callable[[int], int] = lambda every: 0
+    """Set by the store. Drops every so-manieth object, and returns how many that were."""
+
+
 @dataclass(frozen=True)
 class Bench:
     """What one example gives its subject."""
@@ -173,3 +204,6 @@ class Bench:
     trace: Trace
     model: Model
     detects_races: bool
+    faults: StoreFaults = field(default_factory=StoreFaults)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed when the example has ended."""

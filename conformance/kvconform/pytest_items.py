@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from kvconform import settings
+from kvconform import baseline, settings
 from kvconform.actions import SUITES
 from kvconform.cases import files
 from kvconform.cases.format import Case
@@ -42,7 +42,7 @@ def settings_of(config: pytest.Config) -> settings.Settings:
 def conclude(report: Report, skipped: _SkipReason = None) -> None:
     """End the running test as the report says."""
     failures = [finding for finding in report.findings if not finding.warning]
-    if failures and all(finding.known for finding in failures):
+    if failures and all(finding.known or finding.baselined for finding in failures):
         pytest.xfail(f"a known failure of {failures[0].rule}")
     if failures:
         pytest.fail("\n\n".join(map(describe_finding, failures)), pytrace=False)
@@ -64,7 +64,11 @@ class _Item(pytest.Item):
 
     def runtest(self) -> None:
         session = self._plugin.session
-        if self._suite not in session.suites:
+        try:
+            suites = session.suites
+        except UsageError as error:  # every other item would wait for the same failure
+            pytest.exit(printable(f"kvconform: {error}"), returncode=2)
+        if self._suite not in suites:
             pytest.skip(f"{session.subject.name} has no {self._suite} suite")
         try:
             skipped = self._work()
@@ -107,23 +111,21 @@ class KVConformPlugin:
         self.settings = settings_of(config)
         with _as_pytest_error():
             self.cases = regression_cases(self.settings)
+            self._known_failures = baseline.read(self.settings)
         self._supervisor = Supervisor()
         self._report = Report()
         config.add_cleanup(self._supervisor.close)
 
     @cached_property
     def session(self) -> Session:
-        return Session(self.settings, self._supervisor)
+        return Session(self.settings, self._supervisor, known_failures=self._known_failures)
 
     def run_case(self, path: Path, case: Case, bundled: bool) -> _SkipReason:
         result = self.session.run_case(path, case, optional=bundled)
         return result.reason if result.verdict == "skipped" else None
 
     def search(self, suite: str) -> _SkipReason:
-        tally = self.session.search(suite)
-        if SUITES[suite].drives == "engine":
-            self.session.require_loads([tally])
-        return None if tally.stats["examples"] else "no example was run"
+        return None if self.session.search_all([suite])["examples"] else "no example was run"
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -153,6 +155,8 @@ class KVConformPlugin:
         if not self._report.subject:
             return
         terminalreporter.section("kvconform")
+        for loaded in self._report.loaded:
+            terminalreporter.line(printable(f"loaded: {loaded}"))
         for finding in self._report.findings:
             if finding.warning:
                 terminalreporter.line(describe_finding(finding))

@@ -3,24 +3,30 @@
 import itertools
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvconform import plugins
+from kvconform import baseline
 from kvconform.actions import SUITES
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
 from kvconform.flags import DEFAULT_SECONDS
-from kvconform.process.messages import Found, Job, Search, Signature, SubjectInfo, Tally
+from kvconform.process.messages import Found, Message, Search, SubjectInfo, Tally
+from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report.findings import describe
 from kvconform.report.model import CaseResult, Finding, Report, Stats
 from kvconform.settings import Settings
+from kvconform.signature import Signature
 
 _SHARES = {"lifecycle": 5, "stores": 2, "queue": 1, "ring": 1}
+_MAX_LOSSES = 3
+# Before a known failure is called fixed, in case it depends on real time.
+_BASELINE_TRIES = 3
 
 
 def regression_cases(settings: Settings) -> dict[Path, Case]:
@@ -49,14 +55,17 @@ class Session:
         settings: Settings,
         supervisor: Supervisor,
         on_finding: Callable[[Finding], None] = lambda finding: None,
+        known_failures: Sequence[tuple[baseline.Entry, Case]] = (),
     ) -> None:
         self.settings = settings
         self.report = self._blank_report()
         self._supervisor = supervisor
+        self._process = SubjectProcess(settings, supervisor)
         self._on_finding = on_finding
+        self._known_failures = known_failures
         self._known: list[Signature] = []
         self._searched_seconds = 0.0
-        self._lost_suites: set[str] = set()
+        self._losses: Counter[str] = Counter()
         try:
             (settings.out / "cases").mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -73,43 +82,15 @@ class Session:
         report, self.report, self._known = self.report, self._blank_report(), []
         return report
 
-    @cached_property
-    def _import_paths(self) -> tuple[Path, ...]:
-        if self.settings.family == "reference":
-            return ()
-        releases = plugins.installed("releases")
-        return tuple(
-            releases.get(self.settings.family, releases["vllm"]).load()(self.settings.vllm)
-        )
-
-    def _ask(self, **work: Any) -> Iterator[Any]:
-        settings = self.settings
-        job = Job(
-            subject=settings.subject_name, kv_transfer_config=settings.kv_transfer_config, **work
-        )
-        errors = []
-        for message in self._supervisor.ask(
-            settings.device_name, self._import_paths, job, settings.watchdog
-        ):
-            errors += [message.usage_error] if message.usage_error else []
+    def _ask(self, **work: Any) -> Iterator[Message]:
+        for message in self._process.ask(**work):
             if message.harness_error:
                 self._doubt(f"an error in the harness:\n{message.harness_error}")
             yield message
-        if errors:
-            raise UsageError(errors[0])
 
-    @cached_property
+    @property
     def subject(self) -> SubjectInfo:
-        try:
-            described = [message.subject for message in self._ask() if message.subject]
-        except ChildLost as lost:
-            raise UsageError(f"cannot load {self.settings.subject_name}: {lost}") from None
-        if not described:
-            raise UsageError(
-                f"cannot load {self.settings.subject_name}: {self.report.inconclusive[0]}"
-            )
-        info: SubjectInfo = described[0]
-        return info
+        return self._process.info
 
     @property
     def title(self) -> str:
@@ -147,15 +128,49 @@ class Session:
         controls = {} if self.subject.detects_races else files.load_folder(files.CONTROLS)
         return [path.stem for path, case in controls.items() if not self.shows_fault(case)]
 
+    @cached_property
+    def _excused(self) -> list[tuple[Signature, baseline.Entry]]:
+        """The baseline's failures that are still there, as their cases show them now."""
+        excused = []
+        for entry, case in self._known_failures:
+            if entry.covers(self.subject.name, self.subject.vllm_version):
+                same, tally = self._replay_quietly(entry, case)
+                excused += [(Signature.of(f.violation, case, f.needs), entry) for f in same]
+                if not (same or tally.unjudged or tally.refusals):
+                    self.report.fixed.append(entry.case)
+        return excused
+
+    def _replay_quietly(self, entry: baseline.Entry, case: Case) -> tuple[list[Found], Tally]:
+        tally = Tally()
+        for _ in range(_BASELINE_TRIES):
+            try:
+                messages = list(self._ask(replay=case.to_data()))
+            except ChildLost as lost:
+                messages = [Message(found=lost.found)]
+            tally = next((message.tally for message in messages if message.tally), tally)
+            if same := [
+                m.found for m in messages if m.found and entry.describes(m.found.violation)
+            ]:
+                return same, tally
+        return [], tally
+
     def _doubt(self, reason: str) -> None:
         if reason not in self.report.inconclusive:
             self.report.inconclusive.append(reason)
 
+    def _cannot_run(self, suite: str) -> str | None:
+        if self.subject.out_of_reach and SUITES[suite].drives == "engine":
+            self._doubt(self.subject.out_of_reach)
+            return "the subject cannot be run here"
+        if self._losses[suite] >= _MAX_LOSSES:
+            return "the subject hung or died earlier in this suite"
+        return None
+
     def run_case(self, path: Path, case: Case, optional: bool) -> CaseResult:
         """An `optional` case is skipped if it does not fit the subject, not held against it."""
         result = CaseResult(file=str(path), verdict="skipped")
-        if case.suite in self._lost_suites:
-            result.reason = "the subject hung or died earlier in this suite"
+        if optional and (reason := self._cannot_run(case.suite)):
+            result.reason = reason
         else:
             tally, findings = self._run(case.suite, case, replay=case.to_data())
             misfits = [
@@ -188,13 +203,40 @@ class Session:
         seed = zlib.crc32(f"{settings.seed}/{settings.shard[0]}/{suite}".encode())
         total = Tally()
         for (name, strategy), budget in zip(parts, budgets, strict=True):
-            if name == suite and any(budget.values()) and suite not in self._lost_suites:
-                job = Search(suite=suite, strategy=strategy, seed=seed, known=self._known, **budget)
+            while name == suite and any(v > 0 for v in budget.values()):
+                if self._cannot_run(suite):
+                    break
+                losses, known = self._losses[suite], [*self._known, *dict(self._excused)]
+                job = Search(
+                    suite=suite, strategy=strategy, seed=seed + losses, known=known, **budget
+                )
                 tally, _ = self._run(suite, None, search=job)
                 total.stats += tally.stats
                 total.refusals += tally.refusals
+                if self._losses[suite] == losses:
+                    break
+                used = {"seconds": tally.seconds, "examples": tally.stats["examples"] + 1}
+                budget = {key: amount - used[key] for key, amount in budget.items()}
         self._note_gaps(suite, total)
         return total
+
+    def search_all(self, suites: Sequence[str]) -> Counter[str]:
+        """A connector that always misses breaks no rule, and has proved nothing."""
+        stats = {suite: self.search(suite).stats for suite in suites}
+        engine = sum((s for n, s in stats.items() if SUITES[n].drives == "engine"), Counter[str]())
+        if engine["examples"] and not engine["loads"]:
+            self._doubt(f"the connector never loaded anything in {engine['examples']} examples")
+        return sum(stats.values(), Counter[str]())
+
+    def run_all(self, cases: Mapping[Path, Case]) -> None:
+        for path, case in cases.items():
+            if case.suite in self.suites:
+                self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
+        self.search_all(self.suites)
+        report = self.report
+        ran = report.stats.examples or any(case.verdict != "skipped" for case in report.cases)
+        if not ran and not report.inconclusive:
+            self._doubt("nothing was run")
 
     def _note_gaps(self, suite: str, tally: Tally) -> None:
         examples, refused = tally.stats["examples"], tally.refusals.total()
@@ -207,37 +249,35 @@ class Session:
         if suite == "lifecycle" and "load-failure" not in self.subject.capabilities:
             self.report.notes.append("no load was made to fail: the subject declares no way to")
 
-    def require_loads(self, tallies: Sequence[Tally]) -> None:
-        """A connector that always misses breaks no rule, and has proved nothing."""
-        stats = sum((tally.stats for tally in tallies), Tally().stats)
-        if stats["examples"] and not stats["loads"]:
-            self._doubt(f"the connector never loaded anything in {stats['examples']} examples")
-
     def _run(self, suite: str, case: Case | None, **work: Any) -> tuple[Tally, list[Finding]]:
         tally, findings, unreduced = Tally(), [], None
-        self.report.vllm, self.report.device_details = (
-            self.subject.vllm_version,
-            self.subject.device,
-        )
+        subject, excused = self.subject, self._excused
+        described = self._blank_report()
+        described.vllm, described.device_details = subject.vllm_version, subject.device
+        described.loaded, described.notes = subject.loaded, list(subject.notes)
+        self.report.absorb(described)
         for name in self._failed_controls:
             self._doubt(f"the faulty variant of the control {name} did not fail on this device")
         try:
             for message in self._ask(**work):
                 tally, unreduced = message.tally or tally, message.reducing
                 if message.found:
-                    findings.append(self._record(message.found, case))
+                    findings.append(self._record(message.found, case, excused))
         except ChildLost as lost:
-            # Each further try would cost another wait for the watchdog and another import.
-            self._lost_suites.add(suite)
-            self.report.notes.append(f"{suite}: the rest was left out, because {lost}")
+            # Each further try costs another import, and after a hang another wait as well.
+            died = lost.found and lost.found.violation.consequence == "crash"
+            self._losses[suite] += 1 if died else _MAX_LOSSES
+            if self._losses[suite] >= _MAX_LOSSES:
+                cause = str(lost).partition("\n")[0]
+                self.report.notes.append(f"{suite}: the rest was left out, because {cause}")
             if lost.found:
                 lost.found.after_seconds = tally.seconds
-                findings.append(self._record(lost.found, case))
+                findings.append(self._record(lost.found, case, excused))
             else:
-                self._doubt(str(lost))
+                tally.unjudged.add(str(lost))
         finally:
             if unreduced:
-                self._record(unreduced, case)
+                self._record(unreduced, case, excused)
             self._count(tally)
         return tally, findings
 
@@ -248,17 +288,26 @@ class Session:
         part.stats = Stats(**tally.stats, search_cpu_s=tally.cpu_seconds)
         part.rules = dict.fromkeys(tally.exercised, "held")
         part.inconclusive = sorted(tally.unjudged)
+        part.notes = [f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)]
         self.report.absorb(part)
 
-    def _record(self, found: Found, replayed: Case | None) -> Finding:
+    def _record(
+        self,
+        found: Found,
+        replayed: Case | None,
+        excused: Sequence[tuple[Signature, baseline.Entry]],
+    ) -> Finding:
         after = self._searched_seconds + found.after_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
-        signature = Signature.of(found.violation, case)
-        # A case that fails is always named, but one and the same warning may suit every case.
+        signature = Signature.of(found.violation, case, found.needs)
+        finding.needs, finding.features = sorted(signature.needs), sorted(signature.features)
+        if entry := next((entry for known, entry in excused if known.explains(signature)), None):
+            finding.baselined, finding.link = not finding.warning, entry.link
+        # A case that fails is always named, but one warning or known failure may suit every case.
         explained = not replayed and any(known.explains(signature) for known in self._known)
         said = [(other.rule, other.where, other.message) for other in self.report.findings]
-        warned = finding.warning and (finding.rule, finding.where, finding.message) in said
-        if not (explained or warned):
+        repeats = not finding.fails and (finding.rule, finding.where, finding.message) in said
+        if not (explained or repeats):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
             self._known.append(signature)
             self.report.findings.append(finding)

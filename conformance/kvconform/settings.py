@@ -3,20 +3,36 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from kvconform import plugins
-from kvconform.cases.format import SuiteName
+from kvconform.cases.format import RuleName, SuiteName
 from kvconform.errors import UsageError
+from kvconform.model_shape import ModelShape
 from kvconform.setups import Strict
-from kvconform.validation import FormatOne, QuotedVersion, in_file, read_text, validate
+from kvconform.surroundings import Readiness, Service, Surroundings
+from kvconform.validation import (
+    FormatOne,
+    Location,
+    QuotedVersion,
+    in_file,
+    is_version,
+    read_text,
+    validate,
+)
+
+Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+_OF_THE_SUBJECT = ("claims", "reset_hook", "fault_hook", "model", "env", "files", "service")
+_TABLES: dict[str, type[Strict]] = {"model": ModelShape, "service": Service, "ready": Readiness}
 
 
-class Settings(Strict):
+class Settings(Surroundings):
+    _home: Path = PrivateAttr(default_factory=Path.cwd)
+
     format: FormatOne = 1
     subject: str | None = None
     kv_transfer_config: dict[str, Any] | None = None
@@ -33,6 +49,11 @@ class Settings(Strict):
     shard: tuple[int, int] = (1, 1)
     no_cases: bool = False
     cases: Path = Path("kvconform_cases")
+    baseline: Path = Path("kvconform-baseline.yaml")
+    claims: tuple[RuleName, ...] = ()
+    reset_hook: Hook | None = None
+    fault_hook: Hook | None = None
+    model: ModelShape = ModelShape()
 
     @field_validator("kv_transfer_config", mode="before")
     @classmethod
@@ -79,10 +100,21 @@ class Settings(Strict):
         for pair in (("seconds", "examples"), ("subject", "kv_transfer_config")):
             if changes.keys() & pair and not self._only_restates_subject(changes, pair):
                 changes = dict.fromkeys(pair) | changes
-        return self.model_copy(update=changes)
+        merged = self.model_copy(update=changes)
+        if (self.subject or self.kv_transfer_config) and merged.subject_name != self.subject_name:
+            defaults = Settings()
+            unset = {key: getattr(defaults, key) for key in _OF_THE_SUBJECT if key not in changes}
+            merged = merged.model_copy(update=unset)
+            merged.model_fields_set.difference_update(unset)
+        return merged
 
     def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
         return "subject" in pair and changes.get("subject") == self.subject_name
+
+    @property
+    def home(self) -> Path:
+        """The settings file's folder, or else the working directory."""
+        return self._home
 
     @property
     def device_name(self) -> str:
@@ -106,7 +138,11 @@ class Settings(Strict):
 
 
 def _validate(data: Any, place: Callable[[Any], str]) -> Settings:
-    return validate(Settings, data, place, lambda location: Settings.model_fields)
+    def valid_keys(location: Location) -> Collection[str]:
+        names = [part for part in location if isinstance(part, str)]
+        return (_TABLES[names[-1]] if names else Settings).model_fields
+
+    return validate(Settings, data, place, valid_keys)
 
 
 def from_flags(values: Mapping[str, Any], prefix: str = "--") -> Settings:
@@ -136,13 +172,35 @@ def _read(path: Path) -> Settings | None:
         data["kv_transfer_config"] = f"@{folder / config[1:]}"
     settings = _validate(data, lambda location: in_file(str(path), location))
     # Paths are relative to the file, wherever the command is run from.
-    anchored: dict[str, Any] = {"out": folder / settings.out}
+    anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
+    if settings.model.config:
+        config_path = folder / settings.model.config.expanduser()
+        anchored["model"] = settings.model.model_copy(update={"config": config_path})
     if "cases" in data or (folder / settings.cases).is_dir():
         anchored["cases"] = folder / settings.cases
     if settings.vllm and not is_version(settings.vllm):
         anchored["vllm"] = str(folder / Path(settings.vllm).expanduser())
-    return settings.model_copy(update=anchored)
+    settings = settings.model_copy(update=anchored)
+    settings._home = folder
+    return settings
 
 
-def is_version(release: str) -> bool:
-    return re.fullmatch(r"v?\d+(\.\d+)+[\w.]*", release) is not None
+def preset_of(settings: Settings) -> Path | None:
+    presets = plugins.installed("presets")
+    return (
+        presets[settings.family].load()(settings.subject_name)
+        if settings.family in presets
+        else None
+    )
+
+
+def with_preset(settings: Settings) -> Settings:
+    """A bundled subject that is chosen by name alone comes with the services that it needs."""
+    path = None if settings.kv_transfer_config or settings.service else preset_of(settings)
+    if not (preset := path and _read(path)):
+        return settings
+    given = settings.given()
+    return settings.model_copy(
+        update={k: v for k, v in preset.given().items() if k in _OF_THE_SUBJECT and k not in given}
+        | {"kv_transfer_config": preset.kv_transfer_config}
+    )

@@ -8,6 +8,12 @@ MAX_TOKENS = 4096
 MAX_BLOCKS = 8192
 MAX_MODULES = 256
 LAYERS_PER_GROUP = 2
+MAX_CACHE_BYTES = 1 << 31
+
+Layers = Annotated[int, Field(ge=1, le=31)]
+KVHeads = Annotated[int, Field(ge=1, le=128)]
+HeadSize = Annotated[int, Field(ge=2, le=1024, multiple_of=2)]
+DType = Literal["float16", "bfloat16", "float32"]
 
 
 class Strict(BaseModel):
@@ -35,6 +41,15 @@ class EngineSetup(Strict):
     priority: bool = False
     on_load_failure: Literal["recompute", "fail"] = "recompute"
 
+    # The model's shape.
+    layers: Layers = LAYERS_PER_GROUP
+    """In each group."""
+    kv_heads: KVHeads = 1
+    head_size: HeadSize = 2
+    """In the group with the largest blocks. The others get as much more as makes pages equal."""
+    dtype: DType = "float16"
+    mla: bool = False
+
     # Options: a subject lists the ones it has in `Subject.options`.
     blocks_per_chunk: int = Field(default=1, ge=1, le=64)
     offload_decode: bool = False
@@ -47,7 +62,26 @@ class EngineSetup(Strict):
     def _pages_can_be_equal(self) -> Self:
         if any(self.largest_block % group.block_size for group in self.groups):
             raise ValueError("each group's block_size must divide the largest")
+        if self.mla and (self.kv_heads > 1 or any(group.window for group in self.groups)):
+            raise ValueError("an MLA model has one KV head and no window")
+        if (
+            self.page_bytes * self.layers * (self.device_blocks + self.host_blocks)
+            > MAX_CACHE_BYTES
+        ):
+            raise ValueError(
+                f"the caches would be larger than the limit of {MAX_CACHE_BYTES} bytes"
+            )
         return self
+
+    @property
+    def cached_head_size(self) -> int:
+        """An MLA head is a single vector, which must still hold whole 8-byte fingerprints."""
+        return -(-self.head_size // 4) * 4 if self.mla else self.head_size
+
+    @property
+    def page_bytes(self) -> int:
+        elements = self.kv_heads * self.cached_head_size * (1 if self.mla else 2)
+        return self.largest_block * elements * (4 if self.dtype == "float32" else 2)
 
     @property
     def largest_block(self) -> int:

@@ -352,8 +352,13 @@ class QueueCall(Event):
     refused: bool = False
 
 
+class LiveThread(NamedTuple):
+    name: str
+    is_daemon: bool
+
+
 @dataclass
 class ShutDown(Event):
     """The subject's shutdown has returned, with these of its threads still running."""
 
-    threads: Sequence[str]
+    threads: Sequence[LiveThread]

@@ -1,6 +1,7 @@
 """Turns mistakes in files that people write into messages with file, field and cause."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -44,6 +45,10 @@ def _is_quoted(value: Any) -> Any:
 
 FormatOne = Annotated[int, AfterValidator(_is_format_one)]
 QuotedVersion = Annotated[str, BeforeValidator(_is_quoted)]
+
+
+def is_version(release: str) -> bool:
+    return re.fullmatch(r"latest|v?\d+(\.\d+)+[\w.]*", release) is not None and ".." not in release
 
 
 def read_text(path: Path) -> str:

@@ -157,7 +157,7 @@ def test_a_wild_pointer_is_a_device_error(simulate):
         (lambda: ctypes.CDLL("libcudart.so.13").cudaIpcGetMemHandle(), "cudaIpcGetMemHandle"),
         (lambda: torch.ops._C_cache_ops.reshape_and_cache(), "reshape_and_cache"),
         (lambda: torch.zeros(1, device="cuda:1"), "second device"),
-        (lambda: filled(0).untyped_storage()._share_cuda_(), "_share_cuda_"),
+        (lambda: filled(0).untyped_storage()._share_cuda_(), "CUDA IPC"),
     ],
 )
 def test_an_unmodelled_call_is_named(simulate, call, name):

@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import ctypes
 import os
+import subprocess
 import threading
 from pathlib import Path
 
@@ -62,3 +63,35 @@ def shouts():
 def leaves_a_mark():
     Path("imported").touch()
     return _ring_that(lambda: None, "leaves a mark")
+
+
+def says_it_ran():
+    return _ring_that(Path("ran").touch, "says it ran")
+
+
+def litters_and_segfaults():
+    def ring(setup, modules, bench):
+        shared = Path(f"/dev/shm/litter-{os.getpid()}").open("w")  # noqa: SIM115
+        helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        with Path("litter").open("a") as litter:
+            print(helper.pid, shared.name, file=litter)
+        return [lambda states: (shared, ctypes.string_at(1, 1 << 20))]
+
+    return Subject(name="litters", ring=ring)
+
+
+def breaks_as_told():
+    """Has the bugs that the file `bugs` names, all under one rule."""
+    bugs = Path("bugs").read_text().split()
+
+    def ring(setup, modules, bench):
+        def layer(states):
+            if "large" in bugs and setup.modules > 6:
+                raise IndexError("too many modules")
+            if "deep" in bugs and setup.prefetch_step == 4:
+                raise KeyError("no such slot")
+            return states
+
+        return [*modules, layer]
+
+    return Subject(name="misbehaving:breaks_as_told", ring=ring, vllm_version=bugs[0])

@@ -1,8 +1,12 @@
 """Out-of-tree vLLM connectors, loaded through `kv_connector_module_path`."""
 
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from torch.multiprocessing import reductions
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -86,3 +90,97 @@ class DictConnector(NeverLoads):
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
         for key, block in self._get_connector_metadata().saves:
             STORE.setdefault(key, {})[layer_name] = kv_layer[block].cpu()
+
+
+class Picky(DictConnector):
+    """Refuses small blocks and one policy, and hits only from 256 tokens."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        assert self.size % 16 == 0, "blocks must be a multiple of 16"
+        if vllm_config.kv_transfer_config.kv_load_failure_policy != "fail":
+            raise ValueError("only the policy fail is supported")
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        hit, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        return hit if num_computed_tokens + hit >= 256 else 0, is_async
+
+
+POOL = ThreadPoolExecutor(1)
+
+
+class SharesAPool(DictConnector):
+    """Its one worker thread serves every engine of the process, and it leaks another."""
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        threading.Thread(target=threading.Event().wait, name="forgotten").start()
+
+    def wait_for_save(self):
+        POOL.submit(int).result()
+
+
+class AsksOverASocket(DictConnector):
+    """Each step waits for an answer from a thread of its own, over a real socket."""
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        self.near, far = socket.socketpair()
+
+        def echo():
+            with far:
+                while data := far.recv(1):
+                    far.send(data)
+
+        self.thread = threading.Thread(target=echo)
+        self.thread.start()
+
+    def wait_for_save(self):
+        self.near.send(b"?")
+        assert self.near.recv(1) == b"?"
+
+    def shutdown(self):
+        if self.role.name == "WORKER":
+            self.near.close()
+            self.thread.join()
+
+
+class SharesDeviceMemory(NeverLoads):
+    def register_kv_caches(self, kv_caches):
+        self.handles = [reductions.reduce_tensor(cache) for cache in kv_caches.values()]
+
+
+class ReadsTheShape(DictConnector):
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        model, parallel = self._vllm_config.model_config, self._vllm_config.parallel_config
+        self.page = model.get_num_kv_heads(parallel) * model.get_head_size() * self.size
+        self.page *= 1 if model.use_mla else 2
+        self.layers = model.get_num_layers(parallel)
+
+    def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
+        assert (kv_layer[0].numel(), len(self.caches)) == (self.page, self.layers)
+        assert len(attn_metadata.slot_mapping) == attn_metadata.num_actual_tokens
+        super().save_kv_layer(layer_name, kv_layer, attn_metadata)
+
+
+LOADS_FAIL = []
+
+
+def fail_loads(on):
+    LOADS_FAIL[:] = [True] * on
+
+
+def empty_the_store():
+    STORE.clear()
+
+
+class HidesFailedLoads(DictConnector):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.was_empty = not STORE
+
+    def start_load_kv(self, forward_context, **kwargs):
+        assert self.was_empty
+        if not LOADS_FAIL:
+            super().start_load_kv(forward_context)

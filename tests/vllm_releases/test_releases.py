@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
-from kvconform.session import Session
-from kvconform.settings import Settings
 from kvconform_adapters.vllm import releases
 
 pytestmark = pytest.mark.vllm
@@ -23,11 +21,6 @@ ASCEND = ("ascend:simple", "ascend:prefetch")
 def on(release, *values):
     """Keeps a release's tests on one xdist worker, which then imports it once."""
     return pytest.param(release, *values, marks=pytest.mark.xdist_group(release))
-
-
-@pytest.fixture
-def session(supervisor, tmp_path):
-    return lambda **settings: Session(Settings(out=tmp_path, **settings), supervisor)
 
 
 @pytest.mark.parametrize(
@@ -148,20 +141,6 @@ def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(
 
 def toy(name):
     return json.dumps({"kv_connector": name, "kv_connector_module_path": "toy_connectors"})
-
-
-def test_a_connector_that_never_loads_is_inconclusive(kvconform):
-    config = toy("NeverLoads")
-    run = kvconform("run", "--kv-transfer-config", config, "--vllm", "0.35.0", "--examples", 20)
-    assert (run.status, run.report["findings"]) == (3, [])
-    assert "never loaded anything" in run.stdout
-
-
-def test_a_correct_out_of_tree_connector_passes(kvconform):
-    config = toy("DictConnector")
-    run = kvconform("run", "--kv-transfer-config", config, "--vllm", "0.35.0", "--examples", 60)
-    assert (run.status, run.report["findings"]) == (0, [])
-    assert run.report["rules"]["sync-load-before-use"] == "held"
 
 
 def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconform):

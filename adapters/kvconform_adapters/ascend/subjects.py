@@ -28,19 +28,19 @@ def _prefetch(version: str) -> Subject:
 def _simple(version: str) -> Subject:
     import vllm_ascend
 
-    from kvconform_adapters.vllm import connectors
+    from kvconform_adapters.vllm import connectors, profiles
 
     if (Path(vllm_ascend.__file__).parent / "simple_kv_offload").is_dir():
-        name, profile = "AscendSimpleCPUOffloadConnector", connectors.simple_profile()
+        name, profile = "AscendSimpleCPUOffloadConnector", profiles.simple({})
         module = f"{_KV_POOL}.simple_cpu_offload.simple_cpu_offload_connector"
     else:  # its successor: OffloadingConnector with an NPU worker
         native = f"{_KV_POOL}.kv_offload.native"
         name, module = "AscendOffloadingConnector", f"{native}.offloading_connector"
         spec = {"spec_name": "NPUOffloadingSpec", "spec_module_path": f"{native}.npu"}
         importlib.import_module(spec["spec_module_path"])
-        profile = dataclasses.replace(connectors.offloading_profile(), extra=spec)
+        profile = dataclasses.replace(profiles.offloading({}), defaults=spec)
     return connectors.connector_subject(
-        name, {"kv_connector_module_path": module}, version, profile
+        name, {"kv_connector_module_path": module}, version, lambda extra: profile
     )
 
 

@@ -50,6 +50,7 @@ class _Record:
 
 class HardwareSession:
     current: HardwareSession | None = None
+    used_real_time = True
 
     def __init__(
         self,
@@ -267,8 +268,11 @@ class HardwareSession:
             pause = 0
         self._holds.begin_call()
 
-    def live_threads(self) -> list[str]:
-        return [thread.name for thread in self.threads if thread.is_alive()]
+    def live_threads(self) -> list[trace.LiveThread]:
+        return [trace.LiveThread(t.name, t.daemon) for t in self.threads if t.is_alive()]
+
+    def expect_outsiders(self) -> None:
+        """All time is real here."""
 
     def close(self) -> None:
         HardwareSession.current = None

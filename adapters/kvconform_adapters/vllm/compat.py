@@ -11,8 +11,10 @@ from vllm import config as vllm_config
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine import core
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker import utils as worker_utils
+
+from kvconform.setups import EngineSetup, Group
 
 
 def has_field(cls: type, name: str) -> bool:
@@ -50,30 +52,50 @@ def cache_options(retention: bool) -> dict[str, Any]:
     )
 
 
-def layer_spec(block_size: int, head_size: int, window: int | None) -> Any:
-    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": head_size}
-    shape["dtype"] = torch.float16  # type: ignore[assignment]
+REPORTS_FAILED_REQUESTS = has_field(KVConnectorOutput, "failed_recving")
+
+
+def layer_spec(setup: EngineSetup, group: Group) -> Any:
+    shape = {
+        "block_size": group.block_size,
+        "num_kv_heads": setup.kv_heads,
+        "head_size": setup.cached_head_size * setup.largest_block // group.block_size,
+        "dtype": getattr(torch, setup.dtype),
+    }
+    window = {"sliding_window": group.window} if group.window else {}
     if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
-        spec = kv_cache_interface.AttentionSpec(**shape)
-        if window:
-            return managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
-        return managers.FullAttentionManager.layer_config(spec)
+        spec = (
+            kv_cache_interface.MLAAttentionSpec if setup.mla else kv_cache_interface.AttentionSpec
+        )
+        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+        return manager.layer_config(spec(**shape), **window)
     if window:
-        return kv_cache_interface.SlidingWindowSpec(**shape, sliding_window=window)
+        return kv_cache_interface.SlidingWindowSpec(**shape, **window)
+    if setup.mla:
+        return kv_cache_interface.MLAAttentionSpec(**shape)
     return kv_cache_interface.FullAttentionSpec(**shape)
 
 
+def group_shape(group: Any) -> tuple[int, int | None]:
+    """A KV cache group's block size and window."""
+    if hasattr(group, "manager_config"):
+        return group.block_size, getattr(group.manager_config.params, "sliding_window", None)
+    return group.kv_cache_spec.block_size, getattr(group.kv_cache_spec, "sliding_window", None)
+
+
 def allocate_kv_caches(
-    config: Any, kv_cache_config: Any, block_sizes: dict[str, int], device: torch.device
+    config: Any, kv_cache_config: Any, specs: dict[str, Any], device: torch.device
 ) -> dict[str, torch.Tensor]:
     if hasattr(worker_utils, "allocate_kv_cache"):
         layout = config.cache_config.get_resolved_kv_cache_layout()
         return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout))
     caches = {}
     for tensor in kv_cache_config.kv_cache_tensors:
-        raw = torch.zeros(tensor.size, dtype=torch.int8, device=device).view(torch.float16)
+        raw = torch.zeros(tensor.size, dtype=torch.int8, device=device)
         for name in tensor.shared_by:
-            caches[name] = raw.view(kv_cache_config.num_blocks, 1, block_sizes[name], -1)
+            spec = specs[name]
+            shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
+            caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)
     return caches
 
 

@@ -30,14 +30,29 @@ class FingerprintForCausalLM(torch.nn.Module):
 ModelRegistry.register_model(FingerprintForCausalLM.__name__, FingerprintForCausalLM)
 
 
+def model_config(setup: EngineSetup) -> Any:
+    """Connectors size their buffers from it, so it has to agree with the cache."""
+    shape = {
+        "num_hidden_layers": setup.layers * len(setup.groups),
+        "num_attention_heads": setup.kv_heads,
+        "num_key_value_heads": setup.kv_heads,
+        "head_dim": setup.head_size,
+        "hidden_size": setup.kv_heads * setup.head_size,
+    }
+    latent = setup.cached_head_size if setup.mla else 0
+    return _model_config(setup.max_model_len, setup.dtype, latent, tuple(shape.items()))
+
+
 @functools.cache
-def model_config(max_model_len: int) -> Any:
+def _model_config(max_model_len: int, dtype: str, latent: int, shape: Any) -> Any:
+    mla = {"model_type": "deepseek_v3", "kv_lora_rank": latent - 2, "qk_rope_head_dim": 2}
     return config.ModelConfig(
         model=str(_MODEL_FOLDER),
         skip_tokenizer_init=True,
-        dtype="float16",
+        dtype=dtype,
         max_model_len=max_model_len,
         enforce_eager=True,
+        hf_overrides=dict(shape) | (mla if latent else {}),
     )
 
 
@@ -50,7 +65,7 @@ def vllm_config(
         "engine_id": f"kvconform-{os.getpid()}-{next(_engine_numbers)}",
     }
     return config.VllmConfig(
-        model_config=model_config(setup.max_model_len),
+        model_config=model_config(setup),
         device_config=config.DeviceConfig(device),
         cache_config=config.CacheConfig(
             block_size=setup.largest_block,

@@ -1,173 +1,95 @@
-"""Makes a subject of a connector. One with a profile also has its options varied."""
+"""Makes a subject of a `--kv-transfer-config`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+import contextlib
+import dataclasses
+import functools
+import inspect
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, supports_hma
+from vllm.plugins import load_general_plugins
 
+from kvconform import surroundings
 from kvconform.errors import UsageError
-from kvconform.model import page_bytes
 from kvconform.protocols import Bench, Capability, Subject
-from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, Group, QueueSetup
-from kvconform_adapters.vllm import compat, mooncake, platform
+from kvconform.rules import RULES
+from kvconform.setups import EngineSetup, Group, QueueSetup
+from kvconform_adapters.vllm import compat, platform, profiles
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
-from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
+from kvconform_adapters.vllm.profiles import Extra, Profile
+
+_EXTRA = "kv_connector_extra_config"
+_NEEDED_OF_ALL: tuple[Capability, ...] = ("hybrid", "external-reset", "load-failure")
 
 
-@dataclass(frozen=True)
-class Option:
-    """How a neutral set-up key is spelt in `kv_connector_extra_config`."""
+class _Connector:
+    """One connector's config and class, with those of the connectors within it."""
 
-    key: str
-    spellings: Mapping[Any, Any]
-    """The value there for each neutral value to try, the default first."""
-
-
-@dataclass(frozen=True)
-class Profile:
-    """What is known of a connector beyond its hooks."""
-
-    host_bytes: Callable[[EngineSetup], int] | None = None
-    options: Mapping[str, Option] = field(default_factory=dict)
-    capabilities: Sequence[Capability] = ()
-    claims: Sequence[str] = ()
-    queue: type[ConnectorQueue] | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    services: Callable[[Bench], AbstractContextManager[None]] | None = None
-    """The scope in which the connector is built, if it needs a stand-in for a remote store."""
-
-
-def _block_bytes(setup: EngineSetup) -> int:
-    return page_bytes(setup.largest_block) * LAYERS_PER_GROUP
-
-
-def offloading_profile() -> Profile:
-    features, alignment = compat.offloading_features(), compat.offloading_chunk_alignment()
-
-    def host_bytes(setup: EngineSetup) -> int:
-        chunk_bytes = -(-_block_bytes(setup) * setup.blocks_per_chunk // alignment) * alignment
-        return max(1, setup.host_blocks // setup.blocks_per_chunk) * chunk_bytes
-
-    options = {
-        "blocks_per_chunk": Option("blocks_per_chunk", {1: 1, 2: 2, 3: 3}),
-        "offload_decode": Option("offload_prompt_only", {False: True, True: False}),
-        "eviction": Option("eviction_policy", {"lru": "lru", "arc": "arc"}),
-    }
-    capabilities: list[Capability] = ["host-tier", "window-only"]
-    if "sync_load" in features:
-        options["sync_load"] = Option("sync_load_budget_bytes", {False: 0, True: 1 << 20})
-    if "load-failure" in features:
-        capabilities.append("load-failure")
-    claims = ("stores-are-reachable", "tail-stored-once")
-    return Profile(host_bytes, options, capabilities, claims, OffloadingQueue)
-
-
-def simple_profile() -> Profile:
-    return Profile(
-        host_bytes=lambda setup: (1 + setup.host_blocks) * _block_bytes(setup),  # and a null block
-        options={"lazy": Option("lazy_offload", {False: False, True: True})},
-        capabilities=("host-tier",),
-        claims=("distinct-event-per-store",),
-        queue=SimpleQueue,
-    )
-
-
-def mooncake_profile() -> Profile:
-    return Profile(
-        options={"offload_decode": Option("save_decode_cache", {False: False, True: True})},
-        capabilities=("load-failure",),
-        services=mooncake.embedded,
-    )
-
-
-# By where the class is defined: an out-of-tree connector may reuse a built-in one's name.
-_BUILT_IN = "vllm.distributed.kv_transfer.kv_connector.v1"
-_PROFILES = {
-    f"{_BUILT_IN}.offloading_connector": offloading_profile,
-    f"{_BUILT_IN}.simple_cpu_offload_connector": simple_profile,
-    f"{_BUILT_IN}.mooncake.store.connector": mooncake_profile,
-    f"{_BUILT_IN}.mooncake_store.connector": mooncake_profile,
-}
-_SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
-
-
-def _connector_class(transfer: dict[str, Any]) -> Any:
-    try:
-        return KVConnectorFactory.get_connector_class(KVTransferConfig(**transfer))
-    except Exception as error:
-        name = transfer["kv_connector"]
-        raise UsageError(
-            f"cannot load the connector {name}: {type(error).__name__}: {error}"
-        ) from None
-
-
-def connector_subject(
-    name: str, given: dict[str, Any], version: str, profile: Profile | None = None
-) -> Subject:
-    compat.prepare()
-    model_config(EngineSetup().max_model_len)  # its imports are better done outside an example
-    transfer: dict[str, Any] = {"kv_connector": name, "kv_role": "kv_both"} | given
-    cls = _connector_class(transfer)
-    profile = profile or _PROFILES.get(cls.__module__, Profile)()
-    platform.claim_cuda()
-    extra = dict(transfer.get("kv_connector_extra_config") or {})
-    if profile.host_bytes:  # a serving-size tier would never fill, and might not fit
-        extra = {key: value for key, value in extra.items() if key not in _SIZE_KEYS}
-
-    options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
-    for key, option in profile.options.items():
-        options[key] = tuple(option.spellings)
-        if option.key in extra:  # the user's own value stays as it is
-            chosen = [k for k, v in option.spellings.items() if v == extra[option.key]]
-            options[key] = chosen[:1] or [_unlisted(key, extra[option.key])]
-
-    capabilities = set(profile.capabilities)
-    if extra.keys() - {option.key for option in profile.options.values()}:
-        capabilities.discard("host-tier")  # other settings may change what is stored, and where
-    if supports_hma(cls):
-        capabilities.add("hybrid")
-    if cls.reset_cache is not KVConnectorBase_V1.reset_cache:
-        capabilities.add("external-reset")
-
-    def engine(setup: EngineSetup, bench: Bench) -> VllmEngine:
-        varied = {
-            option.key: option.spellings.get(getattr(setup, key), getattr(setup, key))
-            for key, option in profile.options.items()
+    def __init__(self, given: dict[str, Any], profile: Callable[[Extra], Profile] | None) -> None:
+        self.transfer = {"kv_role": "kv_both"} | given
+        try:
+            self.cls = KVConnectorFactory.get_connector_class(KVTransferConfig(**self.transfer))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(
+                f"cannot load the connector {given.get('kv_connector')}: {cause}"
+            ) from None
+        extra = given.get(_EXTRA) or {}
+        self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
+        dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
+        self.extra = {
+            **self.profile.defaults,
+            **{k: v for k, v in extra.items() if k not in dropped},
         }
-        if profile.host_bytes:
-            varied["cpu_bytes_to_use"] = profile.host_bytes(setup)
-        settings = transfer | {"kv_connector_extra_config": {**profile.extra, **varied, **extra}}
-        config = vllm_config(setup, settings, "hybrid" in capabilities, bench.device.torch_device)
-        with profile.services(bench) if profile.services else nullcontext():
-            return VllmEngine(config, setup, bench)
+        within = self.extra[self.profile.children] if self.profile.children else ()
+        self.children = [_Connector(child, None) for child in within]
 
-    def queue(setup: QueueSetup, bench: Bench) -> Any:
-        assert profile.queue
-        shortest = max(8, setup.block_size)
-        engine_setup = EngineSetup(
-            groups=(Group(block_size=setup.block_size),),
-            max_model_len=shortest,
-            spare_blocks=setup.device_blocks,
-            host_blocks=setup.host_blocks,
-        )
-        return profile.queue(engine(engine_setup, bench), bench)
+    def __iter__(self) -> Iterator["_Connector"]:
+        yield self
+        for child in self.children:
+            yield from child
 
-    has_queue = "host-tier" in capabilities and options.get("blocks_per_chunk", [1])[0] == 1
-    return Subject(
-        name=f"vllm:{name}",
-        engine=engine,
-        queue=queue if has_queue else None,
-        capabilities=capabilities,
-        options=options,
-        claims=profile.claims,
-        keeps_state="host-tier" not in capabilities and not profile.services,
-        vllm_version=version,
-    )
+    def options(self) -> dict[str, Sequence[Any]]:
+        options: dict[str, Sequence[Any]] = {}
+        for key, option in self.profile.options.items():
+            options[key] = tuple(option.spellings)
+            if option.key in self.extra:  # the user's own value stays as it is
+                own = self.extra[option.key]
+                options[key] = [k for k, v in option.spellings.items() if v == own][:1] or [
+                    _unlisted(key, own)
+                ]
+        return options
+
+    def capabilities(self) -> set[Capability]:
+        own = set(self.profile.capabilities)
+        if supports_hma(self.cls):
+            own.add("hybrid")
+        if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:
+            own.add("external-reset")
+        if not self.children:
+            return own
+        within = [child.capabilities() for child in self.children]
+        own.add("load-failure")
+        shared = own.intersection(_NEEDED_OF_ALL, *within)
+        can_fail = "load-failure" in shared and any("remote-store" in each for each in within)
+        return shared | {"remote-store"} if can_fail else shared
+
+    def config_for(self, setup: EngineSetup) -> dict[str, Any]:
+        profile, extra = self.profile, {}
+        for key, option in profile.options.items():
+            extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
+        extra |= {**self.extra, **(profile.sizes(setup) if profile.sizes else {})}
+        if profile.children:
+            extra[profile.children] = [child.config_for(setup) for child in self.children]
+        return self.transfer | {_EXTRA: extra}
+
+    def __str__(self) -> str:
+        return f"{self.cls.__module__}.{self.cls.__qualname__} from {inspect.getfile(self.cls)}"
 
 
 def _unlisted(key: str, value: Any) -> Any:
@@ -175,3 +97,78 @@ def _unlisted(key: str, value: Any) -> Any:
     if key == "eviction":
         return "arc"  # any policy but LRU is treated alike
     return value if key == "blocks_per_chunk" else bool(value)
+
+
+def _with_fresh_folder(transfer: dict[str, Any], bench: Bench) -> Any:
+    @functools.cache
+    def folder(placeholder: str) -> str:
+        fresh = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
+        return bench.cleanup.enter_context(fresh)
+
+    return surroundings.fill(transfer, folder)
+
+
+def connector_subject(
+    name: str,
+    given: dict[str, Any],
+    version: str,
+    profile: Callable[[Extra], Profile] | None = None,
+) -> Subject:
+    compat.prepare()
+    model_config(EngineSetup())  # its imports are better done outside an example
+    load_general_plugins()  # one may register the connector
+    connector = _Connector({"kv_connector": name} | given, profile)
+    platform.claim_cuda()
+    capabilities = connector.capabilities()
+    options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
+    for part in connector:
+        options |= part.options()
+    keeps_state = any(part.profile.keeps_state for part in connector)
+
+    def engine(setup: EngineSetup, bench: Bench) -> VllmEngine:
+        transfer = _with_fresh_folder(connector.config_for(setup), bench)
+        config = vllm_config(setup, transfer, "hybrid" in capabilities, bench.device.torch_device)
+        with contextlib.ExitStack() as scope:
+            for stand_ins in filter(None, {part.profile.stand_ins for part in connector}):
+                scope.enter_context(stand_ins(bench))
+            # Some connectors pass what they know between their roles as statistics.
+            return VllmEngine(config, setup, bench, collects_stats=keeps_state)
+
+    def queue(setup: QueueSetup, bench: Bench) -> Any:
+        assert connector.profile.queue
+        engine_setup = EngineSetup(
+            groups=(Group(block_size=setup.block_size),),
+            max_model_len=max(8, setup.block_size),
+            spare_blocks=setup.device_blocks,
+            host_blocks=setup.host_blocks,
+        )
+        return connector.profile.queue(engine(engine_setup, bench), bench)
+
+    has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
+    return Subject(
+        name=f"vllm:{name}",
+        engine=engine,
+        queue=queue if has_queue else None,
+        capabilities=capabilities,
+        options=options,
+        claims=connector.profile.claims,
+        keeps_state=keeps_state,
+        control=functools.partial(reference_subject, "", version),
+        loaded=[str(part) for part in connector],
+        notes=[note for part in connector for note in part.profile.notes],
+        vllm_version=version,
+    )
+
+
+@functools.cache
+def reference_subject(variant: str, version: str) -> Subject:
+    from kvconform_adapters.vllm import reference_connector
+
+    reference_connector.parts_of(variant)  # refuses an unknown one
+    config = {
+        "kv_connector_module_path": reference_connector.__name__,
+        _EXTRA: {"variant": variant},
+    }
+    subject = connector_subject(reference_connector.ReferenceConnector.__name__, config, version)
+    name = f"vllm:reference:{variant}".removesuffix(":")
+    return dataclasses.replace(subject, name=name, claims=tuple(RULES))

@@ -92,11 +92,11 @@ class _Watcher:
 
 
 class VllmEngine:
-    def __init__(self, config: Any, setup: EngineSetup, bench: Bench) -> None:
+    def __init__(self, config: Any, setup: EngineSetup, bench: Bench, collects_stats: bool) -> None:
         self.worker = Worker(config, setup, bench)
         try:
             self._core = EngineCore(
-                config, functools.partial(InProcessExecutor, self.worker), False
+                config, functools.partial(InProcessExecutor, self.worker), collects_stats
             )
         except Exception:
             self.worker.shutdown()

@@ -13,6 +13,7 @@ import torch
 
 from kvconform import source
 from kvconform.errors import UsageError
+from kvconform.sim.simulation import active
 
 
 class _OneRank:
@@ -25,6 +26,14 @@ class _OneRank:
 
     def barrier(self) -> None:
         pass
+
+    def broadcast_object(self, obj: Any = None, src: int = 0) -> Any:
+        return obj
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise active().refuse(f"a process group's {name}")
 
 
 def _answer(value: Any) -> Any:

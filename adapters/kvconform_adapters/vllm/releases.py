@@ -19,14 +19,26 @@ import platformdirs
 from filelock import FileLock
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from kvconform.errors import UsageError
-from kvconform.settings import is_version
+from kvconform.validation import is_version
 
 NEWEST_TESTED = "0.35.0"
 _NOT_FOR_A_CPU = re.compile(
     "torch|triton|nvidia-|cuda-|cupy|nvtx|pynvvideocodec|flashinfer|apache-tvm-ffi|tilelang"
     "|fastsafetensors|instanttensor|quack-|tokenspeed|humming"
+)
+# With what it needs beyond vLLM's own requirements. The rest of its list is for GPUs and clouds.
+_LMCACHE = (
+    "lmcache==0.5.7.post1",
+    "aiofile",
+    "aiofiles",
+    "caio",
+    "msgpack",
+    "nvtx",
+    "opentelemetry-exporter-prometheus",
+    "redis",
 )
 _NEVER_INSTALLED = ("torch", "torchvision", "torchaudio", "triton")
 
@@ -35,9 +47,13 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("kvconform")
 
 
-def import_paths(release: str | None) -> list[Path]:
-    if release is None:
-        return []
+def import_paths(release: str | None, subject: str = "") -> list[Path]:
+    needs_lmcache = subject.startswith("vllm:LMCache") and not importlib.util.find_spec("lmcache")
+    lmcache = [packages(*_LMCACHE)] if needs_lmcache else []
+    return [*(_release(release) if release else ()), *lmcache]
+
+
+def _release(release: str) -> list[Path]:
     if is_version(release):
         folder = _wheel(release.removeprefix("v"))
         return [folder, _dependencies(_declared_requirements(folder))]
@@ -86,31 +102,75 @@ def _once(name: str, what: str, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _install(what: str, target: Path, *arguments: str) -> None:
-    command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
+def _uv(what: str, command: str, folder: Path, *arguments: str, stdin: str = "") -> str:
+    folder.mkdir(parents=True, exist_ok=True)
     result = subprocess.run(
-        [*command, "--target", str(target), *arguments],
-        cwd=target.parent,  # away from any project whose uv settings would apply
+        [
+            sys.executable,
+            "-m",
+            "uv",
+            "pip",
+            command,
+            "--quiet",
+            "--python",
+            sys.executable,
+            *arguments,
+        ],
+        cwd=folder,  # away from any project whose uv settings would apply
+        input=stdin,
         capture_output=True,
         text=True,
         check=False,
     )
     if result.returncode:
         raise UsageError(f"--vllm: cannot fetch {what}:\n{result.stderr.strip()}")
+    return result.stdout
 
 
-def _wheel(version: str) -> Path:
-    version += ".0" * (version.count(".") == 1)
+def _install(what: str, target: Path, *arguments: str) -> None:
+    _uv(what, "install", target.parent, "--target", str(target), *arguments)
+
+
+def _linux_wheel() -> list[str]:
+    """Only a release's Python files are used, so its Linux wheel serves on any system."""
+    machine = "aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64"
+    return ["--no-deps", "--only-binary", ":all:", "--python-platform", f"{machine}-manylinux_2_35"]
+
+
+def _full_version(release: str) -> str:
+    """`latest` is looked up each time, and `0.27` is its newest patch unless one is cached."""
+    if release.count(".") > 1:
+        return release
+    cached = [path.parent.name[5:] for path in cache_folder().glob(f"vllm-{release}.*/site-*")]
+    if cached:
+        return max(cached, key=Version)
+    wanted = "vllm" if release == "latest" else f"vllm=={release}.*"
+    options = [*_linux_wheel(), "--no-header", "--no-annotate", "--refresh", "-"]
+    return _uv(wanted, "compile", cache_folder(), *options, stdin=wanted).strip().split("==")[1]
+
+
+def _wheel(release: str) -> Path:
+    version = _full_version(release)
     return python_files_of(f"vllm-{version}", f"vLLM {version}", f"vllm=={version}")
+
+
+def packages(*requirements: str) -> Path:
+    """Whole packages, native code and scripts included, without their own requirements."""
+
+    def fill(target: Path) -> None:
+        _install(requirements[0], target, "--no-deps", *requirements)
+
+    return _once(f"packages-{_digest(requirements)}", requirements[0], fill)
+
+
+def _digest(requirements: Iterable[str]) -> str:
+    identity = "\n".join([sys.implementation.cache_tag, platform.machine(), *requirements])
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
 def python_files_of(name: str, what: str, requirement: str) -> Path:
     def fill(target: Path) -> None:
-        # Only its Python files are used, so the Linux wheel serves on any system.
-        machine = "aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64"
-        options = ["--no-deps", "--no-cache", "--only-binary", ":all:"]
-        options += ["--python-platform", f"{machine}-manylinux_2_35"]
-        _install(what, target, *options, requirement)
+        _install(what, target, *_linux_wheel(), "--no-cache", requirement)
         for library in list(target.rglob("*.so")):
             library.unlink()
 
@@ -119,7 +179,6 @@ def python_files_of(name: str, what: str, requirement: str) -> Path:
 
 def _dependencies(requirements: list[str]) -> Path:
     what = "vLLM's dependencies"
-    identity = "\n".join([sys.implementation.cache_tag, platform.machine(), *requirements])
 
     def fill(target: Path) -> None:
         excludes = target.with_name("excludes.txt")
@@ -128,4 +187,4 @@ def _dependencies(requirements: list[str]) -> Path:
         options = ["--excludes", str(excludes), "--cache-dir", str(cache_folder() / "downloads")]
         _install(what, target, *options, *requirements)
 
-    return _once(f"dependencies-{hashlib.sha256(identity.encode()).hexdigest()[:12]}", what, fill)
+    return _once(f"dependencies-{_digest(requirements)}", what, fill)

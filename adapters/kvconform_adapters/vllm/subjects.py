@@ -16,6 +16,8 @@ def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
         from kvconform_adapters.vllm.prefetch import ring
 
         return Subject(name="vllm:prefetch", ring=ring, vllm_version=version)
-    from kvconform_adapters.vllm.connectors import connector_subject
+    from kvconform_adapters.vllm.connectors import connector_subject, reference_subject
 
+    if name.partition(":")[0] == "reference":
+        return reference_subject(name.partition(":")[2], version)
     return connector_subject(name, kv_transfer_config or {}, version)

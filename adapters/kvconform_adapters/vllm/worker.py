@@ -17,12 +17,11 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-from kvconform.model import CacheLayer, Work, page_bytes
-from kvconform.protocols import Bench, DeviceSession
-from kvconform.setups import LAYERS_PER_GROUP, EngineSetup
+from kvconform.model import CacheLayer, Work
+from kvconform.protocols import Bench
+from kvconform.setups import EngineSetup
 from kvconform_adapters.vllm import compat
-
-_BYTES_PER_HEAD_ELEMENT = 4  # a key and a value, in float16
+from kvconform_adapters.vllm.attention_metadata import AttentionMetadata
 
 
 def _as_another_process_sees(message: Any) -> Any:
@@ -36,41 +35,25 @@ class _RequestState:
     num_prefill: int
 
 
-class _AttentionMetadata:
-    """There is no attention back end, so a connector that reads its metadata cannot be judged."""
-
-    def __init__(self, device: DeviceSession) -> None:
-        self._device = device
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise self._device.refuse(f"attention metadata ({name})")
-
-
 class Worker:
     """Its public methods answer the executor's calls of the same name."""
 
     def __init__(self, config: Any, setup: EngineSetup, bench: Bench) -> None:
         self._config, self._bench = config, bench
         self._accelerator = torch.get_device_module(bench.device.torch_device)
-        self._page_bytes = page_bytes(setup.largest_block)
-        groups = [group for group in setup.groups for _ in range(LAYERS_PER_GROUP)]
+        self._setup, self._page_bytes = setup, setup.page_bytes
+        groups = [group for group in setup.groups for _ in range(setup.layers)]
         self._layers = {f"model.layers.{n}.self_attn.attn": g for n, g in enumerate(groups)}
         self._requests: dict[str, _RequestState] = {}
         self.connector: Any = None
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        head_bytes = self._page_bytes // _BYTES_PER_HEAD_ELEMENT
-        return {
-            name: compat.layer_spec(group.block_size, head_bytes // group.block_size, group.window)
-            for name, group in self._layers.items()
-        }
+        return {name: compat.layer_spec(self._setup, group) for name, group in self._layers.items()}
 
     get_kv_cache_layer_configs = get_kv_cache_spec
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBHNC", "LBNHC"]  # with one head, both keep a page in token order
+        return ["LBHNC", "LBNHC"]
 
     def set_kv_cache_layout(self, *layout: Any) -> None:
         """The engine has already noted it in the config that this worker shares."""
@@ -80,7 +63,7 @@ class Worker:
 
     def initialize_from_config(self, kv_cache_configs: list[Any]) -> None:
         [kv_cache_config] = _as_another_process_sees(kv_cache_configs)
-        block_sizes = {name: group.block_size for name, group in self._layers.items()}
+        specs = self.get_kv_cache_spec()
         with set_current_vllm_config(self._config):
             self.connector = kv_transfer_state._KV_CONNECTOR_AGENT = (
                 KVConnectorFactory.create_connector(
@@ -88,7 +71,7 @@ class Worker:
                 )
             )
             device = self._bench.device.torch_device
-            caches = compat.allocate_kv_caches(self._config, kv_cache_config, block_sizes, device)
+            caches = compat.allocate_kv_caches(self._config, kv_cache_config, specs, device)
             self._glue = ActiveKVConnector(self._config, caches)
         groups = enumerate(kv_cache_config.kv_cache_groups)
         group_of = {name: number for number, group in groups for name in group.layer_names}
@@ -134,13 +117,19 @@ class Worker:
             for name, count in step.num_scheduled_tokens.items()
             for state in [self._requests[name]]
         ]
-        metadata = _AttentionMetadata(self._bench.device)
-        with set_forward_context(dict.fromkeys(self._layers, metadata), self._config):
+        model, connector = self._bench.model, self.connector
+        metadata = {
+            layer.name: AttentionMetadata(self._batch, layer, self._bench.device)
+            for layer in model.layers
+        }
+        with set_forward_context(metadata, self._config):
             self._glue.pre_forward(step)
-            self._bench.model.forward(
+            model.forward(
                 self._batch,
-                lambda layer: self.connector.wait_for_layer_load(layer.name),
-                lambda layer: self.connector.save_kv_layer(layer.name, layer.tensor, metadata),
+                lambda layer: connector.wait_for_layer_load(layer.name),
+                lambda layer: connector.save_kv_layer(
+                    layer.name, layer.tensor, metadata[layer.name]
+                ),
             )
         compat.optional_hook(self._glue, "finish_forward")()
         return lambda: None
@@ -171,21 +160,20 @@ class Worker:
             device.move("a copy on write", pairs, self._page_bytes)
 
     def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:
-        model = self._bench.model
-        output = compat.runner_output(
-            {
-                work.request: [model.next_token(work.request, work.end)]
-                if work.end >= self._requests[work.request].num_prefill
-                else []
-                for work in self._batch
-            }
-        )
+        model, batch = self._bench.model, self._batch
+        sampling = [w for w in batch if w.end >= self._requests[w.request].num_prefill]
+        sampled: dict[str, list[int]] = {work.request: [] for work in batch}
+        output = compat.runner_output(sampled)
         forward_done = self._accelerator.current_stream().record_event()
         take_results = compat.optional_hook(self._glue, "transfer_results_taker")()
         output.kv_connector_output = compat.post_forward(self._glue, self._step)
 
         def collect() -> Any:
             forward_done.synchronize()
+            self._bench.device.observe()
+            for work in batch:
+                token = model.next_token(work.request, work.end)
+                sampled[work.request] += [token] if work in sampling else []
             if take_results:
                 take_results(output)
             return _as_another_process_sees(output)

@@ -1,6 +1,6 @@
 """Reads and writes cases as YAML."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from kvconform.actions import SUITES
 from kvconform.cases.format import Case, KnownFailure
 from kvconform.errors import UsageError
 from kvconform.setups import Group
-from kvconform.validation import Location, in_file, read_text, validate
+from kvconform.validation import Location, Model, in_file, is_version, read_text, validate
 
 BUNDLED = Path(__file__).parent
 CONTROLS = BUNDLED / "controls"
@@ -74,6 +74,12 @@ def _valid_keys(data: Any, location: Location) -> Collection[str]:
 
 
 def load(path: Path) -> Case:
+    return load_as(Case, path, _valid_keys)
+
+
+def load_as(
+    model: type[Model], path: Path, valid_keys: Callable[[Any, Location], Collection[str]]
+) -> Model:
     try:
         loader = _Loader(read_text(path))
         root = loader.get_single_node()
@@ -84,10 +90,10 @@ def load(path: Path) -> Case:
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path}: not valid YAML: {error}") from None
     return validate(
-        Case,
+        model,
         data,
         lambda location: in_file(f"{path}:{_line(root, location)}", location),
-        lambda location: _valid_keys(data, location),
+        lambda location: valid_keys(data, location),
     )
 
 
@@ -96,7 +102,29 @@ def load_folder(folder: Path) -> dict[Path, Case]:
     return {path: load(path) for path in paths if not path.name.startswith(".")}
 
 
-def dumps(case: Case) -> str:
+def as_yaml(data: Any, inline: bool = True) -> str:
+    style = None if inline else False
     return yaml.safe_dump(
-        case.to_data(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=100
+        data, sort_keys=False, default_flow_style=style, allow_unicode=True, width=100
     )
+
+
+def dumps(case: Case) -> str:
+    return as_yaml(case.to_data())
+
+
+def keep(path: Path, folder: Path) -> Path:
+    """Copy a found case into one of the user's folders."""
+    case = load(path)
+    if case.vllm and not is_version(case.vllm):  # a folder means nothing on another machine
+        case = case.model_copy(update={"vllm": None})
+    target = folder / f"{path.stem}.yaml"
+    if target.exists() and load(target) != case:
+        raise UsageError(f"{target} exists and holds another case; rename one of the two")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not target.exists():
+            target.write_text(dumps(case), encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{target}: {error.strerror}") from None
+    return target

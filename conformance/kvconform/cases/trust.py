@@ -7,7 +7,8 @@ from typing import Any
 from kvconform import plugins
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
-from kvconform.settings import Settings, is_version
+from kvconform.settings import Settings
+from kvconform.validation import is_version
 
 
 def _is_inert(value: Any) -> bool:

@@ -1,11 +1,11 @@
 """The child process: installs a device, then serves jobs until its parent goes away."""
 
 import _thread
+import contextlib
 import faulthandler
-import functools
-import json
 import os
 import pkgutil
+import shutil
 import signal
 import sys
 import time
@@ -17,11 +17,15 @@ from kvconform import plugins
 from kvconform.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
+from kvconform.fitting import Fit, fit, round_trip
 from kvconform.interpreter import Interpreter
 from kvconform.process.journal import JournalWriter
-from kvconform.process.messages import Found, Job, Message, SubjectInfo, Tally
+from kvconform.process.leftovers import Leftovers
+from kvconform.process.messages import Job, Message, SubjectInfo, Tally
 from kvconform.protocols import Device, Subject
+from kvconform.search import triage
 from kvconform.search.campaign import Campaign, count
+from kvconform.signature import disturbances
 
 # Run once before a suite's first job. Imports and caches that fill on first use would otherwise
 # count as search time, and make a replay differ from the search that found the case.
@@ -38,15 +42,21 @@ class Server:
     ) -> None:
         self._device, self._journal, self._send = device, journal, send
         self._warm: set[tuple[str, str]] = set()
-        self._load = functools.cache(
-            lambda name, config: plugins.load_subject(name, json.loads(config))
-        )
+        self._loaded: dict[str, Subject] = {}
+        self._fitted: dict[str, Fit] = {}
 
     def serve(self, job: Job) -> None:
-        subject = self._load(job.subject, json.dumps(job.kv_transfer_config))
-        self._send(Message(subject=_describe(subject, self._device)))
+        key = job.subject.model_dump_json()
+        if key not in self._loaded:
+            self._loaded[key] = job.subject.load()
+        subject = self._loaded[key]
+        self._send(Message(subject=_describe(self._fitted.get(key, Fit(subject)), self._device)))
         interpreter = Interpreter(subject, self._device, self._journal)
-        if job.search:
+        if job.fit and subject.engine and subject.keeps_state and key not in self._fitted:
+            self._fitted[key] = fit(interpreter)
+            self._loaded[key] = self._fitted[key].subject
+            self.serve(job)
+        elif job.search:
             self._warm_up(interpreter, job.search.suite)
             self._send(Message(tally=Campaign(interpreter, job.search, self._send).run()))
         elif job.replay:
@@ -66,35 +76,47 @@ class Server:
         self._warm_up(interpreter, case.suite)
         outcome = interpreter.run(case)
         for violation in outcome.violations:
-            self._send(Message(found=Found(violation=violation, case=case.to_data())))
+            calmest = triage.without_needless_disturbances(interpreter, case, violation)
+            needs = disturbances(calmest)
+            found = triage.examine(interpreter, case, violation, needs, outcome.may_vary)
+            self._send(Message(found=found))
         tally = Tally(unapplied=outcome.unapplied)
         count(tally, outcome)
         self._send(Message(tally=tally))
 
 
-def _describe(subject: Subject, device: Device) -> SubjectInfo:
+def _describe(fitted: Fit, device: Device) -> SubjectInfo:
+    subject = fitted.subject
     return SubjectInfo(
         name=subject.name,
+        loaded=list(subject.loaded),
         vllm_version=subject.vllm_version,
         suites=[name for name, suite in SUITES.items() if getattr(subject, suite.drives)],
         capabilities=sorted(subject.capabilities),
         claims=sorted(subject.claims),
+        notes=[*subject.notes, *fitted.notes],
+        out_of_reach=fitted.out_of_reach,
+        round_trip=round_trip(subject.space, max(subject.space.span, 16)).to_data(),
         import_roots=sys.path,
         device=device.describe(),
         detects_races=device.detects_races,
     )
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with(parent: int, folder: Path, leftovers: Leftovers) -> None:
     """A child that hangs would never notice that its pipe has closed."""
     while os.getppid() == parent:
         time.sleep(1)
+    leftovers.remove(os.getpid())
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str) -> None:
-    _thread.start_new_thread(_exit_with, (os.getppid(),))
-    sys.path.append(str(Path.cwd()))  # last, so that a folder called vllm cannot hide the release
+def main(device_name: str, folder: str, home: str, jobs_fd: str, messages_fd: str) -> None:
+    leftovers = Leftovers(Path(folder))
+    _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), leftovers))
+    # Last, so that a folder called vllm cannot hide the release.
+    sys.path += [str(Path.cwd()), home, str(Path(home, "src"))]
     with (
         Path(folder, "stacks").open("w") as stacks,
         os.fdopen(int(jobs_fd), encoding="utf-8") as jobs,
@@ -106,7 +128,7 @@ def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str) -> None:
         def send(message: Message) -> None:
             print(message.model_dump_json(exclude_defaults=True), file=messages, flush=True)
 
-        journal, server = JournalWriter(Path(folder, "journal")), None
+        journal, server = JournalWriter(Path(folder, "journal"), leftovers), None
         for line in jobs:
             try:
                 if server is None:
@@ -122,5 +144,6 @@ def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
-    os._exit(0)  # without waiting for threads that a subject has left behind
+    with contextlib.suppress(BrokenPipeError):
+        main(*sys.argv[1:])
+    signal.pause()  # the parent has gone, and `_exit_with` clears up in its place

@@ -7,10 +7,12 @@ from typing import Any
 
 from kvconform.actions import Action
 from kvconform.cases.format import Case
+from kvconform.process.leftovers import Leftovers
 
 
 class JournalWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, leftovers: Leftovers) -> None:
+        self._leftovers = leftovers
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def _write(self, data: Any) -> None:
@@ -21,6 +23,7 @@ class JournalWriter:
         self._write(case.model_copy(update={"actions": ()}).to_data())
 
     def action(self, action: Action) -> None:
+        self._leftovers.note_own_files()
         self._write({action.name: action.arguments()})
 
     def alive(self) -> None:

@@ -5,33 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from kvconform.cases.format import Case
+from kvconform.plugins import SubjectChoice
+from kvconform.report.model import Suspect
 from kvconform.rules.checker import Violation
-
-_FEATURES = ("async_scheduling", "priority", "offload_decode", "lazy", "sync_load", "retention")
-_EVERYDAY_ACTIONS = ("submit", "step", "hold", "release", "store", "load", "poll", "forward")
-
-
-class Signature(BaseModel, frozen=True):
-    """What makes a finding distinct: its rule, its place, and the features that it needs."""
-
-    rule: str
-    where: str
-    features: frozenset[str]
-
-    @classmethod
-    def of(cls, violation: Violation, case: Case) -> "Signature":
-        features = {key for key in _FEATURES if case.setup.get(key)}
-        features |= {a.name for a in case.actions if a.name not in _EVERYDAY_ACTIONS}
-        if case.setup.get("blocks_per_chunk", 1) > 1:
-            features.add("blocks_per_chunk")
-        if any(group.get("window") for group in case.setup.get("groups", ())):
-            features.add("window")
-        return cls(rule=violation.rule, where=violation.where, features=frozenset(features))
-
-    def explains(self, other: "Signature") -> bool:
-        same_place = (self.rule, self.where) == (other.rule, other.where)
-        return same_place and self.features <= other.features
+from kvconform.signature import Signature
 
 
 class Search(BaseModel):
@@ -46,20 +23,25 @@ class Search(BaseModel):
 class Job(BaseModel):
     """Load a subject, and then replay, search or call if asked to."""
 
-    subject: str
-    kv_transfer_config: dict[str, Any] | None
+    subject: SubjectChoice
     replay: dict[str, Any] | None = None
     search: Search | None = None
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
+    fit: bool = True
 
 
 class SubjectInfo(BaseModel):
     name: str
+    loaded: list[str]
     vllm_version: str | None
     suites: list[str]
     capabilities: list[str]
     claims: list[str]
+    notes: list[str]
+    out_of_reach: str | None
+    round_trip: dict[str, Any]
+    """A case in which it should store and hit."""
     import_roots: list[str]
     device: dict[str, str]
     detects_races: bool
@@ -68,7 +50,10 @@ class SubjectInfo(BaseModel):
 class Found(BaseModel):
     violation: Violation
     case: dict[str, Any]
+    needs: frozenset[str] = frozenset()
     after_seconds: float = 0.0
+    suspect: Suspect | None = None
+    rate: str | None = None
 
 
 class Tally(BaseModel):
@@ -81,6 +66,7 @@ class Tally(BaseModel):
     refusals: Counter[str] = Field(default_factory=Counter)
     unjudged: set[str] = Field(default_factory=set)
     unapplied: list[str] = Field(default_factory=list)
+    threads_left: set[str] = Field(default_factory=set)
 
 
 class Message(BaseModel):

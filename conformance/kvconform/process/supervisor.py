@@ -1,4 +1,4 @@
-"""Owns one child process and is its watchdog."""
+"""Owns one child process with its services, and is its watchdog."""
 
 import contextlib
 import os
@@ -10,18 +10,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform import source
+from kvconform.cases.format import Case
+from kvconform.process import leftovers
 from kvconform.process.journal import last_case
 from kvconform.process.messages import Found, Job, Message
+from kvconform.process.services import Placeholders, RunningService, tail
 from kvconform.rules.checker import Violation
 from kvconform.rules.engine_health import EventuallyCompletes, NoCrashOnLegalInput
+from kvconform.signature import disturbances
+from kvconform.surroundings import SET_BY_USER, Surroundings
 
 # Importing vLLM for the first time, without bytecode, takes most of a minute on a small machine.
 _IMPORT_SECONDS = 300
 _POLL_SECONDS = 0.25
-_OUTPUT_LINES = 15
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
@@ -42,27 +47,42 @@ class ChildLost(Exception):
         self.found = found
 
 
+@dataclass(frozen=True)
+class Launch:
+    """All that cannot change once a child has started."""
+
+    device: str
+    import_paths: tuple[Path, ...]
+    surroundings: Surroundings
+    home: Path
+    """Where services run."""
+    logs: Path
+
+    @property
+    def key(self) -> str:
+        return repr((self.device, self.import_paths, self.surroundings, self.home))
+
+
 class Child:
-    def __init__(self, device: str, import_paths: Sequence[Path]) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="kvconform-")
+    def __init__(self, launch: Launch) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="kvconform-", ignore_cleanup_errors=True)
         self._folder = folder = Path(self._scratch.name)
         self._journal = folder / "journal"
         self._journal.touch()
         self._import_roots: Sequence[str] = ()
         self._unread = b""
-        paths = [*map(str, import_paths), os.environ.get("PYTHONPATH", "")]
-        environment = os.environ | _ENVIRONMENT
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        environment["HYPOTHESIS_STORAGE_DIRECTORY"] = str(folder / "hypothesis")
-        # Connectors delete a stale socket there, which could be that of a server on this machine.
-        environment["VLLM_RPC_BASE_PATH"] = str(folder)
+        self._leftovers = leftovers.Leftovers(folder)
+        self._placeholders = Placeholders(folder / "tmp")
+        self._services: list[RunningService] = []
+        self._launch = launch
+        self._environment = self._prepare(launch)
         child_jobs, self._jobs = os.pipe()
         self._messages, child_messages = os.pipe()
-        arguments = [device, str(folder), str(child_jobs), str(child_messages)]
+        arguments = map(str, (launch.device, folder, launch.home, child_jobs, child_messages))
         with (folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvconform.process.child", *arguments],
-                env=environment,
+                env=self._environment,
                 pass_fds=(child_jobs, child_messages),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -72,18 +92,59 @@ class Child:
         os.close(child_jobs)
         os.close(child_messages)
 
+    def _prepare(self, launch: Launch) -> dict[str, str]:
+        """Write the settings' files, and return the environment of child and services alike."""
+        folder, fill = self._folder, self._placeholders.fill
+        (folder / "tmp").mkdir()
+        for name, text in launch.surroundings.files.items():
+            path = folder / "tmp" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(str(fill(text)), encoding="utf-8")
+        environment = os.environ | _ENVIRONMENT
+        environment |= {key: str(fill(text)) for key, text in launch.surroundings.env.items()}
+        paths = [*map(str, launch.import_paths), environment.get("PYTHONPATH", "")]
+        return environment | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "HYPOTHESIS_STORAGE_DIRECTORY": str(folder / "hypothesis"),
+            # Connectors delete a stale socket there, which could be that of a real server.
+            "VLLM_RPC_BASE_PATH": str(folder),
+            "TMPDIR": str(folder),
+            SET_BY_USER: ",".join(launch.surroundings.env),
+            leftovers.MARKER: str(folder),
+        }
+
+    def _start_services(self) -> None:
+        launch = self._launch
+        for number, service in list(enumerate(launch.surroundings.service))[len(self._services) :]:
+            log = launch.logs / f"{service.label}-{self._process.pid}-{number}.log"
+            self._services.append(
+                RunningService(service, self._placeholders, self._environment, launch.home, log)
+            )
+            self._services[-1].wait_until_ready()
+
     def ask(self, job: Job, watchdog_seconds: float) -> Iterator[Message]:
+        self._start_services()
         self._journal.write_bytes(b"")
+        # A folder that no service shares is left for the child to make afresh for each example.
+        config = self._placeholders.fill(job.subject.kv_transfer_config, not self._services)
+        subject = job.subject.model_copy(update={"kv_transfer_config": config})
         with contextlib.suppress(BrokenPipeError), open(self._jobs, "wb", closefd=False) as jobs:
-            jobs.write(job.model_dump_json().encode() + b"\n")
+            jobs.write(job.model_copy(update={"subject": subject}).model_dump_json().encode())
+            jobs.write(b"\n")
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
         while True:
             message = Message.model_validate_json(self._read_line(patience))
+            self._check_services()  # what a connector does without its server is no finding
             if message.subject:
                 patience, self._import_roots = watchdog_seconds, message.subject.import_roots
             yield message
             if message.done:
                 return
+
+    def _check_services(self) -> None:
+        for service in self._services:
+            if problem := service.problem():
+                raise ChildLost(problem, None)
 
     def _read_line(self, patience: float) -> bytes:
         progress, progress_at = None, time.monotonic()
@@ -92,9 +153,11 @@ class Child:
                 if not (data := os.read(self._messages, 1 << 16)):
                     raise self._died()
                 self._unread += data
-            elif self._process.poll() is not None:  # a process that it started keeps the pipe open
+                continue
+            self._check_services()
+            if self._process.poll() is not None:  # a process that it started keeps the pipe open
                 raise self._died()
-            elif (status := self._journal.stat().st_mtime_ns) != progress:
+            if (status := self._journal.stat().st_mtime_ns) != progress:
                 progress, progress_at = status, time.monotonic()
             elif time.monotonic() - progress_at > patience:
                 raise self._hung(patience)
@@ -104,10 +167,8 @@ class Child:
     def _died(self) -> ChildLost:
         status = self._process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        output = (self._folder / "output").read_text(errors="replace").splitlines()
-        return self._lost(
-            NoCrashOnLegalInput, f"the process died: {cause}", output[-_OUTPUT_LINES:]
-        )
+        output = tail(self._folder / "output")
+        return self._lost(NoCrashOnLegalInput, f"the process died: {cause}", output)
 
     def _hung(self, seconds: float) -> ChildLost:
         self._process.send_signal(signal.SIGUSR1)
@@ -127,7 +188,8 @@ class Child:
         site = self._running_site(stacks)
         where = site.where if site else "(unknown)"
         violation = Violation(rule.name, rule.consequence, where, message, evidence)
-        return ChildLost(message, Found(violation=violation, case=case))
+        needs = disturbances(Case.model_validate(case))
+        return ChildLost(message, Found(violation=violation, case=case, needs=needs))
 
     def _running_site(self, stacks: str) -> source.Site | None:
         # Threads that wait for their turn in the simulator's scheduler are not the ones stuck.
@@ -138,33 +200,30 @@ class Child:
         return None
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        # Named after the engine's id, and left behind if the child was stopped mid-example.
-        for shared in Path("/dev/shm").glob(f"*kvconform-{self._process.pid}-*"):
-            shared.unlink(missing_ok=True)
-        os.close(self._jobs)
-        os.close(self._messages)
-        self._scratch.cleanup()
+        services = [service.process for service in self._services]
+        try:
+            self._leftovers.remove(self._process.pid, [process.pid for process in services])
+        finally:
+            for process in (self._process, *services):
+                process.wait()
+            os.close(self._jobs)
+            os.close(self._messages)
+            self._scratch.cleanup()
 
 
 class Supervisor:
-    """Keeps one child for each release and device, and replaces one that is lost."""
+    """Keeps one child for each launch, and replaces one that is lost."""
 
     def __init__(self) -> None:
-        self._children: dict[tuple[str, tuple[Path, ...]], Child] = {}
+        self._children: dict[str, Child] = {}
 
-    def ask(
-        self, device: str, import_paths: tuple[Path, ...], job: Job, watchdog_seconds: float
-    ) -> Iterator[Message]:
-        key = device, import_paths
-        if key not in self._children:
-            self._children[key] = Child(device, import_paths)
+    def ask(self, launch: Launch, job: Job, watchdog_seconds: float) -> Iterator[Message]:
+        if launch.key not in self._children:
+            self._children[launch.key] = Child(launch)
         try:
-            yield from self._children[key].ask(job, watchdog_seconds)
+            yield from self._children[launch.key].ask(job, watchdog_seconds)
         except BaseException:  # a child that was left mid-job cannot serve another
-            self._children.pop(key).close()
+            self._children.pop(launch.key).close()
             raise
 
     def close(self) -> None:

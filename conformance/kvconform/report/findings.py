@@ -12,7 +12,8 @@ from kvconform.cases.format import Case
 from kvconform.cases.trust import untrusted_parts
 from kvconform.process.messages import Found, SubjectInfo
 from kvconform.report.model import Finding
-from kvconform.settings import Settings, is_version
+from kvconform.settings import Settings
+from kvconform.validation import is_version
 
 
 def _remembered(settings: Settings) -> dict[str, Any]:
@@ -60,6 +61,8 @@ def describe(
         origin="case" if replayed else "search",
         found_after_s=0.0 if replayed else round(after_seconds, 3),
         known=violation.rule in known,
+        suspect=found.suspect,
+        rate=found.rate,
         replay=_replay_command(case, settings.out / path, settings),
     )
     return finding, case

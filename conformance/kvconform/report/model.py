@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field, ValidationError, computed_field
 
+from kvconform.errors import UsageError
 from kvconform.rules import RULES
 from kvconform.rules.checker import Consequence
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 RuleState = Literal["held", "broken", "not exercised"]
+Suspect = Literal["connector", "engine", "unknown"]
 _NOT_EXERCISED: RuleState = "not exercised"
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -30,6 +32,17 @@ class Finding(BaseModel):
     found_after_s: float
     known: bool
     replay: str
+    detail: str = ""
+    needs: list[str] = Field(default_factory=list)
+    features: list[str] = Field(default_factory=list)
+    suspect: Suspect | None = None
+    rate: str | None = None
+    baselined: bool = False
+    link: str | None = None
+
+    @property
+    def fails(self) -> bool:
+        return not (self.warning or self.baselined)
 
 
 class CaseResult(BaseModel):
@@ -50,6 +63,7 @@ class Stats(BaseModel):
 class Report(BaseModel):
     format: Literal[1] = 1
     subject: str = ""
+    loaded: list[str] = Field(default_factory=list)
     vllm: str | None = None
     device: str = ""
     device_details: dict[str, str] = Field(default_factory=dict)
@@ -57,6 +71,7 @@ class Report(BaseModel):
     findings: list[Finding] = Field(default_factory=list)
     inconclusive: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
+    fixed: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
     rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, _NOT_EXERCISED))
@@ -64,7 +79,7 @@ class Report(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        if not all(finding.warning for finding in self.findings):
+        if any(finding.fails for finding in self.findings):
             return "fail"
         return "inconclusive" if self.inconclusive else "pass"
 
@@ -72,6 +87,8 @@ class Report(BaseModel):
         """Add what another part of the same run has found."""
         if part.subject:
             self.subject, self.vllm = part.subject, part.vllm
+        self.loaded = part.loaded or self.loaded
+        self.fixed += [case for case in part.fixed if case not in self.fixed]
         self.device, self.seed = part.device, part.seed
         self.device_details |= part.device_details
         cases = {finding.case for finding in self.findings}
@@ -84,6 +101,13 @@ class Report(BaseModel):
         for rule, state in part.rules.items():
             if state != _NOT_EXERCISED and self.rules[rule] != "broken":
                 self.rules[rule] = state
+
+    @classmethod
+    def read(cls, path: Path) -> "Report":
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise UsageError(f"{path}: not a report of format 1") from None
 
     def write(self, folder: Path) -> Path:
         path = folder / "report.json"

@@ -10,6 +10,11 @@ from kvconform.report.model import Finding, Report
 
 _WIDTH = 100
 _EVIDENCE_LINES = 40
+SUSPECTS = {
+    "connector": "the connector (the reference connector passes this case)",
+    "engine": "the engine (the reference connector breaks the same rule in this case)",
+    "unknown": "unknown (the reference connector gives no answer in this case)",
+}
 
 
 def printable(text: str) -> str:
@@ -27,8 +32,8 @@ def _steps(finding: Finding) -> list[str]:
 
 
 def describe_finding(finding: Finding) -> str:
-    label = "WARN" if finding.warning else "FAIL"
-    known = "  (a known failure)" if finding.known else ""
+    label = "WARN" if finding.warning else "KNOWN" if finding.baselined else "FAIL"
+    known = "  (a known failure)" if finding.known and not finding.baselined else ""
     setup = yaml.safe_dump(finding.setup, default_flow_style=True, sort_keys=False, width=math.inf)
     body = [
         *finding.message.splitlines(),
@@ -36,6 +41,9 @@ def describe_finding(finding: Finding) -> str:
         *_steps(finding),
         *finding.evidence.splitlines()[:_EVIDENCE_LINES],
         f"where: {finding.where}",
+        f"suspect: {SUSPECTS[finding.suspect]}" if finding.suspect else "",
+        f"it depends on real time, and came back in {finding.rate} replays" if finding.rate else "",
+        f"link: {finding.link}" if finding.link else "",
         f"replay: {finding.replay}",
     ]
     title = f"{label} {finding.rule} ({finding.consequence})  {finding.subject}{known}"
@@ -50,7 +58,10 @@ def summarise(report: Report) -> str:
     stats, rules = report.stats, Counter(report.rules.values())
     cases = Counter(case.verdict for case in report.cases)
     warnings = sum(finding.warning for finding in report.findings)
+    failures = sum(finding.fails for finding in report.findings)
+    baselined = sum(finding.baselined for finding in report.findings)
     lines = [f"note: {note}" for note in report.notes]
+    lines += [f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed]
     lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
     if cases:
         lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
@@ -60,7 +71,8 @@ def summarise(report: Report) -> str:
             for noun in ("example", "step", "load", "store", "preemption")
         ),
         "rules: " + ", ".join(f"{rules[s]} {s}" for s in ("held", "broken", "not exercised")),
-        f"{report.verdict.upper()}: {_count(len(report.findings) - warnings, 'finding')}, "
-        + _count(warnings, "warning"),
+        f"{report.verdict.upper()}: {_count(failures, 'finding')}, "
+        + _count(warnings, "warning")
+        + (f", {baselined} in the baseline" if baselined else ""),
     ]
     return printable("\n".join(lines))

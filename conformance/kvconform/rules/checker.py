@@ -24,6 +24,12 @@ class Violation:
     evidence: str = ""
     latent: bool = False
     """The consequence needs something more, which the run did not show."""
+    detail: str = ""
+    """Tells apart two ways in which one function breaks one rule."""
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.rule, self.where, self.detail
 
     @property
     def mild(self) -> bool:
@@ -56,6 +62,7 @@ class Checker:
         evidence: str = "",
         consequence: Consequence | None = None,
         latent: bool = False,
+        detail: str = "",
     ) -> None:
         self.exercised = True
         nowhere = self.ledger.subject.name
@@ -66,7 +73,7 @@ class Checker:
             self._violations.remove(self._reported)
         where = site.where if site else nowhere
         consequence = consequence or self.consequence
-        self._reported = Violation(self.name, consequence, where, message, evidence, latent)
+        self._reported = Violation(self.name, consequence, where, message, evidence, latent, detail)
         self._violations.append(self._reported)
 
     def fail_on_contents(self, message: str, writer: Operation | None) -> None:

@@ -132,7 +132,7 @@ class DrainsAtShutdown(_Drains):
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
         if event.threads:
-            self.fail(f"shutdown left thread {event.threads[0]} running", None)
+            self.fail(f"shutdown left thread {event.threads[0].name} running", None)
 
 
 class RefusesLateSubmissions(Checker):

@@ -119,6 +119,10 @@ class NoLeakAtRest(_HostCapacity):
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
         self._shut_down = self.exercised = True
+        for thread in event.threads:
+            if not thread.is_daemon:
+                message = f"shutdown left thread {thread.name} running, and it is no daemon"
+                self.fail(message, None, "the process cannot exit until it ends", latent=True)
 
     def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
         if self._shut_down:
@@ -150,4 +154,7 @@ class NoCrashOnLegalInput(Checker):
 
     def on_crashed(self, event: trace.Crashed) -> None:
         description = f"{type(event.error).__name__}: {event.error}".removesuffix(": ")
-        self.fail(f"the subject raised {description}", event.site, source.stack_of(event.error))
+        stack = source.stack_of(event.error)
+        statement = stack.rpartition("\n")[2].strip()
+        detail = f"{type(event.error).__name__} at: {statement}"
+        self.fail(f"the subject raised {description}", event.site, stack, detail=detail)

@@ -10,6 +10,8 @@ from kvconform.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step
 from kvconform.cases.format import Case
 from kvconform.interpreter import Interpreter, Outcome, resolve_setup
 from kvconform.rules.checker import Violation
+from kvconform.search.triage import fails_again
+from kvconform.signature import disturbances, without
 from kvconform.suites.moves import nth_name
 
 # A count rather than a time, so that a seed gives the same case on any machine.
@@ -53,7 +55,11 @@ class _Reducer:
         self.case, self.violation = outcome.case, violation
         self.needs_audit = violation not in outcome.before_audit
         self.tried: set[str] = set()
-        self.max_runs = _MAX_RUNS if interpreter.device.detects_races else _MAX_RUNS_IN_REAL_TIME
+        self.max_runs = _MAX_RUNS_IN_REAL_TIME if outcome.may_vary else _MAX_RUNS
+        # Left to itself, a bug in failure recovery would shrink into a plainer one nearby.
+        self.needs_fault = FailLoad.name in disturbances(self.case) and not fails_again(
+            interpreter, without(self.case, FailLoad.name), violation
+        )
 
     def attempt(self, **changes: Any) -> bool:
         """Adopt the changed case if it still fails in the same way."""
@@ -68,11 +74,17 @@ class _Reducer:
             return False
         outcome = self.interpreter.run(case, self.needs_audit)
         for violation in outcome.violations:
-            if (violation.rule, violation.where) == (self.violation.rule, self.violation.where):
+            if violation.place == self.violation.place and self.keeps_its_fault(outcome.case):
                 self.case, self.violation = outcome.case, violation
                 self.needs_audit = violation not in outcome.before_audit
                 return True
         return False
+
+    def keeps_its_fault(self, case: Case) -> bool:
+        if not self.needs_fault:
+            return True
+        faultless = without(case, FailLoad.name)
+        return faultless != case and not fails_again(self.interpreter, faultless, self.violation)
 
     def replace(self, start: int, end: int, *actions: Action) -> bool:
         return self.attempt(

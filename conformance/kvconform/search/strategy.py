@@ -21,7 +21,11 @@ Strategy = Callable[[Interpreter, str, int, Callable[[Outcome], bool]], None]
 
 def start_example(interpreter: Interpreter, moves: Moves[Any]) -> Example:
     case = Case.model_construct(
-        format=1, suite=moves.suite, setup=moves.setup(), actions=(), schedule=moves.schedule()
+        format=1,
+        suite=moves.suite,
+        setup=moves.fitted_setup(),
+        actions=(),
+        schedule=moves.schedule(),
     )
     example = interpreter.start(case)
     if example.driver:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from kvconform.protocols import Mismatch, Run
-from kvconform.sim import cuda, npu, tensors, threads
+from kvconform.sim import cuda, npu, sockets, tensors, threads
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
-from kvconform.trace import Role, Span, Trace
+from kvconform.trace import LiveThread, Role, Span, Trace
 
 
 def _spans(runs: Sequence[Run]) -> list[Span]:
@@ -90,8 +90,16 @@ class SimSession:
     def settle(self, seconds: float) -> None:
         self._scheduler.settle(seconds)
 
-    def live_threads(self) -> list[str]:
-        return [task.name for task in self._scheduler.background]
+    def live_threads(self) -> list[LiveThread]:
+        own = (task for task in self._scheduler.background if not task.is_shared)
+        return [LiveThread(task.name, task.is_daemon) for task in own]
+
+    def expect_outsiders(self) -> None:
+        self._scheduler.expects_outsiders = True
+
+    @property
+    def used_real_time(self) -> bool:
+        return self._scheduler.used_real_time
 
     def close(self) -> None:
         self._scheduler.close()
@@ -109,6 +117,7 @@ class SimDevice:
         importlib.import_module("torch._dynamo")  # it must see the real Stream and Event classes
         self._install_face()
         threads.install()
+        sockets.install()
 
     def _install_face(self) -> None:
         cuda.install()

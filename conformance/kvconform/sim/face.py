@@ -11,16 +11,17 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 from kvconform import source
 from kvconform.sim import tensors
 from kvconform.sim.libraries import unmodelled
-from kvconform.sim.simulation import DEFAULT_STREAM, STREAM_POOL, active, local
+from kvconform.sim.simulation import DEFAULT_STREAM, NETWORK_STREAMS, active, local
 from kvconform.sim.streams import Mark
 from kvconform.trace import Recorded
 
 _TOTAL_MEMORY = 1 << 36
-_handles_outside_examples = itertools.count(STREAM_POOL.stop)
+_handles_outside_examples = itertools.count(NETWORK_STREAMS.stop)
 _event_ids = itertools.count()
 
 
@@ -199,13 +200,31 @@ def _cover(module: ModuleType, modelled: dict[str, Callable[..., Any]], refusal:
             setattr(module, name, _in_examples(original, simulated))
 
 
+def _refuse_sharing() -> None:
+    """Left alone, torch would take a simulated device tensor for a CPU one, and move it."""
+
+    def guard(owner: Any, name: str, is_on_device: Callable[[Any], bool]) -> None:
+        original = getattr(owner, name)
+
+        def share(shared: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_on_device(shared):
+                raise active().refuse("CUDA IPC (a device tensor given to another process)")
+            return original(shared, *args, **kwargs)
+
+        setattr(owner, name, share)
+
+    guard(reductions, "reduce_tensor", tensors.on_device)
+    for name in ("_share_cuda_", "_share_fd_cpu_", "_share_filename_cpu_"):
+        guard(torch.UntypedStorage, name, tensors.is_device_storage)
+
+
 def install(cuda_functions: dict[str, Callable[..., Any]], other_cuda_functions: Refusal) -> None:
     _cover(torch.cuda, cuda_functions, other_cuda_functions)
     _cover(torch.accelerator, _ACCELERATOR, unmodelled)
     for name in _UNMODELLED_CLASSES:
         cls = getattr(torch.cuda, name)
         cls.__new__ = staticmethod(unmodelled(f"torch.cuda.{name}"))
-    torch.UntypedStorage._share_cuda_ = unmodelled("CUDA IPC (_share_cuda_)")  # type: ignore[method-assign]
+    _refuse_sharing()
     vars(torch.cuda).update(
         ExternalStream=ExternalStream,
         _exchange_device=returning(0),  # what `with torch.cuda.device(...)` calls

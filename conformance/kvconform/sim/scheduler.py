@@ -13,6 +13,8 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Sequence
+from time import monotonic as real_clock
+from time import sleep as real_sleep
 
 from kvconform import source
 from kvconform.errors import Deadlock
@@ -26,6 +28,16 @@ _MAX_WAKE_UPS = 20_000
 # A thread that polls in vain this many times in a row is spinning, and is made to sleep.
 _MAX_VAIN_POLLS = 100
 _SPIN_SECONDS = 0.001
+
+# In real time. Between steps, a peer that has said nothing for this long is taken to be done.
+_QUIET_SECONDS = 0.004
+_LOOK_EVERY_SECONDS = 0.0002
+_MAX_PAUSE_SECONDS = 0.01
+# What a native thread or another process is given to end a wait that nothing simulated will.
+_OUTSIDER_SECONDS = 1.0
+_LONG_PAUSE_SECONDS = 0.05
+
+_MAX_PARKED = 128
 
 
 class Killed(BaseException):
@@ -44,6 +56,13 @@ class Task:
         self.deadline = math.inf
         self.awaited_stream: StreamQueue | None = None
         self.vain_polls = 0
+        self.is_daemon = True
+        self.waits_outside = False
+        self.waits_for_work = False
+        """Blocked on what a later example could still give it: a lock, a queue or a socket."""
+        self.is_shared = False
+        """It has served more than one example."""
+        self.scheduler: Scheduler | None = None
         self.baton = _thread.allocate_lock()
         self.baton.acquire()
 
@@ -51,11 +70,24 @@ class Task:
         return not self.finished and (self.until is None or self.until() or now >= self.deadline)
 
 
+_parked: list[Task] = []
+"""Threads that outlived their example, oldest first. Some belong to a process-wide pool or event
+loop, which would hang the next example that used it if they had been stopped."""
+
+
 class Scheduler:
     """Every choice comes from `schedule`, repeated for ever. Zero means "carry on"."""
 
-    def __init__(self, schedule: Sequence[int], engine_stream_handle: int) -> None:
+    def __init__(
+        self, schedule: Sequence[int], engine_stream_handle: int, join: Callable[[], None]
+    ) -> None:
+        """`join` makes the calling thread part of this scheduler's simulation."""
         self.now = 0.0
+        self.expects_outsiders = False
+        """Whether native threads, other processes or earlier examples may do part of the work."""
+        self.used_real_time = False
+        self._join = join
+        self._wait_really_until = 0.0
         self.streams: list[StreamQueue] = []
         self.engine = self.current = Task(ENGINE_THREAD, engine_stream_handle)
         self.background: list[Task] = []
@@ -71,6 +103,7 @@ class Scheduler:
         self._give_up_at = self.now + _MAX_BLOCKED_SECONDS
         self._wake_ups = 0
         self.engine.vain_polls = 0
+        self._outsiders_until = self.now + _OUTSIDER_SECONDS
 
     def point(self) -> None:
         """A moment at which something else may run first."""
@@ -99,6 +132,24 @@ class Scheduler:
             task.until, task.awaited_stream, task.deadline = None, None, math.inf
         return until()
 
+    def wait_for_work(self, until: Callable[[], bool], timeout: float | None) -> bool:
+        """Like `block`, but the thread may be woken in a later example."""
+        task = self.current
+        task.waits_for_work = True
+        try:
+            return self.block(until, timeout)
+        finally:
+            task.waits_for_work = task.waits_outside = False
+
+    def wait_outside(self, until: Callable[[], bool], timeout: float | None) -> bool:
+        """Wait for what only real time can bring."""
+        self.current.waits_outside = self.used_real_time = True
+        self._allow_real_time(_QUIET_SECONDS)
+        return self.wait_for_work(until, timeout)
+
+    def _allow_real_time(self, seconds: float) -> None:
+        self._wait_really_until = max(self._wait_really_until, real_clock() + seconds)
+
     def sleep(self, seconds: float) -> None:
         # Even sleep(0) takes time, or a loop around it would starve everything else.
         self.block(lambda: False, max(seconds, 1e-4))
@@ -112,6 +163,8 @@ class Scheduler:
         """Run all that is not held back, for `seconds` of virtual time."""
         self._reset_patience()
         self._settling_until = self.now + seconds
+        if self.used_real_time or (self.expects_outsiders and seconds > _LONG_PAUSE_SECONDS):
+            self._allow_real_time(min(seconds, _MAX_PAUSE_SECONDS))
         try:
             self.block(lambda: False)
         finally:
@@ -120,7 +173,7 @@ class Scheduler:
 
     def enter(self, task: Task) -> None:
         """Called by a new thread, which then waits for its first turn."""
-        task.ident = _thread.get_ident()
+        task.ident, task.scheduler = _thread.get_ident(), self
         task.baton.acquire()
         if self._closing:
             raise Killed
@@ -133,10 +186,20 @@ class Scheduler:
 
     def close(self) -> None:
         self._closing = True
+        if self.expects_outsiders:
+            _parked.extend(task for task in self.background if task.waits_for_work)
+            self.background = [task for task in self.background if not task.waits_for_work]
+            for task in [task for task in _parked if not task.is_shared][:-_MAX_PARKED]:
+                self._adopt(task)
         while self.background:
             self.current = self.background[0]
             self.current.baton.release()
             self.engine.baton.acquire()
+
+    def _adopt(self, task: Task) -> None:
+        _parked.remove(task)
+        task.scheduler, task.is_shared, task.deadline = self, True, math.inf
+        self.background.append(task)
 
     def _hand_over(self, successor: Task) -> None:
         task = self.current
@@ -144,7 +207,10 @@ class Scheduler:
             self.current = successor
             successor.baton.release()
             task.baton.acquire()
-        if self._closing:
+        owner = task.scheduler or self
+        if owner is not self:
+            owner._join()
+        if owner._closing:
             raise Killed
         if self._deadlock and task is self.engine:
             deadlock, self._deadlock = self._deadlock, None
@@ -180,6 +246,12 @@ class Scheduler:
         """Nothing is free to run: end a settle, override a hold, pass time, or give up."""
         timers = [t.deadline for t in (self.engine, *self.background) if t.deadline > self.now]
         next_timer = min(timers, default=math.inf)
+        if self.expects_outsiders or self.used_real_time:
+            if woken := next((task for task in _parked if task.ready(-math.inf)), None):
+                self._adopt(woken)
+                return None
+            if self._pass_real_time():
+                return None
         self._wake_ups += 1
         if self._settling_until is not None:
             if next_timer > self._settling_until or self._wake_ups > _MAX_WAKE_UPS:
@@ -192,6 +264,22 @@ class Scheduler:
             return self.engine
         self.now = next_timer
         return None
+
+    def _pass_real_time(self) -> bool:
+        """Between steps the virtual clock stands still meanwhile. Within a call it keeps pace
+        with the real one, so that the subject's timeouts mean what they say."""
+        began = real_clock()
+        if self._settling_until is not None:
+            must_wait = began < self._wait_really_until
+        else:
+            on_a_socket = any(task.waits_outside for task in (self.engine, *self.background))
+            on_a_lock = self.engine.waits_for_work and self.now < self._outsiders_until
+            must_wait = (on_a_socket or on_a_lock) and not self._needed_by_engine()
+        if must_wait:
+            self.used_real_time = True
+            real_sleep(_LOOK_EVERY_SECONDS)
+            self.now += 0 if self._settling_until is not None else real_clock() - began
+        return must_wait
 
     def _needed_by_engine(self) -> Task | StreamQueue | None:
         """The held actor that most likely keeps the engine's thread blocked.

@@ -35,6 +35,8 @@ DEFAULT_STREAM = 0
 # that a new thread starts on.
 COMPUTE_STREAM = 1
 STREAM_POOL = range(2, 34)
+NETWORK_STREAMS = range(34, 98)
+"""For stand-ins of network cards, which reach device memory in no order with any kernel."""
 _HOST = -1
 
 Footprint = Callable[[], tuple[Sequence[Span], Sequence[Span]]]
@@ -61,7 +63,7 @@ def active() -> Simulation:
 class Simulation:
     def __init__(self, trace: Trace, schedule: Sequence[int]) -> None:
         self.trace = trace
-        self.scheduler = Scheduler(schedule, COMPUTE_STREAM)
+        self.scheduler = Scheduler(schedule, COMPUTE_STREAM, self._join)
         self.device_memory = AddressRanges()
         self.pinned_memory = AddressRanges()
         self.kept: list[Any] = []
@@ -74,10 +76,15 @@ class Simulation:
         self._streams: dict[int, StreamQueue] = {}
         self._streams_created = 0
 
+    def _join(self) -> None:
+        local.simulation = self
+
     def refuse(self, call: str) -> Unmodelled:
         # Noted as well as raised, because the subject may catch the error.
         site = source.caller()
         reason = f"kvconform does not model {call}" + (f" (at {site})" if site else "")
+        if "IPC" in call.upper() or call.startswith("Event."):
+            reason += "; a connector that shares device memory or events needs --device cuda"
         self.give_up(reason)
         return Unmodelled(reason)
 

@@ -50,6 +50,10 @@ def on_device(tensor: torch.Tensor) -> bool:
     return _placement(tensor) == "device"
 
 
+def is_device_storage(storage: torch.UntypedStorage) -> bool:
+    return getattr(storage, _TAG, None) == "device"
+
+
 def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
     if _placement(tensor) == "pinned":
         return True

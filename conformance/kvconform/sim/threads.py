@@ -18,7 +18,7 @@ from typing import Any
 from kvconform import source
 from kvconform.sim.modes import intercepting
 from kvconform.sim.scheduler import Killed, Task
-from kvconform.sim.simulation import DEFAULT_STREAM, Simulation, local
+from kvconform.sim.simulation import DEFAULT_STREAM, Simulation, active, local
 
 _real_start = threading.Thread.start
 _real_join = threading.Thread.join
@@ -53,7 +53,7 @@ class Lock:
         if not blocking:
             scheduler.polled_in_vain()
             return False
-        scheduler.block(lambda: not self._lock.locked(), None if timeout < 0 else timeout)
+        scheduler.wait_for_work(lambda: not self._lock.locked(), None if timeout < 0 else timeout)
         return self._lock.acquire(False)
 
     def release(self) -> None:
@@ -90,19 +90,23 @@ def _start(thread: threading.Thread) -> None:
     target = getattr(getattr(thread, "_target", None), "__name__", type(thread).__name__)
     unnamed = thread.name.startswith(("Thread-", "ThreadPoolExecutor-"))
     task = _tasks[thread] = Task(target if unnamed else thread.name, DEFAULT_STREAM)
+    # Python itself ends an executor's idle workers at exit.
+    task.is_daemon = thread.daemon or target == "_worker"
 
     def run_in_turn() -> None:
+        local.simulation = simulation  # until a later example adopts the thread
         try:
             scheduler.enter(task)
-            with simulated_by(simulation), intercepting():
+            with intercepting():
                 run()
         except (Killed, SystemExit):
             pass
         except BaseException as error:
-            simulation.crashed(error, source.blame(error))
+            active().crashed(error, source.blame(error))
         finally:
             del thread.run
-            scheduler.leave(task)
+            last, local.simulation = active(), None
+            last.scheduler.leave(task)
 
     thread.run = run_in_turn  # type: ignore[method-assign]
     with simulated_by(None):  # start() waits, in real time, for the new thread to come up

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvconform import trace
-from kvconform.actions import Abort, FailLoad, Reset, Step, Submit
+from kvconform.actions import Abort, Evict, FailLoad, FailStore, Reset, Step, Submit
 from kvconform.fingerprints import Text, own_tokens
-from kvconform.protocols import Bench, Subject
+from kvconform.protocols import Bench, StoreFaults, Subject
 from kvconform.setups import EngineSetup
 from kvconform.suites.driver import Driver, NotApplicable, stall_seconds
 
@@ -34,6 +34,7 @@ class EngineDriver(Driver):
         self.load_will_fail = False
         self._salt = secrets.token_hex(8) if subject.keeps_state else ""
         self._outputs_seen = 0
+        self._saw_failure = False
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
 
@@ -50,9 +51,12 @@ class EngineDriver(Driver):
         self.stats["loads"] += event.external_tokens > 0
         if event.external_tokens and event.is_async:
             self.loading.append(event.request)
+        elif event.external_tokens and self.load_will_fail:
+            self.bench.model.judges_by_tokens = True
 
     def on_reported(self, event: trace.Reported) -> None:
         self.loading = [request for request in self.loading if request not in event.received]
+        self._saw_failure |= bool(event.failed or event.invalid_blocks)
 
     def on_copy_failed(self, event: trace.CopyFailed) -> None:
         self.load_will_fail = False
@@ -99,8 +103,10 @@ class EngineDriver(Driver):
             start = request.submitted.tokens
             expected = self.bench.model.texts[output.request].tokens[start:]
             if request.output != expected[: len(request.output)]:
-                description = f"{output.request} was given tokens that the model did not sample"
-                self.bench.trace.emit(trace.WrongKV(description, None))
+                self.bench.trace.emit(self.bench.model.explain_wrong_token(output.request))
+        if self._saw_failure:
+            self._saw_failure = False
+            self._end_hooked_failures()
         self.pause(polled=True, seconds=stall_seconds(idle_steps))
 
     def abort(self, action: Abort) -> None:
@@ -122,8 +128,34 @@ class EngineDriver(Driver):
     def fail_load(self, action: FailLoad) -> None:
         if not self.can_fail_loads:
             raise NotApplicable("the subject lacks the capability load-failure in this set-up")
-        self.bench.device.fail_next_load(True)
+        if action.lasting:
+            self._remote_store().failure_lasts = True
+        (self.subject.fail_loads or self.bench.device.fail_next_load)(True)
         self.load_will_fail = True
+
+    def _remote_store(self) -> StoreFaults:
+        if "remote-store" not in self.subject.capabilities:
+            raise NotApplicable("the subject lacks the capability remote-store")
+        return self.bench.faults
+
+    def fail_store(self, action: FailStore) -> None:
+        self._remote_store().fail_next_put = True
+
+    def evict(self, action: Evict) -> None:
+        if not self._remote_store().evict(action.every):
+            raise NotApplicable("the store is empty")
+
+    def _end_hooked_failures(self) -> None:
+        if self.subject.fail_loads and self.load_will_fail:
+            self.load_will_fail = False
+            self.subject.fail_loads(False)
+
+    def stop_interfering(self) -> None:
+        self._end_hooked_failures()
+        if self.bench.faults.fail_next_put:
+            self.bench.faults.fail_next_put = False
+            self.unmet.append("fail_store met no store")
+        super().stop_interfering()
 
     def _run_until_idle(self) -> None:
         prefill_steps = self.setup.max_model_len // self.setup.token_budget

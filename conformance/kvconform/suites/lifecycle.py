@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from kvconform.actions import Abort, Action, FailLoad, Reset, Step, Submit
+from kvconform.actions import Abort, Action, Evict, FailLoad, FailStore, Reset, Step, Submit
 from kvconform.suites.engine_driver import EngineDriver
 from kvconform.suites.moves import Moves, nth_name
 
@@ -14,7 +14,14 @@ class LifecycleMoves(Moves[EngineDriver]):
     suite = "lifecycle"
     length = 40
     always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5}
-    sometimes: ClassVar[dict[str, float]] = {"abort": 1.5, "reset": 2, "hold": 1, "fail_load": 1}
+    sometimes: ClassVar[dict[str, float]] = {
+        "abort": 1.5,
+        "reset": 2,
+        "hold": 1,
+        "fail_load": 1,
+        "fail_store": 0.5,
+        "evict": 0.5,
+    }
 
     def groups(self) -> list[dict[str, int]]:
         capabilities = self.subject.capabilities
@@ -48,6 +55,9 @@ class LifecycleMoves(Moves[EngineDriver]):
             **self.options(),
         }
 
+    def fitted_setup(self) -> dict[str, Any]:
+        return self.subject.space.fit(self.setup(), self.dice.integer(0, 3))
+
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
         if prompts := self.pick((1, 0, 2, 0, 1)):
@@ -66,6 +76,8 @@ class LifecycleMoves(Moves[EngineDriver]):
                 return bool(self.driver.requests)
             case "fail_load":
                 return self.driver.can_fail_loads and not self.driver.load_will_fail
+            case "fail_store" | "evict":
+                return "remote-store" in self.subject.capabilities and bool(self.driver.requests)
         return super().possible(name)
 
     def _length(self, longest: int) -> int:
@@ -73,6 +85,8 @@ class LifecycleMoves(Moves[EngineDriver]):
         tokens = self.dice.integer(1, longest)
         if self.chance(3):
             block = self.driver.setup.largest_block
+            if self.subject.space.span and self.chance(2):
+                block = self.subject.space.span
             tokens = -(-tokens // block) * block + self.pick((0, 1, -1))
         return max(1, min(tokens, longest))
 
@@ -107,7 +121,7 @@ class LifecycleMoves(Moves[EngineDriver]):
         return Step(times=self.pick((1, 1, 1, 1, 1, 2, 3, 5, 12)))
 
     def urgency(self, name: str) -> float:
-        return 4 if name in ("abort", "reset") and self.driver.loading else 1
+        return 4 if name in ("abort", "reset", "evict") and self.driver.loading else 1
 
     def abort(self) -> Abort:
         live = self.driver.live
@@ -120,4 +134,10 @@ class LifecycleMoves(Moves[EngineDriver]):
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:
-        return FailLoad()
+        return FailLoad(lasting="remote-store" in self.subject.capabilities and self.chance(3))
+
+    def fail_store(self) -> FailStore:
+        return FailStore()
+
+    def evict(self) -> Evict:
+        return Evict(every=self.pick((1, 2, 3, 5)))

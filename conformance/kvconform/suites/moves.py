@@ -43,6 +43,9 @@ class Moves(Generic[SuiteDriver]):
     def setup(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def fitted_setup(self) -> dict[str, Any]:
+        return self.setup()
+
     def schedule(self) -> tuple[int, ...]:
         if self.chance(2):
             return ()

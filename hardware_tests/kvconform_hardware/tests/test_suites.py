@@ -64,8 +64,5 @@ def test_case(session: Session, path: Path, note: Callable[[str, Any], None]) ->
 def test_search(session: Session, suite: str, note: Callable[[str, Any], None]) -> None:
     if suite not in session.suites:
         pytest.skip(f"{session.subject.name} has no {suite} suite")
-    tally = session.search(suite)
-    if SUITES[suite].drives == "engine":
-        session.require_loads([tally])
-    note("examples", tally.stats["examples"])
+    note("examples", session.search_all([suite])["examples"])
     conclude(_take_report(session, note))

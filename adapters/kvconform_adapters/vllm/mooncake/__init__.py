@@ -1,6 +1,7 @@
 """What lies beneath `MooncakeStoreConnector`: the store's client library and two sockets."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,26 +14,41 @@ from kvconform import source
 from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
 from kvconform.sim.libraries import Library
+from kvconform.surroundings import SET_BY_USER
 from kvconform_adapters.vllm.mooncake import sockets, store
 
 source.look_through(store.__name__)
 source.look_through(sockets.__name__)
 
 
+_CONFIG_VARIABLE = "MOONCAKE_CONFIG_PATH"
+
+
+def has_real_store() -> bool:
+    """A variable that merely happens to be set may name a store in service, which the search's
+    external resets would empty."""
+    return _CONFIG_VARIABLE in os.environ.get(SET_BY_USER, "").split(",")
+
+
+@contextlib.contextmanager
+def lookup_channel(bench: Bench) -> Iterator[None]:
+    """The connector's two roles talk in the simulator's own time."""
+    simulated = isinstance(bench.device, SimSession)
+    with mock.patch.object(zmq, "Context", sockets.Network() if simulated else zmq.Context):
+        yield
+
+
 @contextlib.contextmanager
 def embedded(bench: Bench) -> Iterator[None]:
     """A connector that is built in this scope gets an empty store, and opens no connection."""
     if not isinstance(bench.device, SimSession):
-        raise bench.device.refuse("Mooncake's store on a real device")
+        raise bench.device.refuse("Mooncake's embedded store on a real device")
     client = Library(
         "mooncake.store",
-        MooncakeDistributedStore=store.EmbeddedStore,
+        MooncakeDistributedStore=functools.partial(store.Client, store.Cluster(bench.faults)),
         ReplicateConfig=store.ReplicateConfig,
     )
     sys.modules.update({"mooncake": Library("mooncake", store=client), "mooncake.store": client})
-    settings = {"MOONCAKE_CONFIG_PATH": str(Path(__file__).with_name("config.json"))}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(zmq, "Context", sockets.Network()),
-    ):
+    settings = {_CONFIG_VARIABLE: str(Path(__file__).with_name("config.json"))}
+    with mock.patch.dict(os.environ, settings), lookup_channel(bench):
         yield

@@ -1,4 +1,4 @@
-"""Mooncake's store client, with the objects kept in this process and never evicted."""
+"""Mooncake's store client, with the objects kept in this process."""
 
 import ctypes
 import itertools
@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvconform.protocols import StoreFaults
 from kvconform.sim.libraries import unmodelled
-from kvconform.sim.simulation import STREAM_POOL, DeviceError, active
+from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
+from kvconform.trace import CopyFailed
 
 # Mooncake's own codes.
-_OK, _SHORT_BUFFER, _NOT_FOUND, _TRANSFER_FAILED = 0, -600, -704, -800
-# A network card reads and writes device memory in no order with the device's kernels. So does a
-# stream that nothing else can name, which a case can also hold as it holds any store or load.
-_PUT_STREAM, _GET_STREAM = STREAM_POOL.stop, STREAM_POOL.stop + 1
+_OK, _NO_SPACE, _SHORT_BUFFER, _NOT_FOUND, _TRANSFER_FAILED = 0, -200, -600, -704, -800
 
 Buffers = Sequence[Sequence[int]]
 """For each key, a number for each of the pieces that make up its object."""
@@ -30,10 +29,30 @@ def _pieces(stored: ctypes.Array[ctypes.c_char], sizes: Sequence[int]) -> list[i
     return list(itertools.accumulate(sizes, initial=ctypes.addressof(stored)))[:-1]
 
 
-class EmbeddedStore:
-    def __init__(self) -> None:
+class Cluster:
+    """What all the clients of one example share."""
+
+    def __init__(self, faults: StoreFaults) -> None:
+        self.faults = faults
+        self.objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
+        self.unreadable: set[str] = set()
+        self.streams = itertools.cycle(NETWORK_STREAMS)
+        faults.evict = self._evict
+
+    def _evict(self, every: int) -> int:
+        victims = list(self.objects)[::-every]
+        for key in victims:
+            del self.objects[key]
+        return len(victims)
+
+
+class Client:
+    def __init__(self, cluster: Cluster) -> None:
         self._simulation = active()
-        self._objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
+        self._cluster, self._objects = cluster, cluster.objects
+        # A network card reads and writes device memory in no order with the device's kernels. So
+        # does a stream that nothing else can name, which a case can hold like any store or load.
+        self._put_stream, self._get_stream = next(cluster.streams), next(cluster.streams)
         self._gets = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -56,6 +75,7 @@ class EmbeddedStore:
     def remove_all(self, force: bool = False) -> int:
         removed = len(self._objects)
         self._objects.clear()
+        self._cluster.unreadable.clear()
         return removed
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
@@ -65,15 +85,20 @@ class EmbeddedStore:
     def batch_put_from_multi_buffers(
         self, keys: Sequence[str], addresses: Buffers, sizes: Buffers, config: Any = None
     ) -> list[int]:
-        written = {}
+        written, results, faults = {}, [], self._cluster.faults
         for key, origins, lengths in zip(keys, addresses, sizes, strict=True):
-            if key not in self._objects and key not in written:  # the first value stays
+            is_new = key not in self._objects and key not in written  # the first value stays
+            fails = is_new and faults.fail_next_put
+            results.append(_NO_SPACE if fails else _OK)
+            if fails:
+                faults.fail_next_put = False
+            elif is_new:
                 written[key] = stored = ctypes.create_string_buffer(sum(lengths))
                 self._simulation.kept.append(stored)
-                self._simulation.copy(origins, _pieces(stored, lengths), lengths, _PUT_STREAM)
-        self._wait_for(_PUT_STREAM)
-        self._objects = written | self._objects
-        return [_OK] * len(keys)
+                self._simulation.copy(origins, _pieces(stored, lengths), lengths, self._put_stream)
+        self._wait_for(self._put_stream)
+        self._objects.update({k: v for k, v in written.items() if k not in self._objects})
+        return results
 
     def batch_get_into_multi_buffers(
         self, keys: Sequence[str], addresses: Buffers, sizes: Buffers
@@ -82,20 +107,25 @@ class EmbeddedStore:
         self._gets += 1
         order = [(index - self._gets) % len(keys) for index in range(len(keys))]
         results = {i: self._get(keys[i], addresses[i], sizes[i]) for i in order}
-        self._wait_for(_GET_STREAM)
+        self._wait_for(self._get_stream)
         return [results[index] for index in range(len(keys))]
 
     def _get(self, key: str, targets: Sequence[int], lengths: Sequence[int]) -> int:
         stored = self._objects.get(key)
-        if stored is None:
-            return _NOT_FOUND
+        if stored is None or key in self._cluster.unreadable:
+            spans = [(start, start + size) for start, size in zip(targets, lengths, strict=True)]
+            self._simulation.trace.emit(CopyFailed(spans))
+            return _NOT_FOUND if stored is None else _TRANSFER_FAILED
         if sum(lengths) < len(stored):
             return _SHORT_BUFFER
         if sum(lengths) > len(stored):
             raise self._simulation.refuse("a Mooncake get into buffers larger than the object")
         try:
-            self._simulation.copy(_pieces(stored, lengths), targets, lengths, _GET_STREAM)
+            self._simulation.copy(_pieces(stored, lengths), targets, lengths, self._get_stream)
         except DeviceError:
+            if self._cluster.faults.failure_lasts:
+                self._cluster.faults.failure_lasts = False
+                self._cluster.unreadable.add(key)
             return _TRANSFER_FAILED
         return len(stored)
 

@@ -1,0 +1,161 @@
+"""What is known of vLLM's own connectors beyond their hooks: sizes, options and stand-ins.
+
+A profile only widens the search. A connector without one is run as its config says.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvconform.protocols import Bench, Capability
+from kvconform.setups import EngineSetup
+from kvconform.surroundings import TMP
+from kvconform_adapters.vllm import compat, mooncake
+from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
+
+Extra = Mapping[str, Any]
+"""A `kv_connector_extra_config`."""
+
+SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a neutral set-up key is spelt in `kv_connector_extra_config`."""
+
+    key: str
+    spellings: Mapping[Any, Any]
+    """The value there for each neutral value to try, the default first."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    sizes: Callable[[EngineSetup], Extra] | None = None
+    """Takes the place of a serving-size host tier, which would never fill and might not fit."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    capabilities: Sequence[Capability] = ()
+    claims: Sequence[str] = ()
+    queue: type[ConnectorQueue] | None = None
+    defaults: Extra = field(default_factory=dict)
+    stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
+    """The scope in which the connector is built."""
+    keeps_state: bool = True
+    children: str | None = None
+    """The key that lists the configs of the connectors within it."""
+    notes: Sequence[str] = ()
+
+
+def _block_bytes(setup: EngineSetup) -> int:
+    return setup.page_bytes * setup.layers
+
+
+def _unless_altered(profile: Profile, extra: Extra) -> Profile:
+    """Other settings may change what is stored, where, and what a failed copy means."""
+    if extra.keys() <= {*SIZE_KEYS, *(option.key for option in profile.options.values())}:
+        return profile
+    return _only_sized(profile)
+
+
+def _only_sized(profile: Profile) -> Profile:
+    return Profile(profile.sizes, profile.options, defaults=profile.defaults)
+
+
+def offloading(extra: Extra) -> Profile:
+    features, alignment = compat.offloading_features(), compat.offloading_chunk_alignment()
+
+    def sizes(setup: EngineSetup) -> Extra:
+        blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
+        chunk_bytes = -(-_block_bytes(setup) * blocks // alignment) * alignment
+        return {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
+
+    options = {
+        "offload_decode": Option("offload_prompt_only", {False: True, True: False}),
+        "eviction": Option("eviction_policy", {"lru": "lru", "arc": "arc"}),
+    }
+    capabilities: list[Capability] = ["host-tier", "window-only"]
+    if "block_size" not in extra:  # another way to say the same
+        options["blocks_per_chunk"] = Option("blocks_per_chunk", {1: 1, 2: 2, 3: 3})
+    if "sync_load" in features:
+        options["sync_load"] = Option("sync_load_budget_bytes", {False: 0, True: 1 << 20})
+    if "load-failure" in features:
+        capabilities.append("load-failure")
+    claims = ("stores-are-reachable", "tail-stored-once")
+    profile = Profile(sizes, options, capabilities, claims, OffloadingQueue, keeps_state=False)
+    return _unless_altered(profile, extra)
+
+
+def simple(extra: Extra) -> Profile:
+    profile = Profile(
+        # And a null block.
+        sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * _block_bytes(setup)},
+        options={"lazy": Option("lazy_offload", {False: False, True: True})},
+        capabilities=("host-tier",),
+        claims=("distinct-event-per-store",),
+        queue=SimpleQueue,
+        keeps_state=False,
+    )
+    return _unless_altered(profile, extra)
+
+
+def _mooncake(extra: Extra) -> Profile:
+    options = {"offload_decode": Option("save_decode_cache", {False: False, True: True})}
+    if mooncake.has_real_store():
+        return Profile(options=options, stand_ins=mooncake.lookup_channel)
+    return Profile(
+        options=options,
+        capabilities=("load-failure", "remote-store"),
+        stand_ins=mooncake.embedded,
+        keeps_state=False,
+        notes=["Mooncake's store is embedded, since the settings' env has no MOONCAKE_CONFIG_PATH"],
+    )
+
+
+def _example(extra: Extra) -> Profile:
+    return Profile(
+        defaults={"shared_storage_path": TMP}, keeps_state="shared_storage_path" in extra
+    )
+
+
+def _multi(extra: Extra) -> Profile:
+    pair = [{"kv_connector": name} for name in ("OffloadingConnector", "MooncakeStoreConnector")]
+    return Profile(defaults={"connectors": pair}, children="connectors", keeps_state=False)
+
+
+def _reference(extra: Extra) -> Profile:
+    return Profile(
+        sizes=lambda setup: {"host_blocks": setup.host_blocks},
+        options={
+            "offload_decode": Option("offload_decode", {False: False, True: True}),
+            "sync_load": Option("sync_load", {False: False, True: True}),
+        },
+        capabilities=("host-tier", "window-only", "load-failure"),
+        keeps_state=False,
+    )
+
+
+# By where the class is defined: an out-of-tree connector may reuse a built-in one's name.
+_BUILT_IN = "vllm.distributed.kv_transfer.kv_connector.v1"
+_PROFILES: dict[str, Callable[[Extra], Profile]] = {
+    f"{_BUILT_IN}.offloading_connector": offloading,
+    f"{_BUILT_IN}.simple_cpu_offload_connector": simple,
+    f"{_BUILT_IN}.mooncake.store.connector": _mooncake,
+    f"{_BUILT_IN}.mooncake_store.connector": _mooncake,
+    f"{_BUILT_IN}.example_connector": _example,
+    f"{_BUILT_IN}.multi_connector": _multi,
+    "kvconform_adapters.vllm.reference_connector": _reference,
+}
+
+
+def of(cls: type, extra: Extra) -> Profile:
+    """A subclass keeps its parent's sizes and stand-ins, but none of its promises."""
+    for ancestor in cls.__mro__:
+        if make := _PROFILES.get(ancestor.__module__):
+            profile = make(extra)
+            if ancestor is cls:
+                return profile
+            return dataclasses.replace(
+                _only_sized(profile), stand_ins=profile.stand_ins, children=profile.children
+            )
+    return Profile()

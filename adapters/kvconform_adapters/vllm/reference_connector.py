@@ -1,0 +1,207 @@
+"""The reference planner and event queue as a real vLLM connector.
+
+It is the control that tells a connector's fault from the engine's, and an example for authors:
+this file is all that vLLM's hooks ask of a connector beyond deciding and copying.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvconform_adapters.reference import parts_of
+from kvconform_adapters.vllm import compat
+from kvconform_reference.config import NULL_BLOCK, Config, Group
+from kvconform_reference.messages import Plan, Report, Step
+from kvconform_reference.planner import OffloadPlanner
+from kvconform_reference.request import Request
+
+__all__ = ["ReferenceConnector", "parts_of"]
+
+
+@dataclass
+class PlanMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
+    plan: Plan
+
+
+@dataclass
+class EndedJobs(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    jobs: dict[int, bool]
+    failed_loads: list[str] = field(default_factory=list)
+
+    def aggregate(self, other: "EndedJobs") -> "EndedJobs":
+        return EndedJobs(self.jobs | other.jobs, self.failed_loads + other.failed_loads)
+
+
+class SchedulerSide:
+    """Keeps the planner's view of each request in step with vLLM's."""
+
+    def __init__(self, planner: OffloadPlanner) -> None:
+        self.planner = planner
+        self.theirs: dict[str, Any] = {}
+        self.ours: dict[str, Request] = {}
+        self.local_hits: dict[str, int] = {}
+        self.loading: set[str] = set()
+
+    def mirror(self, request: Any) -> Request:
+        name = request.request_id
+        if name not in self.ours:
+            self.theirs[name] = request
+            self.ours[name] = Request(name, list(request.prompt_token_ids), request.max_tokens)
+        ours = self.ours[name]
+        ours.tokens += request.all_token_ids[len(ours.tokens) :]
+        return ours
+
+    def lookup(self, request: Any, num_local: int) -> tuple[int, bool]:
+        self.local_hits[request.request_id] = num_local
+        return self.planner.lookup(self.mirror(request), num_local)
+
+    def grant(self, request: Any, tables: Any, num_external: int) -> None:
+        ours = self.mirror(request)
+        ours.block_tables, ours.num_computed = [list(table) for table in tables], 0
+        # The hook comes again, with no lookup before it, when a loaded request starts to run.
+        if (num_local := self.local_hits.pop(ours.id, None)) is not None:
+            self.planner.grant(ours, num_local, num_external)
+        if num_external and not self.planner.config.sync_load:
+            self.loading.add(ours.id)
+
+    def build_plan(self, output: Any) -> Plan:
+        step = Step(new_blocks={b for load in self.planner.plan.loads for b in load.blocks})
+        for name in output.preempted_req_ids or ():
+            if name in self.ours:  # its blocks are gone, so nothing may be stored when it ends
+                self.ours[name].num_computed = 0
+        starts = {}
+        for new in output.scheduled_new_reqs:
+            starts[new.req_id] = new.num_computed_tokens
+            self.ours[new.req_id].block_tables = [list(table) for table in new.block_ids]
+            step.new_blocks.update(*new.block_ids)
+        cached = output.scheduled_cached_reqs
+        starts.update(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for name, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            for table, blocks in zip(self.ours[name].block_tables, added or (), strict=False):
+                table += blocks
+                step.new_blocks.update(blocks)
+        for name, count in output.num_scheduled_tokens.items():
+            request = self.mirror(self.theirs[name])
+            self.forget_freed_blocks(request, starts[name])
+            request.num_computed = starts[name] + count
+            step.work[name] = range(starts[name], request.num_computed)
+            step.block_tables[name] = request.block_tables
+        return self.planner.build_plan(step)
+
+    def forget_freed_blocks(self, request: Request, num_computed: int) -> None:
+        """vLLM frees the blocks that have left a window, and tells no connector."""
+        for group, table in zip(self.planner.config.groups, request.block_tables, strict=True):
+            first_live = group.first_live_block(num_computed)
+            table[:first_live] = [NULL_BLOCK] * first_live
+
+    def update(self, output: Any) -> None:
+        self.loading -= output.finished_recving or set()
+        ended = output.kv_connector_worker_meta or EndedJobs({})
+        self.planner.update(Report(ended.jobs, failed=ended.failed_loads))
+
+    def finish(self, request: Any, tables: Any) -> bool:
+        ours = self.mirror(request)
+        ours.block_tables = [list(table) for table in tables]
+        # A preempted request has no blocks, and may end before any step has listed it as such.
+        ours.num_computed = min(ours.num_computed, request.num_computed_tokens)
+        for known in (self.ours, self.theirs, self.local_hits):
+            known.pop(ours.id, None)
+        return self.planner.finish(ours, ours.id in self.loading)
+
+
+def _planner_config(vllm_config: Any, kv_cache_config: Any) -> Config:
+    extra = vllm_config.kv_transfer_config.kv_connector_extra_config
+    return Config(
+        groups=tuple(Group(*compat.group_shape(g)) for g in kv_cache_config.kv_cache_groups),
+        device_blocks=kv_cache_config.num_blocks,
+        host_blocks=extra.get("host_blocks", 512),
+        token_budget=vllm_config.scheduler_config.max_num_batched_tokens,
+        max_running=vllm_config.scheduler_config.max_num_seqs,
+        offload_decode=extra.get("offload_decode", False),
+        sync_load=extra.get("sync_load", False),
+    )
+
+
+class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.config = _planner_config(vllm_config, kv_cache_config)
+        self.parts = parts_of(vllm_config.kv_transfer_config.get_from_extra_config("variant", ""))
+        self.scheduler = SchedulerSide(self.parts.planner(self.config))
+        self.worker: Any = None
+        self.report = Report()
+        self.load_blocks: dict[str, list[int]] = {}
+        self.invalid_blocks: set[int] = set()
+
+    # In the scheduler's process.
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        return self.scheduler.lookup(request, num_computed_tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self.scheduler.grant(request, blocks.get_block_ids(), num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> PlanMetadata:
+        return PlanMetadata(self.scheduler.build_plan(scheduler_output))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self.scheduler.update(connector_output)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        return self.scheduler.finish(request, block_ids), None
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        return self.request_finished_all_groups(request, [block_ids])
+
+    def has_pending_push_work(self) -> bool:
+        return self.scheduler.planner.has_pending_work()
+
+    def reset_cache(self) -> bool:
+        self.scheduler.planner.reset()
+        return True
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        # Groups share their tensors, and a block belongs to one group at a time.
+        caches = list({cache.data_ptr(): cache for cache in kv_caches.values()}.values())
+        queue = self.parts.queue(caches, self.config.host_blocks)
+        self.worker = self.parts.worker(queue, self.config.sync_load)
+
+    def handle_preemptions(self, kv_connector_metadata: PlanMetadata) -> None:
+        """The one hook that comes before the forward pass in every step."""
+        plan = kv_connector_metadata.plan
+        self.load_blocks.update({load.request: load.blocks for load in plan.loads})
+        self.worker.before_forward(plan)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None: ...
+
+    def wait_for_layer_load(self, layer_name: str) -> None: ...
+
+    def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None: ...
+
+    def wait_for_save(self) -> None:
+        """Not the place for stores: some releases skip it in a step with no tokens."""
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        self.report = report = self.worker.after_forward(self._get_connector_metadata().plan)
+        loaded = {request: self.load_blocks.pop(request, []) for request in report.received}
+        if not compat.REPORTS_FAILED_REQUESTS:
+            self.invalid_blocks = {b for request in report.failed for b in loaded.get(request, ())}
+        return set(report.sent), set(report.received)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        sent, received = self.get_finished(finished_req_ids)
+        return base.KVConnectorTransferResults(sent, received, set(self.report.failed))
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self.invalid_blocks
+
+    def build_connector_worker_meta(self) -> EndedJobs | None:
+        return EndedJobs(self.report.jobs, self.report.failed) if self.report.jobs else None
+
+    def shutdown(self) -> None:
+        if self.worker:
+            self.worker.queue.shutdown()

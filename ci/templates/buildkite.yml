@@ -1,0 +1,27 @@
+# Add these steps to .buildkite/pipeline.yml, and a nightly schedule to the pipeline. The agent
+# needs Python 3.11 or newer, and KVCONFORM_SOURCE set to where pip gets kvconform from, such as
+# git+https://HOST/OWNER/kvconform@COMMIT. Add your connector's own requirements to each step.
+steps:
+  - label: "kvconform: the same examples on every build"
+    if: build.source != "schedule"
+    timeout_in_minutes: 30
+    command:
+      - python3 -m venv .kvconform-venv
+      - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
+      - >-
+        .kvconform-venv/bin/pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
+        --kvconform-seed 0 --kvconform-examples 400
+    artifact_paths: ["kvconform-out/**/*"]
+
+  - label: "kvconform: a deep search on the newest vLLM"
+    if: build.source == "schedule"
+    timeout_in_minutes: 90
+    command:
+      - python3 -m venv .kvconform-venv
+      - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
+      - >-
+        .kvconform-venv/bin/pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
+        --kvconform-seed "$$BUILDKITE_BUILD_NUMBER" --kvconform-seconds 3000 --kvconform-vllm latest
+    artifact_paths: ["kvconform-out/**/*"]

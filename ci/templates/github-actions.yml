@@ -1,0 +1,52 @@
+# Save as .github/workflows/kvconform.yml, beside a kvconform.toml at the root of the repository.
+# Set the repository variable KVCONFORM_SOURCE to where pip gets kvconform from, such as
+# git+https://HOST/OWNER/kvconform@COMMIT.
+name: kvconform
+
+on:
+  pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  kvconform:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/kvconform
+          key: kvconform-${{ hashFiles('kvconform.toml') }}
+      - name: Install
+        env:
+          KVCONFORM_SOURCE: ${{ vars.KVCONFORM_SOURCE }}
+        # Add your connector's own requirements here.
+        run: |
+          pip install torch --index-url https://download.pytorch.org/whl/cpu
+          pip install "${KVCONFORM_SOURCE:?set this repository variable}"
+
+      - name: The same examples on every pull request
+        if: github.event_name == 'pull_request'
+        run: >-
+          pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
+          --kvconform-seed 0 --kvconform-examples 400
+
+      - name: A deep search on the newest vLLM
+        if: github.event_name != 'pull_request'
+        run: >-
+          pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
+          --kvconform-seed "$GITHUB_RUN_NUMBER" --kvconform-seconds 3000 --kvconform-vllm latest
+
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: kvconform
+          path: kvconform-out

@@ -1,0 +1,78 @@
+"""Finds and removes the processes and shared memory of one child and its services."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+MARKER = "KVCONFORM_FOLDER"
+"""Names the child's folder. Inherited even by a process that leaves its process group."""
+
+_SHARED = Path("/dev/shm")
+_GRACE_SECONDS = 5.0
+
+
+def shared_memory() -> set[str]:
+    return {entry.name for entry in os.scandir(_SHARED)} if _SHARED.is_dir() else set()
+
+
+def _marked_processes(folder: Path) -> list[int]:
+    marker, found = os.fsencode(f"{MARKER}={folder}"), []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # gone, or another user's
+            if marker in (process / "environ").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+    return [pid for pid in found if pid != os.getpid()]
+
+
+def _in_use_by(pid: int) -> set[str]:
+    paths, process = [], Path(f"/proc/{pid}")
+    with contextlib.suppress(OSError):
+        paths.append((process / "maps").read_text(errors="replace"))
+        for descriptor in (process / "fd").iterdir():
+            with contextlib.suppress(OSError):
+                paths.append(str(descriptor.readlink()))
+    return set(re.findall(rf"{_SHARED}/([^/\n]+)$", "\n".join(paths), re.MULTILINE))
+
+
+class Leftovers:
+    """A file in /dev/shm is ours if it is new and one of our processes has had it open."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._list = folder / "shared-memory"
+        self._older = self._seen = shared_memory()
+
+    def note_own_files(self) -> None:
+        """For the child, which may die without another chance to say what it had open."""
+        present = shared_memory()
+        if any("kvconform-" not in name for name in present - self._seen):
+            with self._list.open("a") as names:
+                names.writelines(f"{name}\n" for name in _in_use_by(os.getpid()))
+        self._seen = present
+
+    def remove(self, child: int, service_groups: Collection[int] = ()) -> None:
+        processes = _marked_processes(self._folder)
+        ours = set().union(*map(_in_use_by, processes))
+        ours.update(self._list.read_text().splitlines() if self._list.exists() else ())
+        # Connectors name files after the engine's id, which holds the child's.
+        ours.update(name for name in shared_memory() if f"kvconform-{child}-" in name)
+        groups = [-leader for leader in (child, *service_groups) if leader != os.getpid()]
+        try:
+            _signal([*groups, *processes], signal.SIGTERM)
+            give_up_at = time.monotonic() + _GRACE_SECONDS
+            while set(_marked_processes(self._folder)) - {child} and time.monotonic() < give_up_at:
+                time.sleep(0.02)
+        finally:  # also on a second Ctrl-C
+            _signal([*groups, *_marked_processes(self._folder)], signal.SIGKILL)
+            for name in ours - self._older:
+                (_SHARED / name).unlink(missing_ok=True)
+
+
+def _signal(targets: Iterable[int], number: signal.Signals) -> None:
+    for target in targets:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(target, number)

@@ -1,0 +1,67 @@
+"""One subject in its child process, as the settings describe it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kvconform import plugins
+from kvconform.errors import UsageError
+from kvconform.process.messages import Job, Message, SubjectInfo
+from kvconform.process.supervisor import ChildLost, Launch, Supervisor
+from kvconform.settings import Settings, with_preset
+from kvconform.surroundings import Surroundings
+
+
+class SubjectProcess:
+    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+        self._settings = with_preset(settings)
+        self._supervisor = supervisor
+        self._fits = True
+
+    @cached_property
+    def _launch(self) -> Launch:
+        settings = self._settings
+        paths: list[Path] = []
+        if settings.family != "reference":
+            releases = plugins.installed("releases")
+            find = releases.get(settings.family, releases["vllm"]).load()
+            paths = find(settings.vllm, settings.subject_name)
+        around = Surroundings(env=settings.env, files=settings.files, service=settings.service)
+        logs = settings.out.absolute() / "logs"
+        return Launch(settings.device_name, tuple(paths), around, settings.home, logs)
+
+    @cached_property
+    def _choice(self) -> plugins.SubjectChoice:
+        settings = self._settings
+        return plugins.SubjectChoice(
+            name=settings.subject_name,
+            kv_transfer_config=settings.kv_transfer_config,
+            claims=settings.claims,
+            reset_hook=settings.reset_hook,
+            fault_hook=settings.fault_hook,
+            fixed=settings.model.setup_keys(),
+            block_size=settings.model.block_size,
+        )
+
+    def ask(self, **work: Any) -> Iterator[Message]:
+        job, errors = Job(subject=self._choice, fit=self._fits, **work), []
+        for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):
+            errors += [message.usage_error] if message.usage_error else []
+            yield message
+        if errors:
+            raise UsageError(errors[0])
+
+    @cached_property
+    def info(self) -> SubjectInfo:
+        cannot = f"cannot load {self._settings.subject_name}"
+        try:
+            messages = list(self.ask())
+        except ChildLost as lost:
+            if not (lost.found and self._fits):
+                raise UsageError(f"{cannot}: {lost}") from None
+            self._fits = False  # it died while being tried out; a case will show that properly
+            return self.info
+        if messages[-1].harness_error:
+            raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].harness_error}")
+        return [message.subject for message in messages if message.subject][-1]

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from kvconform.session import Session
+from kvconform.settings import Settings
+
+SUBJECTS = Path(__file__).parents[1] / "subjects"
+
+
+@pytest.fixture
+def session(supervisor, tmp_path, monkeypatch):
+    """Sessions share their children, so each release is imported once."""
+    monkeypatch.setenv("PYTHONPATH", str(SUBJECTS), prepend=os.pathsep)
+    return lambda **settings: Session(Settings(out=tmp_path, **settings), supervisor)

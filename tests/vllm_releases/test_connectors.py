@@ -1,0 +1,135 @@
+"""Connectors that kvconform knows nothing of, the reference connector, and blame."""
+
+import json
+
+import pytest
+
+from kvconform.cases import files
+from kvconform.doctor import examine
+from kvconform_reference.faulty import VARIANTS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+FOUND = files.BUNDLED / "found_in_vllm"
+
+
+@pytest.fixture
+def searched(session):
+    def search(name, examples=30, **settings):
+        config = {"kv_connector": name, "kv_connector_module_path": "toy_connectors"}
+        run = session(kv_transfer_config=config, vllm="0.35.0", examples=examples, **settings)
+        run.run_all({})
+        return run.report
+
+    return search
+
+
+def rules(report):
+    return {(finding.rule, finding.warning) for finding in report.findings}
+
+
+def test_a_connector_that_never_loads_is_inconclusive(searched):
+    report = searched("NeverLoads", 10)
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert "never loaded anything" in report.inconclusive[0]
+
+
+def test_a_correct_connector_passes_and_its_class_is_named(searched):
+    report = searched("DictConnector", 60)
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert report.rules["sync-load-before-use"] == "held"
+    assert report.loaded[0].startswith("toy_connectors.DictConnector from /")
+
+
+def test_the_search_is_fitted_to_what_a_connector_takes(searched):
+    report = searched("Picky", 20)
+    assert (report.verdict, report.stats.loads > 0) == ("pass", True)
+    notes = "\n".join(report.notes)
+    assert "block_size 16, on_load_failure fail" in notes
+    assert "no hit came below 256 tokens" in notes
+    assert "did not start in" not in notes
+
+
+def test_threads_that_outlive_an_example_are_no_hang(searched):
+    report = searched("SharesAPool", 10)
+    assert (report.verdict, rules(report)) == ("pass", {("no-leak-at-rest", True)})
+    assert "thread forgotten" in report.findings[0].message
+
+
+def test_a_real_socket_between_two_threads_is_no_hang(searched):
+    report = searched("AsksOverASocket", 4)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+def test_cuda_ipc_is_pointed_to_a_gpu_at_once(session, searched):
+    report = searched("SharesDeviceMemory")
+    assert (report.verdict, report.stats.examples) == ("inconclusive", 0)
+    assert "--device cuda" in report.inconclusive[0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kv_heads": 4, "head_size": 8, "layers": 3, "dtype": "bfloat16"},
+        {"mla": True, "head_size": 8},
+    ],
+)
+def test_the_model_config_agrees_with_the_cache(searched, model):
+    report = searched("ReadsTheShape", 8, model=model)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+def test_hooks_reset_the_store_and_make_loads_fail(searched):
+    hooks = {"reset_hook": "toy_connectors:empty_the_store"}
+    assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
+    report = searched("HidesFailedLoads", **hooks, fault_hook="toy_connectors:fail_loads")
+    assert rules(report) == {("loaded-kv-correct", False)}
+    assert all("fail_load" in finding.needs for finding in report.findings)
+
+
+@pytest.mark.parametrize(("name", "status"), [("DictConnector", 0), ("NeverLoads", 3)])
+def test_the_doctor_wants_a_hit(session, name, status):
+    config, said = {"kv_connector": name, "kv_connector_module_path": "toy_connectors"}, []
+    assert examine(session(kv_transfer_config=config, vllm="0.35.0"), said.append) == status
+    assert ("never hit" in said[-1]) == bool(status)
+
+
+def test_the_reference_connector_passes(session):
+    run = session(subject="vllm:reference", vllm="0.35.0", examples=80)
+    run.run_all({})
+    assert (run.report.verdict, run.report.findings) == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    "variant", ["double-release", "frontier-as-horizon", "store-without-wait", "swallowed-failure"]
+)
+def test_a_faulty_variant_is_caught_under_real_vllm_and_blamed(session, variant):
+    _, rule, suite, _ = VARIANTS[variant]
+    suite = "lifecycle" if suite == "queue" else suite
+    run = session(subject=f"vllm:reference:{variant}", vllm="0.35.0", suite=suite, examples=40)
+    run.search(suite)
+    assert (rule, "connector") in [(f.rule, f.suspect) for f in run.report.findings]
+
+
+@pytest.mark.xdist_group("0.30.0")
+def test_a_fault_in_the_scheduler_is_blamed_on_the_engine(session):
+    run = session(subject="vllm:OffloadingConnector", vllm="0.30.0")
+    path = FOUND / "loaded-request-behind-one-that-cannot-fit.yaml"
+    run.run_case(path, files.load(path), optional=False)
+    assert [(f.rule, f.suspect) for f in run.report.findings] == [
+        ("eventually-completes", "engine")
+    ]
+
+
+def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_load(
+    kvconform, user_folder
+):
+    (user_folder / "broken" / "vllm").mkdir(parents=True)
+    (user_folder / "broken" / "vllm" / "__init__.py").write_text(
+        "raise ImportError('no such luck')"
+    )
+    run = kvconform("matrix", "vllm:prefetch", "--vllm", "broken,0.29..0.30", "--examples", 10)
+    matrix = json.loads((run.out / "matrix.json").read_text())
+    assert (run.status, list(matrix["releases"].values())) == (1, ["cannot load", "fail", "pass"])
+    edges = {(row["first_bad"], row["first_good"]) for row in matrix["rows"] if row["first_bad"]}
+    assert edges == {("0.29", "0.30")}
+    assert "no such luck" in run.stdout
