@@ -14,6 +14,7 @@ from kvconform.protocols import Capability, Subject
 from kvconform.space import Space
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
+_SMALL_SIZES = (4, 8, 16, 32)
 _SPANS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 _SERVING_SHAPE = {"kv_heads": 2, "head_size": 64}
 _SWITCHES = {
@@ -44,6 +45,10 @@ def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
             "actions": [{"submit": {"request": "A", "tokens": tokens + 1, "max_tokens": 3}}],
         }
     )
+
+
+def _full(block_size: int) -> list[dict[str, int]]:
+    return [{"block_size": block_size}]
 
 
 class _Fitter:
@@ -90,10 +95,16 @@ class _Fitter:
         for capability, changes in needs.items():
             if capability in self.capabilities and self._refuses(f"{capability} models", **changes):
                 self.capabilities.remove(capability)
-        mixed = [{"block_size": 2 * size}, full | _WINDOW]
-        can_mix = "hybrid" in self.capabilities and not self.space.block_sizes
-        if can_mix and self._refuses("unequal block sizes", groups=mixed):
-            self.space = dataclasses.replace(self.space, block_sizes=(size,))
+        if not self.space.block_sizes:
+            sizes = [
+                n for n in _SMALL_SIZES if not self._refuses(f"block size {n}", groups=_full(n))
+            ]
+            can_mix = "hybrid" in self.capabilities and len(sizes) > 1
+            mixed = [*_full(2 * size), full | _WINDOW]
+            if can_mix and self._refuses("unequal block sizes", groups=mixed):
+                sizes = [size]
+            if sizes != list(_SMALL_SIZES):
+                self.space = dataclasses.replace(self.space, block_sizes=tuple(sizes))
 
     def _refuses(self, what: str, **changes: Any) -> bool:
         if refusal := self._start(self.space, **changes).refusal:
@@ -106,14 +117,11 @@ class _Fitter:
             if outcome.stats["loads"] and span > _SPANS[0]:
                 self.space = dataclasses.replace(self.space, span=span)
                 self.notes.append(f"prompts were lengthened: no hit came below {span} tokens")
-                if span >= 128 and not self.space.block_sizes and not self._start_refuses(16):
+                if span >= 128 and not self.space.block_sizes:
                     self.space = dataclasses.replace(self.space, block_sizes=(16,))  # for speed
             if outcome.stats["loads"] or outcome.unjudged or outcome.failed:
                 break
         return outcome
-
-    def _start_refuses(self, block_size: int) -> bool:
-        return bool(self._start(self.space, groups=[{"block_size": block_size}]).refusal)
 
 
 def fit(interpreter: Interpreter) -> Fit:

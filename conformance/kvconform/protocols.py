@@ -103,6 +103,8 @@ class Subject:
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
     control: Callable[[], Subject] | None = None
     """The same engine with a correct connector."""
+    answers_for_engine: bool = True
+    """If not, a finding that the control shares is only a warning."""
     loaded: Sequence[str] = ()
     """The classes that were really loaded."""
     notes: Sequence[str] = ()

@@ -8,7 +8,6 @@ import torch
 
 from kvconform.protocols import StoreFaults
 from kvconform.trace import Trace
-from kvconform_adapters.vllm.mooncake import store
 
 
 def _script(client, device):
@@ -45,6 +44,8 @@ def _script(client, device):
 def answers(interpreter, _):
     from mooncake.store import MooncakeDistributedStore
 
+    from kvconform_adapters.vllm.mooncake import store
+
     master = json.loads(Path(os.environ["MOONCAKE_CONFIG_PATH"]).read_text())
     real = MooncakeDistributedStore()
     address = master["master_server_address"]
@@ -62,7 +63,7 @@ if __name__ == "__main__":
     from kvconform.session import Session
 
     supervisor = Supervisor()
-    around = settings.from_file(Path.cwd()).model_copy(update={"subject": "reference"})
+    around = settings.from_file(Path.cwd()).model_copy(update={"vllm": "0.35.0"})
     try:
         print(json.dumps(Session(around, supervisor).call("mooncake_contract:answers")))
     finally:

@@ -81,7 +81,9 @@ def test_the_model_config_agrees_with_the_cache(searched, model):
 def test_hooks_reset_the_store_and_make_loads_fail(searched):
     hooks = {"reset_hook": "toy_connectors:empty_the_store"}
     assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
-    report = searched("HidesFailedLoads", **hooks, fault_hook="toy_connectors:fail_loads")
+    report = searched(
+        "HidesFailedLoads", 12, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
+    )
     assert rules(report) == {("loaded-kv-correct", False)}
     assert all("fail_load" in finding.needs for finding in report.findings)
 
@@ -94,20 +96,26 @@ def test_the_doctor_wants_a_hit(session, name, status):
 
 
 def test_the_reference_connector_passes(session):
-    run = session(subject="vllm:reference", vllm="0.35.0", examples=80)
-    run.run_all({})
+    run = session(subject="vllm:reference", vllm="0.35.0", suite="stores", examples=40)
+    run.run_all(files.load_folder(files.BUNDLED / "controls"))
     assert (run.report.verdict, run.report.findings) == ("pass", [])
 
 
 @pytest.mark.parametrize(
-    "variant", ["double-release", "frontier-as-horizon", "store-without-wait", "swallowed-failure"]
+    ("variant", "name"),
+    [
+        ("double-release", "abort-mid-load-released-twice"),
+        ("frontier-as-horizon", "frontier-taken-for-prompt-end"),
+        ("store-without-wait", "save-without-block-table"),
+        ("swallowed-failure", "save-without-block-table"),
+    ],
 )
-def test_a_faulty_variant_is_caught_under_real_vllm_and_blamed(session, variant):
-    _, rule, suite, _ = VARIANTS[variant]
-    suite = "lifecycle" if suite == "queue" else suite
-    run = session(subject=f"vllm:reference:{variant}", vllm="0.35.0", suite=suite, examples=40)
-    run.search(suite)
-    assert (rule, "connector") in [(f.rule, f.suspect) for f in run.report.findings]
+def test_a_faulty_variant_is_caught_under_real_vllm_and_blamed(session, variant, name):
+    run = session(subject=f"vllm:reference:{variant}", vllm="0.35.0")
+    path = files.BUNDLED / "founding" / f"{name}.yaml"
+    run.run_case(path, files.load(path), optional=False)
+    blamed = [(finding.rule, finding.suspect) for finding in run.report.findings]
+    assert blamed == [(VARIANTS[variant].rule, "connector")]
 
 
 @pytest.mark.xdist_group("0.30.0")

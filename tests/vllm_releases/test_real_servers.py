@@ -42,6 +42,7 @@ def isolated(user_folder):
 def mooncake_master(user_folder, monkeypatch):
     """The settings that the manual gives."""
     package = releases.packages("mooncake-transfer-engine-non-cuda==0.3.13.post1")
+    releases.import_paths("0.35.0")  # while there is a network
     monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
     monkeypatch.setenv("PATH", str(package / "bin"), prepend=os.pathsep)
     blocks = re.findall(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)

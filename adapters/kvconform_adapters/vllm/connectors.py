@@ -154,6 +154,7 @@ def connector_subject(
         claims=connector.profile.claims,
         keeps_state=keeps_state,
         control=functools.partial(reference_subject, "", version),
+        answers_for_engine=all(part.cls.__module__.startswith("vllm") for part in connector),
         loaded=[str(part) for part in connector],
         notes=[note for part in connector for note in part.profile.notes],
         vllm_version=version,
@@ -171,4 +172,4 @@ def reference_subject(variant: str, version: str) -> Subject:
     }
     subject = connector_subject(reference_connector.ReferenceConnector.__name__, config, version)
     name = f"vllm:reference:{variant}".removesuffix(":")
-    return dataclasses.replace(subject, name=name, claims=tuple(RULES))
+    return dataclasses.replace(subject, name=name, claims=tuple(RULES), answers_for_engine=True)

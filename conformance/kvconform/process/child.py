@@ -94,6 +94,7 @@ def _describe(fitted: Fit, device: Device) -> SubjectInfo:
         suites=[name for name, suite in SUITES.items() if getattr(subject, suite.drives)],
         capabilities=sorted(subject.capabilities),
         claims=sorted(subject.claims),
+        answers_for_engine=subject.answers_for_engine,
         notes=[*subject.notes, *fitted.notes],
         out_of_reach=fitted.out_of_reach,
         round_trip=round_trip(subject.space, max(subject.space.span, 16)).to_data(),

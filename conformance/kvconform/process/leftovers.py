@@ -44,7 +44,11 @@ class Leftovers:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._list = folder / "shared-memory"
-        self._older = self._seen = shared_memory()
+        # Parent and child must agree on it, and a service may be quicker than the child.
+        older = folder / "older-shared-memory"
+        if not older.exists():
+            older.write_bytes(os.fsencode("/".join(shared_memory())))
+        self._older = self._seen = set(os.fsdecode(older.read_bytes()).split("/"))
 
     def note_own_files(self) -> None:
         """For the child, which may die without another chance to say what it had open."""

@@ -38,6 +38,7 @@ class SubjectInfo(BaseModel):
     suites: list[str]
     capabilities: list[str]
     claims: list[str]
+    answers_for_engine: bool
     notes: list[str]
     out_of_reach: str | None
     round_trip: dict[str, Any]

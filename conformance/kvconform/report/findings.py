@@ -50,9 +50,11 @@ def describe(
     digest = hashlib.sha256(files.dumps(case).encode()).hexdigest()[:6]
     path = Path("cases", f"{violation.rule}-{digest}.yaml")
     known = [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
+    is_mild = violation.mild and violation.rule not in subject.claims
+    is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
     finding = Finding(
         **vars(violation),
-        warning=violation.mild and not settings.strict and violation.rule not in subject.claims,
+        warning=(is_mild or is_not_its_fault) and not settings.strict,
         subject=title,
         case=str(path),
         actions=len(case.actions),

@@ -35,6 +35,7 @@ _LOOK_EVERY_SECONDS = 0.0002
 _MAX_PAUSE_SECONDS = 0.01
 # What a native thread or another process is given to end a wait that nothing simulated will.
 _OUTSIDER_SECONDS = 1.0
+_SOCKET_SECONDS = 10.0  # after which the subject's own timeouts fire at once, not the watchdog
 _LONG_PAUSE_SECONDS = 0.05
 
 _MAX_PARKED = 128
@@ -103,7 +104,7 @@ class Scheduler:
         self._give_up_at = self.now + _MAX_BLOCKED_SECONDS
         self._wake_ups = 0
         self.engine.vain_polls = 0
-        self._outsiders_until = self.now + _OUTSIDER_SECONDS
+        self._call_began = self.now
 
     def point(self) -> None:
         """A moment at which something else may run first."""
@@ -273,8 +274,9 @@ class Scheduler:
             must_wait = began < self._wait_really_until
         else:
             on_a_socket = any(task.waits_outside for task in (self.engine, *self.background))
-            on_a_lock = self.engine.waits_for_work and self.now < self._outsiders_until
-            must_wait = (on_a_socket or on_a_lock) and not self._needed_by_engine()
+            on_a_lock = self.engine.waits_for_work
+            patience = _SOCKET_SECONDS if on_a_socket else _OUTSIDER_SECONDS * on_a_lock
+            must_wait = self.now < self._call_began + patience and not self._needed_by_engine()
         if must_wait:
             self.used_real_time = True
             real_sleep(_LOOK_EVERY_SECONDS)
