@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from kvconform import source, trace
+from kvconform.cache_layer import CacheLayer
 from kvconform.errors import UsageError
-from kvconform.model import CacheLayer, Work, page_bytes
-from kvconform.protocols import Bench, Output, Subject
+from kvconform.model import Work, page_bytes
+from kvconform.protocols import Bench, Output, Prompt, Subject
 from kvconform.rules import RULES
 from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, QueueSetup, RingSetup
 from kvconform.validation import suggestion
@@ -59,7 +60,14 @@ class ReferenceEngine:
         caches = _allocate_caches(setup.device_blocks, setup.page_bytes, setup.layers, bench)
         bench.model.bind(
             [
-                CacheLayer(f"group {number}, layer {i}", cache, number, g.block_size, g.window)
+                CacheLayer(
+                    f"group {number}, layer {i}",
+                    cache,
+                    number * len(caches) + i,
+                    number,
+                    g.block_size,
+                    g.window,
+                )
                 for number, g in enumerate(config.groups)
                 for i, cache in enumerate(caches)
             ]
@@ -77,7 +85,7 @@ class ReferenceEngine:
     def _forward(self, step: Step) -> dict[str, int]:
         tables = step.block_tables
         self._model.forward([Work(r, t.start, t.stop, tables[r]) for r, t in step.work.items()])
-        return {r: self._model.next_token(r, step.work[r].stop) for r in step.sampling}
+        return {r: self._model.texts[r].tokens[step.work[r].stop] for r in step.sampling}
 
     def _on_lookup(self, lookup: Callable[..., Any], request: Request, local: int) -> Any:
         hit, is_async = lookup(request, local)
@@ -110,13 +118,15 @@ class ReferenceEngine:
         self._emit(trace.Preempted(request.id))
         preempt(request)
 
-    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None:
-        self._scheduler.add(Request(request, prompt, max_tokens, priority))
+    def submit(self, prompt: Prompt) -> None:
+        request = Request(prompt.request, prompt.tokens, prompt.max_tokens, prompt.priority)
+        request.tenant, request.skips_cache = (prompt.salt, prompt.adapter), prompt.skips_cache
+        self._scheduler.add(request)
 
     def step(self, aborting: str | None = None) -> list[Output]:
         return [Output(*output) for output in self._engine.step(aborting)]
 
-    def abort(self, request: str) -> None:
+    def abort(self, request: str, error: bool) -> None:
         self._scheduler.abort(request)
 
     def reset(self, external: bool, running: bool) -> bool:

@@ -33,7 +33,8 @@ class Action(Strict):
 
 class Submit(Action):
     """A request's text is its prompt and then its output. With `prefix`, the first `shared`
-    tokens (all of them by default) are that request's, so a longer prompt is a follow-up."""
+    tokens (all of them by default) are that request's, so a longer prompt is a follow-up. With
+    `differs_for`, only so many tokens after those are its own."""
 
     name = "submit"
     request: Name
@@ -41,7 +42,13 @@ class Submit(Action):
     max_tokens: int = Field(default=1, ge=1, lt=MAX_TOKENS)
     prefix: Name | None = None
     shared: int | None = Field(default=None, ge=0, le=MAX_TOKENS)
+    differs_for: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
     priority: int = Field(default=0, ge=0, le=100)
+    salt: Name | None = None
+    adapter: Name | None = None
+    skips_cache: bool = False
+    stops: bool = False
+    """Its last token is a stop token, so the scheduler does not see the end coming."""
 
 
 class Step(Action):
@@ -55,6 +62,7 @@ class Abort(Action):
     name = "abort"
     request: Name
     mid_step: bool = False
+    error: bool = False
 
     @property
     def disturbance(self) -> str:
@@ -80,10 +88,7 @@ class Fault(Action):
 
 
 class FailLoad(Fault):
-    """With `lasting`, loads of the same data go on failing for the rest of the example."""
-
     name = "fail_load"
-    lasting: bool = False
 
 
 class FailStore(Fault):
@@ -91,10 +96,22 @@ class FailStore(Fault):
 
 
 class Evict(Fault):
-    """The remote store drops every `every`-th of its objects, whatever was promised of them."""
+    """The store behind the connector drops every `every`-th object, whatever it has promised."""
 
     name = "evict"
     every: int = Field(default=1, ge=1, le=16)
+
+
+class Damage(Evict):
+    """As `evict`, but the objects stay listed, and reading them fails from then on."""
+
+    name = "damage"
+
+
+class Restart(Fault):
+    """Drains the engine and starts another, over whatever outlives it."""
+
+    name = "restart"
 
 
 class Hold(Action):
@@ -152,7 +169,9 @@ def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Voc
     return Vocabulary(drives, setup, {action.name: action for action in actions})
 
 
-_ENGINE = _vocabulary("engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad, FailStore, Evict)
+_ENGINE = _vocabulary(
+    "engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad, FailStore, Evict, Damage, Restart
+)
 SUITES = {
     "lifecycle": _ENGINE,
     "stores": _ENGINE,

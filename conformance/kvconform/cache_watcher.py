@@ -16,7 +16,7 @@ class CacheWatcher:
         for address, block in read.items():
             if block != NULL_BLOCK:
                 data = self._device.peek(address, model.layers[0].page_bytes)
-                page = model.identify(data)
+                page = model.identify(data, address)
                 content = "" if page else model.describe_page(data)
                 self._trace.emit(Stored(event.operation, block, page, content))
         for span, changed in zip(event.writes, event.changed, strict=True):

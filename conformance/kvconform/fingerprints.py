@@ -15,26 +15,39 @@ WORD_BYTES = 8
 VOCAB_SIZE = 32000
 
 
+REJECTED = b"\xdd" * WORD_BYTES
+"""What a slot holds after a draft token that turned out wrong."""
+
+Tenant = tuple[str | None, str | None]
+"""A cache salt and a LoRA adapter."""
+
+
 class Text:
     """A request's prompt followed by all that the model would generate after it."""
 
-    def __init__(self, owner: str, tokens: list[int]) -> None:
+    def __init__(self, owner: str, tokens: list[int], tenant: Tenant = (None, None)) -> None:
         self.owner = owner
         self.tokens = tokens
+        self.tenant = tenant
         self.hashes: list[int] = []
-        running = 0
+        running = zlib.crc32(repr(tenant).encode())
         for token in tokens:
             running = hash((running, token)) & 0x7FFF_FFFF
             self.hashes.append(running)
-        self._slots: dict[tuple[int, int, int], bytes] = {}
+        self._slots: dict[tuple[int, ...], bytes] = {}
 
-    def slots(self, layer: int, epoch: int, slot_bytes: int) -> bytes:
-        """The KV of every position, end to end."""
-        key = (layer, epoch, slot_bytes)
+    def is_twin_of(self, other: "Text", length: int) -> bool:
+        return self.tenant != other.tenant and self.tokens[:length] == other.tokens[:length]
+
+    def slots(
+        self, layer: int, epoch: int, slot_bytes: int, first: int = 0, step: int = 1
+    ) -> bytes:
+        """The KV of every `step`-th position, end to end."""
+        key = (layer, epoch, slot_bytes, first, step)
         if key not in self._slots:
             words = np.array(self.hashes, dtype="<i8") << 32 | np.arange(len(self.hashes))
             words |= (epoch & 0xFF) << 24 | layer << 16
-            self._slots[key] = np.repeat(words, slot_bytes // WORD_BYTES).tobytes()
+            self._slots[key] = np.repeat(words[first::step], slot_bytes // WORD_BYTES).tobytes()
         return self._slots[key]
 
 
@@ -65,9 +78,7 @@ class Page:
     """One layer's KV for one whole block. Equal pages hold equal bytes."""
 
     last: Fingerprint
+    end: int
     block_size: int
     window: int | None
-
-    @property
-    def end(self) -> int:
-        return self.last.position + 1
+    rank: int

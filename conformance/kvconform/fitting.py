@@ -91,9 +91,19 @@ class _Fitter:
                 self.space = self._with(**{key: usual})
         size = self.space.block_sizes[0] if self.space.block_sizes else 4
         full = {"block_size": size}
-        needs: dict[Capability, dict[str, Any]] = {"hybrid": {"groups": [full, full | _WINDOW]}}
+        needs: dict[Capability, dict[str, Any]] = {
+            "hybrid": {"groups": [full, full | _WINDOW]},
+            "state": {"groups": [full, full | {"state": True}]},
+            "match-unit": {"groups": [full, full | {"state": True}], "match_unit": size // 2},
+            "drafts": {"draft_tokens": 2},
+            "ranks": {"ranks": 2},
+            "mla": {"mla": True, "kv_heads": 1},
+            "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
+        }
         for capability, changes in needs.items():
-            if capability in self.capabilities and self._refuses(f"{capability} models", **changes):
+            if self.space.fixed.get("mla") and "groups" in changes:
+                self.capabilities.discard(capability)
+            elif capability in self.capabilities and self._refuses(capability, **changes):
                 self.capabilities.remove(capability)
         if not self.space.block_sizes:
             sizes = [

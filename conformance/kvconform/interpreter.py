@@ -13,6 +13,7 @@ from kvconform.cases.format import Case
 from kvconform.errors import Deadlock
 from kvconform.model import Model
 from kvconform.protocols import Bench, Device, Subject
+from kvconform.reach import Reach
 from kvconform.rules import RULES
 from kvconform.rules.checker import Violation
 from kvconform.rules.ledger import Ledger
@@ -51,6 +52,7 @@ class Outcome:
     before_audit: list[Violation] = field(default_factory=list)
     stats: Counter[str] = field(default_factory=Counter)
     exercised: set[str] = field(default_factory=set)
+    reached: set[str] = field(default_factory=set)
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
@@ -77,10 +79,8 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
         return f"it has no {SUITES[suite].drives}"
     if not isinstance(setup, EngineSetup):
         return None
-    needs = {"hybrid": len(setup.groups) > 1, "window-only": all(g.window for g in setup.groups)}
-    for capability, needed in needs.items():
-        if needed and capability not in subject.capabilities:
-            return f"it lacks the capability {capability}"
+    for capability in setup.needs - set(subject.capabilities):
+        return f"it lacks the capability {capability}"
     for key in OPTIONS:
         values = subject.options.get(key, [EngineSetup.model_fields[key].default])
         if len(values) == 1 and getattr(setup, key) != values[0]:
@@ -114,7 +114,8 @@ class Example:
             if (name in subject.claims or not checker.only_if_claimed)
             and (device.detects_races or not checker.needs_race_detector)
         ]
-        for observer in (*self._checkers, ledger, CacheWatcher(bench)):
+        self._reach = Reach(ledger)
+        for observer in (*self._checkers, self._reach, ledger, CacheWatcher(bench)):
             events.subscribe(observer)
 
         def start() -> None:
@@ -189,6 +190,7 @@ class Example:
             if not self.decided:
                 self._attempt(driver.drain)
             outcome.before_audit = list(self._violations)
+            outcome.reached = set(self._reach.reached)
             if audit and not self.decided:
                 self._attempt(driver.audit)
             if not self.decided:

@@ -1,38 +1,15 @@
-"""The fake model: writes fingerprints into the KV cache and checks all that attention reads."""
+"""The fake model: writes fingerprints into the KV cache and checks all that it reads back."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
-from kvconform.fingerprints import VOCAB_SIZE, WORD_BYTES, Fingerprint, Page, Text
+from kvconform.cache_layer import CacheLayer
+from kvconform.fingerprints import REJECTED, VOCAB_SIZE, WORD_BYTES, Fingerprint, Page, Text
 from kvconform.protocols import DeviceSession, Mismatch, Run
 from kvconform.trace import BlockTables, Forwarded, Span, Trace, WrongKV
-
-
-@dataclass
-class CacheLayer:
-    """One attention layer's cache. `tensor[block]` is a dense page, in token order either as
-    a whole or head by head."""
-
-    name: str
-    tensor: torch.Tensor
-    group: int
-    block_size: int
-    window: int | None = None
-
-    def __post_init__(self) -> None:
-        element = self.tensor.element_size()
-        base, stride = self.tensor.data_ptr(), self.tensor.stride(0) * element
-        self.page_bytes = self.tensor.numel() // len(self.tensor) * element
-        is_by_head = self.tensor.dim() == 4 and self.tensor.stride(1) > self.tensor.stride(2)
-        pieces = self.tensor.shape[1] if is_by_head else 1
-        self.slot_bytes = self.page_bytes // pieces // self.block_size
-        self.pages = range(base, base + stride * len(self.tensor), stride)
 
 
 class Work(NamedTuple):
@@ -42,14 +19,29 @@ class Work(NamedTuple):
     start: int
     end: int
     block_tables: BlockTables
+    drafts: int = 0
+    """How many of the last tokens are a drafter's guesses."""
+    rejected: int = 0
+    """How many of those are wrong."""
+    state_offset: int = 0
+    """How far beyond the running column the last step left the state that it accepted."""
+
+    @property
+    def valid_end(self) -> int:
+        return self.end - self.rejected
 
 
 LayerHook = Callable[[CacheLayer], object]
+_Read = tuple[Run, int, Work]
 
 
 def page_bytes(largest_block: int) -> int:
     """The smallest page that gives each slot a word. vLLM needs all groups' pages equal."""
     return largest_block * WORD_BYTES
+
+
+def _rejected(size: int) -> bytes:
+    return REJECTED * (size // WORD_BYTES)
 
 
 class Model:
@@ -66,21 +58,24 @@ class Model:
         self._device = device
         self._trace = trace
         self._page_starts: list[int] = []
-        self._blocks: dict[int, int] = {}
+        self._pages: dict[int, tuple[int, int]] = {}
+        """The block and the rank at each page's address."""
 
     def bind(self, layers: Sequence[CacheLayer]) -> None:
         self.layers = layers
+        self._numbered = {layer.number: layer for layer in layers}
         for layer in layers:
             self._device.expose(layer.tensor)
-        self._blocks = {page: block for layer in layers for block, page in enumerate(layer.pages)}
-        self._page_starts = sorted(self._blocks)
+        self._pages = {p: (b, layer.rank) for layer in layers for b, p in enumerate(layer.pages)}
+        self._page_starts = sorted(self._pages)
 
-    def next_token(self, request: str, position: int) -> int:
-        """Call it after the pass that ends at `position` has run."""
-        token = self.texts[request].tokens[position]
-        if cause := self._spoilt.pop((request, position), None):
-            self._wrongly_sampled[request] = cause
-        return token % (VOCAB_SIZE - 1) + 1 if cause else token
+    def sample(self, work: Work) -> list[int]:
+        """The accepted drafts and one token more. Call it after the pass has run."""
+        tokens = self.texts[work.request].tokens[work.end - work.drafts : work.valid_end + 1]
+        if cause := self._spoilt.pop((work.request, work.end), None):
+            self._wrongly_sampled[work.request] = cause
+            return [token % (VOCAB_SIZE - 1) + 1 for token in tokens]
+        return tokens
 
     def explain_wrong_token(self, request: str) -> WrongKV:
         if cause := self._wrongly_sampled.get(request):
@@ -92,59 +87,95 @@ class Model:
         batch: Sequence[Work],
         before_attention: LayerHook | None = None,
         after_attention: LayerHook | None = None,
+        rank: int = 0,
     ) -> None:
-        """Launch one pass on the current stream. As in vLLM, a layer writes before it waits."""
-        for number, layer in enumerate(self.layers):
-            runs = [run for w in batch for run, _ in self._runs(number, w, w.start)]
-            self._device.write(f"the KV write of layer {number}", runs)
+        """Launch one pass on the current stream. As in vLLM, an attention layer writes before it
+        waits, and a state layer calls no hook."""
+        for layer in self.layers:
+            if layer.rank != rank:
+                continue
+            if layer.is_state:
+                self._recur(layer, batch)
+                continue
+            self._write(layer, batch)
             if before_attention:
                 before_attention(layer)
-            self._attend(number, batch)
+            self._attend(layer, batch)
             if after_attention:
                 after_attention(layer)
-        for work in batch:
-            self._trace.emit(Forwarded(*work))
+        for work in batch if rank == self.layers[-1].rank else ():
+            self._trace.emit(Forwarded(work.request, work.start, work.valid_end, work.block_tables))
 
     def verify(self, work: Work) -> None:
         """Read the KV before `work.end` as attention would, and write nothing."""
-        for number in range(len(self.layers)):
-            self._attend(number, [work])
+        for layer in self.layers:
+            self._attend(layer, [work])
 
-    def _runs(self, number: int, work: Work, first: int) -> Iterator[tuple[Run, int]]:
-        """Where positions `first` to `work.end` live in one layer, block by block."""
-        layer = self.layers[number]
-        size, slot, table = layer.block_size, layer.slot_bytes, work.block_tables[layer.group]
-        slots = self.texts[work.request].slots(number, self.epoch, slot)
-        while first < work.end:
-            end = min(work.end, first - first % size + size)
-            address = layer.pages[table[first // size]] + first % size * slot
-            for piece in range(0, layer.page_bytes, size * slot):
-                yield (address + piece, slots[first * slot : end * slot]), table[first // size]
-            first = end
+    def _runs(
+        self, layer: CacheLayer, work: Work, start: int, end: int
+    ) -> Iterator[tuple[Run, int]]:
+        table = work.block_tables[layer.group]
+        return layer.runs(self.texts[work.request], self.epoch, table, start, end)
 
-    def _attend(self, number: int, batch: Sequence[Work]) -> None:
-        window = self.layers[number].window
-        reads: list[tuple[Run, int, Work]] = []
+    def _write(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
+        runs = []
         for work in batch:
-            first = max(0, work.start - window + 1) if window else 0
-            reads += [(run, block, work) for run, block in self._runs(number, work, first)]
+            runs += [run for run, _ in self._runs(layer, work, work.start, work.valid_end)]
+            if work.rejected:
+                guesses = self._runs(layer, work, work.valid_end, work.end)
+                runs += [(address, _rejected(len(data))) for (address, data), _ in guesses]
+        self._device.write(f"the KV write of layer {layer.number}", runs)
 
+    def _attend(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
+        reads: list[_Read] = []
+        for work in batch:
+            first = max(0, work.start - layer.window + 1) if layer.window else 0
+            reads += [(*found, work) for found in self._runs(layer, work, first, work.valid_end)]
+        self._check(f"the attention of layer {layer.number}", layer, reads)
+
+    def _recur(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
+        """The state runs in the column of the step's last token. With drafts, the state after
+        each token goes one column further on, so that the accepted one can be picked later."""
+        reads: list[_Read] = []
+        writes = []
+        for work in batch:
+            text, column = self.texts[work.request], (work.end - 1) // layer.block_size
+            blocks = work.block_tables[layer.group][column:]
+            if work.start:
+                block, state = blocks[work.state_offset], layer.state(text, self.epoch, work.start)
+                reads.append(((layer.pages[block], state), block, work))
+            for block, seen in zip(
+                blocks, range(work.end - work.drafts, work.end + 1), strict=False
+            ):
+                state = layer.state(text, self.epoch, seen)
+                is_valid = seen <= work.valid_end
+                writes.append((layer.pages[block], state if is_valid else _rejected(len(state))))
+        self._check(f"the state read of layer {layer.number}", layer, reads)
+        self._device.write(f"the state write of layer {layer.number}", writes)
+
+    def _check(self, label: str, layer: CacheLayer, reads: Sequence[_Read]) -> None:
         def report(mismatch: Mismatch) -> None:
             (_, expected), block, work = reads[mismatch.run]
             offset = next(i for i, byte in enumerate(mismatch.found) if byte != expected[i])
             offset -= offset % WORD_BYTES
-            wanted = Fingerprint.read(expected, offset)
+            wanted, found = (Fingerprint.read(data, offset) for data in (expected, mismatch.found))
+            what = "the state after token" if layer.is_state else "token"
+            content = self.describe(mismatch.found, offset, wanted.epoch)
             description = (
-                f"{work.request} read block {block}, layer {number}, token {wanted.position}, "
-                f"which holds {self.describe(mismatch.found, offset, wanted.epoch)}"
+                f"{work.request} read block {block}, layer {layer.number}, {what} "
+                f"{wanted.position}, which holds {content}"
             )
-            wrong = WrongKV(description, mismatch.last_writer)
+            owner, text = self._owner(found), self.texts[work.request]
+            is_foreign = bool(
+                owner and found[1:] == wanted[1:] and owner.is_twin_of(text, wanted.position + 1)
+            )
+            wrong = WrongKV(description, mismatch.last_writer, is_foreign)
             if self.judges_by_tokens:
                 self._spoilt.setdefault((work.request, work.end), wrong)
             else:
                 self._trace.emit(wrong)
 
-        self._device.compare(f"the attention of layer {number}", [r[0] for r in reads], report)
+        self._device.compare(label, [read[0] for read in reads], report)
 
     def pages_in(self, span: Span) -> Iterator[tuple[int, int]]:
         """The address and block id of each page that `span` overlaps."""
@@ -153,31 +184,33 @@ class Model:
             if starts[index] >= span[1]:
                 return
             if span[0] < starts[index] + self.layers[0].page_bytes:
-                yield starts[index], self._blocks[starts[index]]
+                yield starts[index], self._pages[starts[index]][0]
 
     def _owner(self, fingerprint: Fingerprint) -> Text | None:
-        known = fingerprint.layer < len(self.layers)
+        known = fingerprint.layer in self._numbered
         return next((t for t in self.texts.values() if known and fingerprint.belongs_to(t)), None)
 
-    def identify(self, data: bytes) -> Page | None:
+    def identify(self, data: bytes, address: int | None = None) -> Page | None:
         """The page that `data` is, if it is a whole one."""
         last = Fingerprint.read(data, len(data) - WORD_BYTES)
         if not (text := self._owner(last)):
             return None
-        layer = self.layers[last.layer]
-        end = (last.position + 1) * layer.slot_bytes
-        slots = text.slots(last.layer, last.epoch, layer.slot_bytes)
-        piece = layer.block_size * layer.slot_bytes
-        if end % piece or slots[end - piece : end] * (len(data) // piece) != data:
+        layer = self._numbered[last.layer]
+        if layer.page_ending_at(text, last.epoch, last.position) != data:
             return None
-        return Page(last, layer.block_size, layer.window)
+        size = layer.block_size
+        end = last.position + 1 if layer.is_state else (last.position // size + 1) * size
+        return Page(last, end, size, layer.window, self._pages[address][1] if address else 0)
 
     def describe(self, data: bytes, offset: int, epoch: int | None = None) -> str:
         fingerprint = Fingerprint.read(data, offset)
+        if data.startswith(REJECTED, offset):
+            return "a rejected draft"
         if not (text := self._owner(fingerprint)):
             return "zeros" if not any(fingerprint) else "bytes that no request wrote"
         stale = ", from before the reset" if epoch not in (None, fingerprint.epoch) else ""
-        return f"{text.owner}'s token {fingerprint.position} of layer {fingerprint.layer}{stale}"
+        what = "state after token" if self._numbered[fingerprint.layer].is_state else "token"
+        return f"{text.owner}'s {what} {fingerprint.position} of layer {fingerprint.layer}{stale}"
 
     def describe_page(self, data: bytes) -> str:
         last = self.describe(data, len(data) - WORD_BYTES)

@@ -21,9 +21,26 @@ Capability = Literal[
     "window-only",  # takes a model without a full-attention group
     "external-reset",  # a reset of the external cache empties it
     "load-failure",  # recovers when the device refuses an asynchronous load
-    "remote-store",  # its store is embedded: puts can fail, gets can go on failing, objects can go
+    "state",  # takes a group of Mamba states
+    "match-unit",  # and hits that end within such a block
+    "drafts",  # takes speculative decoding
+    "ranks",  # takes several tensor-parallel ranks
+    "mla",
+    "context-parallel",
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
 ]
+
+
+class Prompt(NamedTuple):
+    request: str
+    tokens: list[int]
+    max_tokens: int
+    priority: int
+    salt: str | None
+    adapter: str | None
+    skips_cache: bool
+    stop_token: int | None
+    """If given, it is the last of the `max_tokens`, and the engine need not be told of those."""
 
 
 class Output(NamedTuple):
@@ -35,12 +52,12 @@ class Output(NamedTuple):
 class Engine(Protocol):
     """A scheduler and a worker with a connector between them, running `Bench.model`."""
 
-    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None: ...
+    def submit(self, prompt: Prompt) -> None: ...
 
     def step(self, aborting: str | None = None) -> Sequence[Output]:
         """Run one iteration. The abort of `aborting` arrives while the model runs."""
 
-    def abort(self, request: str) -> None: ...
+    def abort(self, request: str, error: bool) -> None: ...
 
     def reset(self, external: bool, running: bool) -> bool:
         """Reset the prefix cache and say whether that succeeded."""
@@ -190,12 +207,14 @@ class Device(Protocol):
 
 @dataclass
 class StoreFaults:
-    """What a case asks of an embedded remote store, which clears each flag as it acts on it."""
+    """What a case can do to a store behind the connector. The functions hit every so-manieth of
+    its objects, and return how many that were."""
 
-    fail_next_put: bool = False
-    failure_lasts: bool = False
-    evict: Callable[[int], int] = lambda every: 0
-    """Set by the store. Drops every so-manieth object, and returns how many that were."""
+    evict: Callable[[int], int]
+    damage: Callable[[int], int]
+    """Leaves them listed, but unreadable."""
+    fail_next_put: bool | None = None
+    """None if it cannot. The store clears it when it has."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +225,8 @@ class Bench:
     trace: Trace
     model: Model
     detects_races: bool
-    faults: StoreFaults = field(default_factory=StoreFaults)
+    stores: list[StoreFaults] = field(default_factory=list)
+    kept: dict[str, Any] = field(default_factory=dict)
+    """For the adapter to keep what outlives a restart of the engine."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the example has ended."""

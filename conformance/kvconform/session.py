@@ -287,6 +287,7 @@ class Session:
         part.vllm = self.report.vllm
         part.stats = Stats(**tally.stats, search_cpu_s=tally.cpu_seconds)
         part.rules = dict.fromkeys(tally.exercised, "held")
+        part.reach |= tally.reached
         part.inconclusive = sorted(tally.unjudged)
         part.notes = [f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)]
         self.report.absorb(part)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MAX_TOKENS = 4096
 MAX_BLOCKS = 8192
 MAX_MODULES = 256
+MAX_LAYERS = 200  # a fingerprint has a byte for it
 LAYERS_PER_GROUP = 2
 MAX_CACHE_BYTES = 1 << 31
 
@@ -23,10 +24,11 @@ class Strict(BaseModel):
 
 
 class Group(Strict):
-    """A KV cache group: full attention, or a sliding window of `window` tokens."""
+    """A KV cache group: full attention, a sliding window of `window` tokens, or Mamba states."""
 
     block_size: int = Field(default=4, ge=1, le=256)
     window: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
+    state: bool = False
 
 
 class EngineSetup(Strict):
@@ -49,6 +51,11 @@ class EngineSetup(Strict):
     """In the group with the largest blocks. The others get as much more as makes pages equal."""
     dtype: DType = "float16"
     mla: bool = False
+    draft_tokens: int = Field(default=0, ge=0, le=8)
+    multi_module_draft: bool = False
+    ranks: int = Field(default=1, ge=1, le=4)
+    context_parallel: bool = False
+    match_unit: int | None = Field(default=None, ge=1, le=256)
 
     # Options: a subject lists the ones it has in `Subject.options`.
     blocks_per_chunk: int = Field(default=1, ge=1, le=64)
@@ -57,13 +64,27 @@ class EngineSetup(Strict):
     lazy: bool = False
     sync_load: bool = False
     retention: bool = False
+    disk_tier: bool = False
+    v1_runner: bool = False
 
     @model_validator(mode="after")
     def _pages_can_be_equal(self) -> Self:
         if any(self.largest_block % group.block_size for group in self.groups):
             raise ValueError("each group's block_size must divide the largest")
-        if self.mla and (self.kv_heads > 1 or any(group.window for group in self.groups)):
-            raise ValueError("an MLA model has one KV head and no window")
+        if self.mla and (self.kv_heads > 1 or any(g.window or g.state for g in self.groups)):
+            raise ValueError("an MLA model has one KV head and only full attention")
+        if any(g.state and (g.window or g.block_size != self.largest_block) for g in self.groups):
+            raise ValueError("a group of states has the largest block size, and no window")
+        if self.has_state and self.token_budget < self.largest_block + self.draft_tokens:
+            raise ValueError("with states, token_budget must be at least a block and the drafts")
+        if all(group.state for group in self.groups):
+            raise ValueError("at least one group must have attention")
+        if self.context_parallel and not (self.mla and self.largest_block % self.ranks == 0):
+            raise ValueError("context_parallel needs mla, and a block size that the ranks divide")
+        if self.match_unit and (self.largest_block % self.match_unit or not self.has_state):
+            raise ValueError("match_unit needs a group of states, and must divide its block size")
+        if self.layers * len(self.groups) * self.ranks > MAX_LAYERS:
+            raise ValueError(f"more than the limit of {MAX_LAYERS} layers on all ranks together")
         if (
             self.page_bytes * self.layers * (self.device_blocks + self.host_blocks)
             > MAX_CACHE_BYTES
@@ -74,6 +95,33 @@ class EngineSetup(Strict):
         return self
 
     @property
+    def has_state(self) -> bool:
+        return any(group.state for group in self.groups)
+
+    @property
+    def shards(self) -> int:
+        return self.ranks if self.context_parallel else 1
+
+    @property
+    def hit_unit(self) -> int:
+        return self.match_unit or self.largest_block
+
+    @property
+    def needs(self) -> set[str]:
+        """The capabilities without which a subject cannot run it."""
+        needs = {
+            "hybrid": len(self.groups) > 1,
+            "window-only": all(group.window for group in self.groups),
+            "state": self.has_state,
+            "match-unit": self.match_unit,
+            "drafts": self.draft_tokens,
+            "ranks": self.ranks > 1,
+            "mla": self.mla,
+            "context-parallel": self.context_parallel,
+        }
+        return {capability for capability, is_needed in needs.items() if is_needed}
+
+    @property
     def cached_head_size(self) -> int:
         """An MLA head is a single vector, which must still hold whole 8-byte fingerprints."""
         return -(-self.head_size // 4) * 4 if self.mla else self.head_size
@@ -81,7 +129,7 @@ class EngineSetup(Strict):
     @property
     def page_bytes(self) -> int:
         elements = self.kv_heads * self.cached_head_size * (1 if self.mla else 2)
-        return self.largest_block * elements * (4 if self.dtype == "float32" else 2)
+        return self.largest_block // self.shards * elements * (4 if self.dtype == "float32" else 2)
 
     @property
     def largest_block(self) -> int:
@@ -96,13 +144,24 @@ class EngineSetup(Strict):
     def device_blocks(self) -> int:
         # One more for the null block, and one for each window, which may straddle a boundary.
         straddles = sum(group.window is not None for group in self.groups)
-        return 1 + self.blocks_for(self.max_model_len) + straddles + self.spare_blocks
+        # Drafts need slots beyond the last token, and a state for each.
+        drafts = sum(self.draft_tokens if g.state else bool(self.draft_tokens) for g in self.groups)
+        return 1 + self.blocks_for(self.max_model_len) + straddles + drafts + self.spare_blocks
 
     def blocks_for(self, tokens: int) -> int:
         return sum(-(-tokens // group.block_size) for group in self.groups)
 
 
-OPTIONS = ("blocks_per_chunk", "offload_decode", "eviction", "lazy", "sync_load", "retention")
+OPTIONS = (
+    "blocks_per_chunk",
+    "offload_decode",
+    "eviction",
+    "lazy",
+    "sync_load",
+    "retention",
+    "disk_tier",
+    "v1_runner",
+)
 
 
 class QueueSetup(Strict):

@@ -8,7 +8,21 @@ from kvconform.actions import Abort, Action, Step
 from kvconform.cases.format import Case
 from kvconform.rules.checker import Violation
 
-_FEATURES = ("async_scheduling", "priority", "offload_decode", "lazy", "sync_load", "retention")
+_FEATURES = (
+    "async_scheduling",
+    "priority",
+    "offload_decode",
+    "lazy",
+    "sync_load",
+    "retention",
+    "disk_tier",
+    "v1_runner",
+    "mla",
+    "draft_tokens",
+    "multi_module_draft",
+    "context_parallel",
+    "match_unit",
+)
 
 
 def disturbances(case: Case) -> frozenset[str]:
@@ -37,10 +51,9 @@ class Signature(BaseModel, frozen=True):
     def of(cls, violation: Violation, case: Case, needs: Collection[str]) -> "Signature":
         features = {key for key in _FEATURES if case.setup.get(key)}
         features |= {a.name for a in case.actions if a.name in ("flush", "shutdown")}
-        if case.setup.get("blocks_per_chunk", 1) > 1:
-            features.add("blocks_per_chunk")
-        if any(group.get("window") for group in case.setup.get("groups", ())):
-            features.add("window")
+        features |= {key for key in ("blocks_per_chunk", "ranks") if case.setup.get(key, 1) > 1}
+        groups = case.setup.get("groups", ())
+        features |= {kind for kind in ("window", "state") if any(g.get(kind) for g in groups)}
         return cls(place=violation.place, needs=frozenset(needs), features=frozenset(features))
 
     def explains(self, other: "Signature") -> bool:

@@ -13,7 +13,7 @@ from kvconform.source import Site
 if TYPE_CHECKING:
     from kvconform.fingerprints import Page, Text
 
-Role = Literal["compute", "store", "load", "thread"]
+Role = Literal["compute", "store", "load", "thread", "rank"]
 Span = tuple[int, int]
 """A half-open range of addresses."""
 BlockTables = Sequence[Sequence[int]]
@@ -176,6 +176,7 @@ class Forwarded(Event):
 class WrongKV(Event):
     description: str
     last_writer: Operation | None
+    is_another_tenants: bool = False
 
 
 @dataclass
@@ -294,6 +295,12 @@ class Submitted(Event):
     text: Text
     prompt_tokens: int
     max_tokens: int
+    skips_cache: bool
+
+
+@dataclass
+class Restarted(Event):
+    """The engine has drained and shut down, and another is about to start."""
 
 
 @dataclass

@@ -6,14 +6,16 @@ NULL_BLOCK = 0
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share a block table: full attention, or a sliding window."""
+    """Layers that share a block table: full attention, a sliding window, or Mamba states."""
 
     block_size: int
     window: int | None = None
+    is_state: bool = False
 
     def first_live_block(self, num_computed: int) -> int:
         """The first block that attention still reads once `num_computed` tokens are done."""
-        return max(0, num_computed - self.window + 1) // self.block_size if self.window else 0
+        window = 2 if self.is_state else self.window  # a state sums up all that came before
+        return max(0, num_computed - window + 1) // self.block_size if window else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,11 @@ class Config:
     def alignment(self) -> int:
         """A hit ends where a chunk of every group does."""
         return self.largest_block * self.blocks_per_chunk
+
+    def states_at(self, boundary: int) -> Iterator[tuple[int, int]]:
+        for number, group in enumerate(self.groups):
+            if group.is_state and boundary and boundary % group.block_size == 0:
+                yield number, boundary // group.block_size - 1
 
     def blocks_to_resume(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The (group, block index) pairs that take a request from token `start` to `end`."""

@@ -26,7 +26,8 @@ class OffloadPlanner:
 
         Pins nothing, because the scheduler may ask many times and never allocate.
         """
-        if request.id in self.failed:  # offering the same hit again could fail for ever
+        # Offering a hit again that has failed could fail for ever.
+        if request.skips_cache or request.id in self.failed:
             return 0, False
         alignment = self.config.alignment
         longest = (len(request.tokens) - 1) // alignment * alignment  # leave a token to compute
@@ -61,6 +62,8 @@ class OffloadPlanner:
         frontier = self.storable(request, num_computed)
         wanted = self.worth_storing(self.watermarks[request.id], frontier, request.num_prompt)
         self.store(request, tables, wanted)
+        if frontier == num_computed:  # a state is a block's last only if the step ends there
+            self.store(request, tables, self.config.states_at(frontier))
         self.watermarks[request.id] = frontier
 
     def storable(self, request: Request, num_computed: int) -> int:
@@ -75,6 +78,8 @@ class OffloadPlanner:
         """
         alignment = self.config.alignment
         for number, group in enumerate(self.config.groups):
+            if group.is_state:
+                continue
             size = group.block_size
             chunk = size * self.config.blocks_per_chunk
             tail = range(group.first_live_block(horizon), horizon // chunk * chunk // size)

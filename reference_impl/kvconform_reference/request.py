@@ -2,8 +2,10 @@ from dataclasses import dataclass, field
 
 from kvconform_reference.config import Config
 
-BlockKey = tuple[int, tuple[int, ...]]
-"""A group, and all tokens up to the block's end: KV depends on the whole prefix."""
+Tenant = tuple[str | None, str | None]
+"""A cache salt and a LoRA adapter."""
+BlockKey = tuple[Tenant, int, tuple[int, ...]]
+"""With a group, and all tokens up to the block's end: KV depends on the whole prefix."""
 BlockTables = list[list[int]]
 
 
@@ -13,6 +15,8 @@ class Request:
     tokens: list[int]
     max_tokens: int
     priority: int = 0
+    tenant: Tenant = (None, None)
+    skips_cache: bool = False
     num_computed: int = 0
     """Includes tokens that are scheduled, or being loaded, and not there yet."""
     num_unsampled: int = 0
@@ -28,4 +32,8 @@ class Request:
         return len(self.tokens) + self.num_unsampled
 
     def block_key(self, config: Config, group: int, index: int) -> BlockKey:
-        return group, tuple(self.tokens[: (index + 1) * config.groups[group].block_size])
+        return (
+            self.tenant,
+            group,
+            tuple(self.tokens[: (index + 1) * config.groups[group].block_size]),
+        )

@@ -97,7 +97,8 @@ class Scheduler:
     def take_cached_blocks(self, request: Request) -> int:
         request.block_tables = [[] for _ in self.config.groups]
         unit = self.config.largest_block
-        for end in range((len(request.tokens) - 1) // unit * unit, 0, -unit):
+        longest = 0 if request.skips_cache else (len(request.tokens) - 1) // unit * unit
+        for end in range(longest, 0, -unit):
             keys = {
                 b: request.block_key(self.config, *b) for b in self.config.blocks_to_resume(0, end)
             }

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from kvconform.protocols import StoreFaults
 from kvconform.trace import Trace
 
 
@@ -52,7 +51,7 @@ def answers(interpreter, _):
     assert real.setup("127.0.0.1", "P2PHANDSHAKE", 1 << 24, 1 << 24, "tcp", "", address) == 0
     session = interpreter.device.session(Trace(), ())
     with session.running():
-        embedded = _script(store.Client(store.Cluster(StoreFaults())), session.torch_device)
+        embedded = _script(store.Client(store.Cluster()), session.torch_device)
     session.close()
     return {"real": _script(real, "cpu"), "embedded": embedded}
 

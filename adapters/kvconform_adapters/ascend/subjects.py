@@ -38,7 +38,9 @@ def _simple(version: str) -> Subject:
         name, module = "AscendOffloadingConnector", f"{native}.offloading_connector"
         spec = {"spec_name": "NPUOffloadingSpec", "spec_module_path": f"{native}.npu"}
         importlib.import_module(spec["spec_module_path"])
-        profile = dataclasses.replace(profiles.offloading({}), defaults=spec)
+        plain = profiles.offloading({})
+        options = {key: option for key, option in plain.options.items() if key != "disk_tier"}
+        profile = dataclasses.replace(plain, options=options, defaults=spec)
     return connectors.connector_subject(
         name, {"kv_connector_module_path": module}, version, lambda extra: profile
     )

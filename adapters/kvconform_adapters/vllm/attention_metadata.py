@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kvconform.model import CacheLayer, Work
+from kvconform.cache_layer import CacheLayer
+from kvconform.model import Work
 from kvconform.protocols import DeviceSession
 
 

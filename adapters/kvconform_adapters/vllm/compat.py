@@ -1,9 +1,12 @@
 """All that differs among vLLM releases, keyed on what a release has and never on its number."""
 
 import dataclasses
+import functools
+import importlib.util
 import inspect
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -29,25 +32,49 @@ def optional_hook(owner: object, name: str) -> Callable[..., Any]:
     return getattr(owner, name, lambda *args, **kwargs: None)
 
 
+HAS_V1_RUNNER = bool(importlib.util.find_spec("vllm.v1.worker.kv_connector_model_runner_mixin"))
+HAS_RETENTION = has_field(vllm_config.CacheConfig, "prefix_cache_retention_interval")
+HAS_MATCH_UNIT = has_field(vllm_config.CacheConfig, "prefix_match_unit")
+
+
 def prepare() -> None:
     # It would run a full collection for each engine, and keep every one of them alive.
     core.freeze_gc_heap = lambda: None
-    # The worker here speaks the protocol of the V2 runner. Releases that have two choose by the
-    # model and by whether Triton is there, neither of which says anything about a connector.
+    if HAS_V1_RUNNER:
+        v1_runner_mixin()
+
+
+def v1_runner_mixin() -> Any:
+    from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
+
+    return KVConnectorModelRunnerMixin
+
+
+def choose_runner(v1: bool) -> None:
+    """Releases that have two choose by the model and by whether Triton is there, neither of which
+    says anything about a connector."""
     if hasattr(vllm_config.VllmConfig, "use_v2_model_runner"):
-        vllm_config.VllmConfig.use_v2_model_runner = property(lambda self: True)
+        vllm_config.VllmConfig.use_v2_model_runner = property(lambda self: not v1)
         vllm_config.VllmConfig._validate_v2_model_runner = lambda self: None
     else:
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0" if v1 else "1"
 
 
-HAS_RETENTION = has_field(vllm_config.CacheConfig, "prefix_cache_retention_interval")
+def resumed_requests(cached: Any) -> Collection[str]:
+    """Those whose new blocks replace their tables. Only the V1 runner is sent any."""
+    return getattr(cached, "resumed_req_ids", ())
 
 
-def cache_options(retention: bool) -> dict[str, Any]:
+def replace_current_config(config: Any) -> None:
+    vars(sys.modules[vllm_config.VllmConfig.__module__]).update(_current_vllm_config=config)
+
+
+def cache_options(setup: EngineSetup) -> dict[str, Any]:
     return supported(
         vllm_config.CacheConfig,
-        prefix_cache_retention_interval=0 if retention else None,
+        prefix_cache_retention_interval=0 if setup.retention else None,
+        prefix_match_unit=setup.match_unit,
+        mamba_cache_mode="align" if setup.has_state else "none",
         enable_extensible_kv_cache=False,
     )
 
@@ -55,9 +82,20 @@ def cache_options(retention: bool) -> dict[str, Any]:
 REPORTS_FAILED_REQUESTS = has_field(KVConnectorOutput, "failed_recving")
 
 
+def _state_spec(setup: EngineSetup, group: Group) -> Any:
+    shape = {"shapes": ((setup.page_bytes // 2,),), "dtypes": (torch.float16,)}
+    spec = functools.partial(kv_cache_interface.MambaSpec, block_size=group.block_size, **shape)
+    drafts = {"num_speculative_blocks": setup.draft_tokens}
+    if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
+        return managers.MambaManager.layer_config(spec(), enable_prefix_caching=True, **drafts)
+    return spec(mamba_cache_mode="align", **drafts)
+
+
 def layer_spec(setup: EngineSetup, group: Group) -> Any:
+    if group.state:
+        return _state_spec(setup, group)
     shape = {
-        "block_size": group.block_size,
+        "block_size": group.block_size // setup.shards,
         "num_kv_heads": setup.kv_heads,
         "head_size": setup.cached_head_size * setup.largest_block // group.block_size,
         "dtype": getattr(torch, setup.dtype),
@@ -76,11 +114,20 @@ def layer_spec(setup: EngineSetup, group: Group) -> Any:
     return kv_cache_interface.FullAttentionSpec(**shape)
 
 
-def group_shape(group: Any) -> tuple[int, int | None]:
-    """A KV cache group's block size and window."""
+def group_shape(group: Any) -> tuple[int, int | None, bool]:
+    """A KV cache group's block size, its window, and whether it holds states."""
     if hasattr(group, "manager_config"):
-        return group.block_size, getattr(group.manager_config.params, "sliding_window", None)
-    return group.kv_cache_spec.block_size, getattr(group.kv_cache_spec, "sliding_window", None)
+        window = getattr(group.manager_config.params, "sliding_window", None)
+        return group.block_size, window, issubclass(group.manager_cls, managers.MambaManager)
+    spec = group.kv_cache_spec
+    is_state = isinstance(spec, kv_cache_interface.MambaSpec)
+    return spec.block_size, getattr(spec, "sliding_window", None), is_state
+
+
+def as_pages(cache: Any) -> torch.Tensor:
+    """Some releases give a state layer a list of tensors. Ours has one."""
+    pages: torch.Tensor = cache[0] if isinstance(cache, list) else cache
+    return pages
 
 
 def allocate_kv_caches(
@@ -89,11 +136,14 @@ def allocate_kv_caches(
     if hasattr(worker_utils, "allocate_kv_cache"):
         layout = config.cache_config.get_resolved_kv_cache_layout()
         return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout))
-    caches = {}
+    caches: dict[str, Any] = {}
     for tensor in kv_cache_config.kv_cache_tensors:
         raw = torch.zeros(tensor.size, dtype=torch.int8, device=device)
         for name in tensor.shared_by:
             spec = specs[name]
+            if isinstance(spec, kv_cache_interface.MambaSpec):
+                caches[name] = [raw.view(torch.float16).view(kv_cache_config.num_blocks, -1)]
+                continue
             shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
             caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)
     return caches

@@ -1,5 +1,6 @@
 """A `VllmConfig` for a set-up, with no weights, tokenizer or download."""
 
+import copy
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ from kvconform.setups import EngineSetup
 from kvconform_adapters.vllm import compat
 
 _MODEL_FOLDER = Path(__file__).parent / "model"
+_DRAFTER_FOLDER = Path(__file__).parent / "drafter"
 _engine_numbers = itertools.count()
 
 
@@ -27,33 +29,65 @@ class FingerprintForCausalLM(torch.nn.Module):
     def compute_logits(self, hidden_states: Any) -> None: ...
 
 
-ModelRegistry.register_model(FingerprintForCausalLM.__name__, FingerprintForCausalLM)
+class HybridFingerprintForCausalLM(FingerprintForCausalLM):
+    """vLLM applies its checks and defaults for Mamba hybrids to this one."""
+
+    is_hybrid = has_inner_state = True
+
+
+for _model in (FingerprintForCausalLM, HybridFingerprintForCausalLM):
+    ModelRegistry.register_model(_model.__name__, _model)
+# vLLM takes only architectures that it knows for MTP drafters. This is the plainest.
+ModelRegistry.register_model("MiMoMTPModel", FingerprintForCausalLM)
 
 
 def model_config(setup: EngineSetup) -> Any:
     """Connectors size their buffers from it, so it has to agree with the cache."""
+    heads = setup.kv_heads * setup.ranks
+    model = HybridFingerprintForCausalLM if setup.has_state else FingerprintForCausalLM
     shape = {
         "num_hidden_layers": setup.layers * len(setup.groups),
-        "num_attention_heads": setup.kv_heads,
-        "num_key_value_heads": setup.kv_heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
         "head_dim": setup.head_size,
-        "hidden_size": setup.kv_heads * setup.head_size,
+        "hidden_size": heads * setup.head_size,
     }
-    latent = setup.cached_head_size if setup.mla else 0
-    return _model_config(setup.max_model_len, setup.dtype, latent, tuple(shape.items()))
+    mla = {
+        "model_type": "deepseek_v3",
+        "kv_lora_rank": setup.cached_head_size - 2,
+        "qk_rope_head_dim": 2,
+    }
+    overrides = tuple((shape | mla if setup.mla else shape).items())
+    # A copy, because vLLM notes in it that it has been checked.
+    return copy.copy(_model_config(model.__name__, setup.max_model_len, setup.dtype, overrides))
 
 
 @functools.cache
-def _model_config(max_model_len: int, dtype: str, latent: int, shape: Any) -> Any:
-    mla = {"model_type": "deepseek_v3", "kv_lora_rank": latent - 2, "qk_rope_head_dim": 2}
+def _model_config(architecture: str, max_model_len: int, dtype: str, overrides: Any) -> Any:
     return config.ModelConfig(
         model=str(_MODEL_FOLDER),
         skip_tokenizer_init=True,
         dtype=dtype,
         max_model_len=max_model_len,
         enforce_eager=True,
-        hf_overrides=dict(shape) | (mla if latent else {}),
+        hf_overrides=dict(overrides, architectures=[architecture]),
     )
+
+
+@functools.cache
+def _speculative_config(tokens: int, multi_module: bool, max_model_len: int) -> Any:
+    speculative = config.SpeculativeConfig(
+        method="mtp",
+        model=str(_DRAFTER_FOLDER),
+        num_speculative_tokens=tokens,
+        target_model_config=model_config(EngineSetup(max_model_len=max_model_len)),
+        target_parallel_config=config.ParallelConfig(),
+    )
+    modules = tokens if multi_module else 1
+    speculative.draft_model_config.hf_config.update(
+        {"num_nextn_predict_layers": modules, "n_predict": modules}
+    )
+    return speculative
 
 
 def vllm_config(
@@ -64,14 +98,20 @@ def vllm_config(
         # Connectors name shared-memory files after it.
         "engine_id": f"kvconform-{os.getpid()}-{next(_engine_numbers)}",
     }
+    drafter = setup.draft_tokens, setup.multi_module_draft, setup.max_model_len
+    compat.choose_runner(setup.v1_runner)
     return config.VllmConfig(
         model_config=model_config(setup),
+        speculative_config=copy.copy(_speculative_config(*drafter)) if drafter[0] else None,
         device_config=config.DeviceConfig(device),
+        parallel_config=config.ParallelConfig(
+            tensor_parallel_size=setup.ranks, decode_context_parallel_size=setup.shards
+        ),
         cache_config=config.CacheConfig(
-            block_size=setup.largest_block,
+            block_size=setup.largest_block // setup.shards,
             enable_prefix_caching=True,
             num_gpu_blocks_override=setup.device_blocks,
-            **compat.cache_options(setup.retention),
+            **compat.cache_options(setup),
         ),
         scheduler_config=config.SchedulerConfig(
             max_num_seqs=min(setup.max_running, setup.token_budget),

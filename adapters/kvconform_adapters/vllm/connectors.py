@@ -6,6 +6,7 @@ import functools
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm.config import KVTransferConfig
@@ -18,13 +19,12 @@ from kvconform.errors import UsageError
 from kvconform.protocols import Bench, Capability, Subject
 from kvconform.rules import RULES
 from kvconform.setups import EngineSetup, Group, QueueSetup
-from kvconform_adapters.vllm import compat, platform, profiles
+from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.profiles import Extra, Profile
 
 _EXTRA = "kv_connector_extra_config"
-_NEEDED_OF_ALL: tuple[Capability, ...] = ("hybrid", "external-reset", "load-failure")
 
 
 class _Connector:
@@ -55,7 +55,7 @@ class _Connector:
             yield from child
 
     def options(self) -> dict[str, Sequence[Any]]:
-        options: dict[str, Sequence[Any]] = {}
+        options: dict[str, Sequence[Any]] = {key: [v] for key, v in self.profile.always.items()}
         for key, option in self.profile.options.items():
             options[key] = tuple(option.spellings)
             if option.key in self.extra:  # the user's own value stays as it is
@@ -66,18 +66,16 @@ class _Connector:
         return options
 
     def capabilities(self) -> set[Capability]:
-        own = set(self.profile.capabilities)
+        own: set[Capability] = {*self.profile.capabilities, "drafts", "ranks", "mla"}
+        own.add("context-parallel")
         if supports_hma(self.cls):
-            own.add("hybrid")
+            own.update(("hybrid", "state", "match-unit") if compat.HAS_MATCH_UNIT else ["hybrid"])
         if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:
             own.add("external-reset")
-        if not self.children:
-            return own
-        within = [child.capabilities() for child in self.children]
-        own.add("load-failure")
-        shared = own.intersection(_NEEDED_OF_ALL, *within)
-        can_fail = "load-failure" in shared and any("remote-store" in each for each in within)
-        return shared | {"remote-store"} if can_fail else shared
+        if self.children:
+            own.add("load-failure")
+        within = (child.capabilities() for child in self.children)
+        return own.difference(self.profile.lacks).intersection(*within)
 
     def config_for(self, setup: EngineSetup) -> dict[str, Any]:
         profile, extra = self.profile, {}
@@ -99,13 +97,11 @@ def _unlisted(key: str, value: Any) -> Any:
     return value if key == "blocks_per_chunk" else bool(value)
 
 
-def _with_fresh_folder(transfer: dict[str, Any], bench: Bench) -> Any:
-    @functools.cache
-    def folder(placeholder: str) -> str:
+def _folder_of(bench: Bench) -> str:
+    if "folder" not in bench.kept:
         fresh = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
-        return bench.cleanup.enter_context(fresh)
-
-    return surroundings.fill(transfer, folder)
+        bench.kept["folder"] = bench.cleanup.enter_context(fresh)
+    return str(bench.kept["folder"])
 
 
 def connector_subject(
@@ -121,12 +117,17 @@ def connector_subject(
     platform.claim_cuda()
     capabilities = connector.capabilities()
     options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
+    if compat.HAS_V1_RUNNER:
+        options["v1_runner"] = (False, True)
     for part in connector:
         options |= part.options()
     keeps_state = any(part.profile.keeps_state for part in connector)
 
     def engine(setup: EngineSetup, bench: Bench) -> VllmEngine:
-        transfer = _with_fresh_folder(connector.config_for(setup), bench)
+        transfer = surroundings.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
+        if setup.disk_tier and "disk tier" not in bench.kept:
+            bench.kept["disk tier"] = disk_tier.faults(Path(_folder_of(bench)))
+            bench.stores.append(bench.kept["disk tier"])
         config = vllm_config(setup, transfer, "hybrid" in capabilities, bench.device.torch_device)
         with contextlib.ExitStack() as scope:
             for stand_ins in filter(None, {part.profile.stand_ins for part in connector}):

@@ -1,21 +1,26 @@
 """vLLM's real `EngineCore` with a connector in both roles, watched through its hooks."""
 
 import functools
+import zlib
 from collections.abc import Callable, Collection
 from typing import Any
 
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from kvconform import source, trace
-from kvconform.protocols import Bench, Output
+from kvconform.protocols import Bench, Output, Prompt
 from kvconform.setups import EngineSetup
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat
-from kvconform_adapters.vllm.worker import InProcessExecutor, Worker
+from kvconform_adapters.vllm.executor import InProcessExecutor
+from kvconform_adapters.vllm.ranks import World
+from kvconform_adapters.vllm.worker import Worker
 
 Hook = Callable[..., Any]
+_UNUSED_TOKENS = 8
 
 
 def _decisions(step: Any) -> str:
@@ -93,28 +98,40 @@ class _Watcher:
 
 class VllmEngine:
     def __init__(self, config: Any, setup: EngineSetup, bench: Bench, collects_stats: bool) -> None:
-        self.worker = Worker(config, setup, bench)
+        World.size, World.context_parallel = setup.ranks, setup.shards
+        self.workers = [Worker(config, setup, bench, rank) for rank in range(setup.ranks)]
+        executor = functools.partial(InProcessExecutor, self.workers, bench)
         try:
-            self._core = EngineCore(
-                config, functools.partial(InProcessExecutor, self.worker), collects_stats
-            )
+            self._core = EngineCore(config, executor, collects_stats)
         except Exception:
-            self.worker.shutdown()
+            self._stop_workers()
             raise
         self._scheduler = self._core.scheduler
         self._arrivals = 0
-        _Watcher(self._scheduler, self.worker.connector, bench.trace)
+        _Watcher(self._scheduler, self.workers[0].connector, bench.trace)
 
-    def submit(self, request: str, prompt: list[int], max_tokens: int, priority: int) -> None:
+    def submit(self, prompt: Prompt) -> None:
         self._arrivals += 1
+        # One that stops at a token takes the scheduler by surprise, with a further step in flight.
+        stops = prompt.stop_token is not None
+        parameters = SamplingParams(
+            max_tokens=prompt.max_tokens + _UNUSED_TOKENS * stops,
+            stop_token_ids=[prompt.stop_token] if stops else None,
+            ignore_eos=True,
+            skip_reading_prefix_cache=prompt.skips_cache,
+        )
+        name = prompt.adapter
+        adapter = name and LoRARequest(name, 1 + zlib.crc32(name.encode()) % 9973, f"/{name}")
         self._core.add_request(
             Request(
-                request,
-                prompt,
-                SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+                prompt.request,
+                prompt.tokens,
+                parameters,
                 None,
                 arrival_time=float(self._arrivals),
-                priority=priority,
+                lora_request=adapter,
+                cache_salt=prompt.salt,
+                priority=prompt.priority,
                 block_hasher=self._core.request_block_hasher,
             )
         )
@@ -122,15 +139,19 @@ class VllmEngine:
     def step(self, aborting: str | None = None) -> list[Output]:
         if aborting:
             self._core.aborts_queue.put([aborting])
-        by_client, _ = self._core.step_fn()
+        by_client, model_executed = self._core.step_fn()
+        self._core.post_step(model_executed)
         return [
             Output(output.request_id, output.new_token_ids, output.finish_reason is not None)
             for outputs in (by_client or {}).values()
             for output in outputs.outputs
         ]
 
-    def abort(self, request: str) -> None:
-        self._core.abort_requests([request])
+    def abort(self, request: str, error: bool) -> None:
+        if error:
+            self._scheduler.finish_requests(request, RequestStatus.FINISHED_ERROR)
+        else:
+            self._core.abort_requests([request])
 
     def reset(self, external: bool, running: bool) -> bool:
         try:
@@ -157,5 +178,9 @@ class VllmEngine:
 
     def shutdown(self) -> None:
         # Not the engine's own shutdown, which also collects garbage and tears down process groups.
-        self.worker.shutdown()
+        self._stop_workers()
         self._scheduler.shutdown()
+
+    def _stop_workers(self) -> None:
+        for worker in reversed(self.workers):
+            worker.shutdown()

@@ -1,4 +1,4 @@
-"""Imports vLLM on a platform that has a device but no kernels, one rank and no network."""
+"""Imports vLLM on a platform that has a device but no kernels and no network."""
 
 import contextlib
 import functools
@@ -13,27 +13,7 @@ import torch
 
 from kvconform import source
 from kvconform.errors import UsageError
-from kvconform.sim.simulation import active
-
-
-class _OneRank:
-    """Stands in for each of vLLM's process groups."""
-
-    rank = local_rank = rank_in_group = first_rank = last_rank = 0
-    world_size = 1
-    ranks = (0,)
-    is_first_rank = is_last_rank = True
-
-    def barrier(self) -> None:
-        pass
-
-    def broadcast_object(self, obj: Any = None, src: int = 0) -> Any:
-        return obj
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise active().refuse(f"a process group's {name}")
+from kvconform_adapters.vllm import ranks
 
 
 def _answer(value: Any) -> Any:
@@ -71,7 +51,7 @@ def _platform(device_type: str) -> Any:
         "import_kernels": classmethod(_import_kernels),
         "support_hybrid_kv_cache": _answer(True),
         "is_pin_memory_available": _answer(True),
-        "device_count": _answer(1),
+        "device_count": _answer(8),
         "get_device_capability": _answer(None),
         "get_device_name": _answer("kvconform"),
         "get_device_total_memory": _answer(1 << 36),
@@ -89,16 +69,13 @@ def install() -> str:
     # A fetched release has no bytecode, and compiling it again would triple every start.
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
-    logging.disable(logging.ERROR)  # a failing step would log the whole configuration
+    logging.disable()  # a failing step would log the whole configuration
     import vllm.platforms
 
     vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
     if not any(Path(vllm.__file__).parent.glob("_C*.so")):
         # The Triton at hand was not chosen for this release, so vLLM takes its plain copies.
         vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)
-    from vllm.distributed import parallel_state
-
-    for group in ("_WORLD", "_TP", "_PP", "_DCP", "_PCP"):
-        setattr(parallel_state, group, _OneRank())
+    ranks.install()
     source.look_through("vllm._custom_ops")
     return str(vllm.__version__)

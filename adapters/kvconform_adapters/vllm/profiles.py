@@ -36,6 +36,10 @@ class Profile:
     """Takes the place of a serving-size host tier, which would never fill and might not fit."""
     options: Mapping[str, Option] = field(default_factory=dict)
     capabilities: Sequence[Capability] = ()
+    always: Mapping[str, Any] = field(default_factory=dict)
+    """Options that it has no switch for."""
+    lacks: Sequence[Capability] = ()
+    """What its class would otherwise suggest that it has."""
     claims: Sequence[str] = ()
     queue: type[ConnectorQueue] | None = None
     defaults: Extra = field(default_factory=dict)
@@ -48,7 +52,7 @@ class Profile:
 
 
 def _block_bytes(setup: EngineSetup) -> int:
-    return setup.page_bytes * setup.layers
+    return setup.page_bytes * setup.layers * setup.ranks
 
 
 def _unless_altered(profile: Profile, extra: Extra) -> Profile:
@@ -68,7 +72,9 @@ def offloading(extra: Extra) -> Profile:
     def sizes(setup: EngineSetup) -> Extra:
         blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
         chunk_bytes = -(-_block_bytes(setup) * blocks // alignment) * alignment
-        return {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
+        size = {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
+        disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
+        return {**size, "secondary_tiers": [disk]} if setup.disk_tier else size
 
     options = {
         "offload_decode": Option("offload_prompt_only", {False: True, True: False}),
@@ -77,13 +83,22 @@ def offloading(extra: Extra) -> Profile:
     capabilities: list[Capability] = ["host-tier", "window-only"]
     if "block_size" not in extra:  # another way to say the same
         options["blocks_per_chunk"] = Option("blocks_per_chunk", {1: 1, 2: 2, 3: 3})
+    if "spec_name" not in extra:
+        specs = {False: "CPUOffloadingSpec", True: "TieringOffloadingSpec"}
+        options["disk_tier"] = Option("spec_name", specs)
     if "sync_load" in features:
         options["sync_load"] = Option("sync_load_budget_bytes", {False: 0, True: 1 << 20})
     if "load-failure" in features:
         capabilities.append("load-failure")
     claims = ("stores-are-reachable", "tail-stored-once")
-    profile = Profile(sizes, options, capabilities, claims, OffloadingQueue, keeps_state=False)
-    return _unless_altered(profile, extra)
+    profile = Profile(
+        sizes, options, capabilities, claims=claims, queue=OffloadingQueue, keeps_state=False
+    )
+    profile = _unless_altered(profile, extra)
+    # Its secondary tiers are meant to survive a reset.
+    return dataclasses.replace(
+        profile, lacks=["external-reset"] if "secondary_tiers" in extra else ()
+    )
 
 
 def simple(extra: Extra) -> Profile:
@@ -91,6 +106,7 @@ def simple(extra: Extra) -> Profile:
         # And a null block.
         sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * _block_bytes(setup)},
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
+        always={"offload_decode": True},
         capabilities=("host-tier",),
         claims=("distinct-event-per-store",),
         queue=SimpleQueue,
@@ -105,7 +121,7 @@ def _mooncake(extra: Extra) -> Profile:
         return Profile(options=options, stand_ins=mooncake.lookup_channel)
     return Profile(
         options=options,
-        capabilities=("load-failure", "remote-store"),
+        capabilities=("load-failure",),
         stand_ins=mooncake.embedded,
         keeps_state=False,
         notes=["Mooncake's store is embedded, since the settings' env has no MOONCAKE_CONFIG_PATH"],
@@ -131,6 +147,7 @@ def _reference(extra: Extra) -> Profile:
             "sync_load": Option("sync_load", {False: False, True: True}),
         },
         capabilities=("host-tier", "window-only", "load-failure"),
+        lacks=("context-parallel", "match-unit"),
         keeps_state=False,
     )
 

@@ -21,7 +21,7 @@ class ConnectorQueue:
     def __init__(self, engine: VllmEngine, bench: Bench) -> None:
         self.kv_caches = [layer.tensor for layer in bench.model.layers]
         self._engine = engine
-        self._connector = engine.worker.connector
+        self._connector = engine.workers[0].connector
         self._completed: list[int] = []
 
     def _step(self, metadata: Any) -> None:

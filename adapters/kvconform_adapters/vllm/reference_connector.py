@@ -4,6 +4,7 @@ It is the control that tells a connector's fault from the engine's, and an examp
 this file is all that vLLM's hooks ask of a connector beyond deciding and copying.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,18 +28,21 @@ class PlanMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class EndedJobs(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
-    jobs: dict[int, bool]
+    jobs: list[tuple[int, bool]] = field(default_factory=list)
+    """From each rank on which a job has ended, whether it succeeded."""
     failed_loads: list[str] = field(default_factory=list)
 
     def aggregate(self, other: "EndedJobs") -> "EndedJobs":
-        return EndedJobs(self.jobs | other.jobs, self.failed_loads + other.failed_loads)
+        return EndedJobs(self.jobs + other.jobs, self.failed_loads + other.failed_loads)
 
 
 class SchedulerSide:
     """Keeps the planner's view of each request in step with vLLM's."""
 
-    def __init__(self, planner: OffloadPlanner) -> None:
+    def __init__(self, planner: OffloadPlanner, ranks: int) -> None:
         self.planner = planner
+        self.ranks = ranks
+        self.answers: defaultdict[int, list[bool]] = defaultdict(list)
         self.theirs: dict[str, Any] = {}
         self.ours: dict[str, Request] = {}
         self.local_hits: dict[str, int] = {}
@@ -49,6 +53,9 @@ class SchedulerSide:
         if name not in self.ours:
             self.theirs[name] = request
             self.ours[name] = Request(name, list(request.prompt_token_ids), request.max_tokens)
+            adapter = request.lora_request and request.lora_request.lora_name
+            self.ours[name].tenant = request.cache_salt, adapter
+            self.ours[name].skips_cache = bool(request.sampling_params.skip_reading_prefix_cache)
         ours = self.ours[name]
         ours.tokens += request.all_token_ids[len(ours.tokens) :]
         return ours
@@ -98,16 +105,23 @@ class SchedulerSide:
 
     def update(self, output: Any) -> None:
         self.loading -= output.finished_recving or set()
-        ended = output.kv_connector_worker_meta or EndedJobs({})
-        self.planner.update(Report(ended.jobs, failed=ended.failed_loads))
+        ended = output.kv_connector_worker_meta or EndedJobs()
+        report = Report(failed=ended.failed_loads)
+        for job, succeeded in ended.jobs:
+            self.answers[job].append(succeeded)
+            if len(self.answers[job]) == self.ranks:
+                report.jobs[job] = all(self.answers.pop(job))
+        self.planner.update(report)
 
     def finish(self, request: Any, tables: Any) -> bool:
         ours = self.mirror(request)
         ours.block_tables = [list(table) for table in tables]
         # A preempted request has no blocks, and may end before any step has listed it as such.
-        ours.num_computed = min(ours.num_computed, request.num_computed_tokens)
-        for known in (self.ours, self.theirs, self.local_hits):
-            known.pop(ours.id, None)
+        # The last token's slot may hold a rejected draft.
+        known = max(ours.num_prompt, len(ours.tokens) - 1)
+        ours.num_computed = min(ours.num_computed, request.num_computed_tokens, known)
+        for table in (self.ours, self.theirs, self.local_hits):
+            table.pop(ours.id, None)
         return self.planner.finish(ours, ours.id in self.loading)
 
 
@@ -129,7 +143,9 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().__init__(vllm_config, role, kv_cache_config)
         self.config = _planner_config(vllm_config, kv_cache_config)
         self.parts = parts_of(vllm_config.kv_transfer_config.get_from_extra_config("variant", ""))
-        self.scheduler = SchedulerSide(self.parts.planner(self.config))
+        self.scheduler = SchedulerSide(
+            self.parts.planner(self.config), vllm_config.parallel_config.world_size
+        )
         self.worker: Any = None
         self.report = Report()
         self.load_blocks: dict[str, list[int]] = {}
@@ -166,7 +182,8 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         # Groups share their tensors, and a block belongs to one group at a time.
-        caches = list({cache.data_ptr(): cache for cache in kv_caches.values()}.values())
+        pages = map(compat.as_pages, kv_caches.values())
+        caches = list({cache.data_ptr(): cache for cache in pages}.values())
         queue = self.parts.queue(caches, self.config.host_blocks)
         self.worker = self.parts.worker(queue, self.config.sync_load)
 
@@ -200,7 +217,8 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return self.invalid_blocks
 
     def build_connector_worker_meta(self) -> EndedJobs | None:
-        return EndedJobs(self.report.jobs, self.report.failed) if self.report.jobs else None
+        jobs = list(self.report.jobs.items())
+        return EndedJobs(jobs, self.report.failed) if jobs else None
 
     def shutdown(self) -> None:
         if self.worker:

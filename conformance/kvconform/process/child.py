@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import pkgutil
@@ -48,7 +49,7 @@ class Server:
     def serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
         if key not in self._loaded:
-            self._loaded[key] = job.subject.load()
+            self._loaded[key] = _within_reach_of(self._device, job.subject.load())
         subject = self._loaded[key]
         self._send(Message(subject=_describe(self._fitted.get(key, Fit(subject)), self._device)))
         interpreter = Interpreter(subject, self._device, self._journal)
@@ -83,6 +84,13 @@ class Server:
         tally = Tally(unapplied=outcome.unapplied)
         count(tally, outcome)
         self._send(Message(tally=tally))
+
+
+def _within_reach_of(device: Device, subject: Subject) -> Subject:
+    """Only the simulator can stand for several devices."""
+    if device.detects_races:
+        return subject
+    return dataclasses.replace(subject, capabilities=set(subject.capabilities) - {"ranks"})
 
 
 def _describe(fitted: Fit, device: Device) -> SubjectInfo:

@@ -67,6 +67,7 @@ class Tally(BaseModel):
     refusals: Counter[str] = Field(default_factory=Counter)
     unjudged: set[str] = Field(default_factory=set)
     unapplied: list[str] = Field(default_factory=list)
+    reached: Counter[str] = Field(default_factory=Counter)
     threads_left: set[str] = Field(default_factory=set)
 
 

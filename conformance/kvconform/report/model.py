@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError, computed_field
 
 from kvconform.errors import UsageError
+from kvconform.reach import SITUATIONS
 from kvconform.rules import RULES
 from kvconform.rules.checker import Consequence
 
@@ -74,6 +75,7 @@ class Report(BaseModel):
     fixed: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
+    reach: dict[str, int] = Field(default=dict.fromkeys(SITUATIONS, 0))
     rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, _NOT_EXERCISED))
 
     @computed_field  # type: ignore[prop-decorator]
@@ -98,6 +100,8 @@ class Report(BaseModel):
         self.cases += part.cases
         for name, value in part.stats:
             setattr(self.stats, name, round(getattr(self.stats, name) + value, 3))
+        for situation, examples in part.reach.items():
+            self.reach[situation] += examples
         for rule, state in part.rules.items():
             if state != _NOT_EXERCISED and self.rules[rule] != "broken":
                 self.rules[rule] = state

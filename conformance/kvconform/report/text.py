@@ -54,6 +54,11 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def _listed(heading: str, names: list[str]) -> list[str]:
+    text = f"{heading}: {', '.join(names)}" if names else ""
+    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
 def summarise(report: Report) -> str:
     stats, rules = report.stats, Counter(report.rules.values())
     cases = Counter(case.verdict for case in report.cases)
@@ -63,6 +68,11 @@ def summarise(report: Report) -> str:
     lines = [f"note: {note}" for note in report.notes]
     lines += [f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed]
     lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
+    if any(report.reach.values()):
+        reached = [f"{situation} ({n})" for situation, n in report.reach.items() if n]
+        lines += _listed("reached", reached)
+        lines += _listed("never reached", [name for name, n in report.reach.items() if not n])
+    lines += _listed("not exercised", [r for r, s in report.rules.items() if s == "not exercised"])
     if cases:
         lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
     lines += [

@@ -1,6 +1,15 @@
 """The rules, most specific first. When one fault breaks several, the first one names it."""
 
-from kvconform.rules import contents, copy_queue, engine_health, ordering, reports, store_set
+from kvconform.rules import (
+    contents,
+    copy_queue,
+    engine_health,
+    hits,
+    ordering,
+    reports,
+    store_set,
+    tenants,
+)
 from kvconform.rules.checker import Checker
 
 _CHECKERS: tuple[type[Checker], ...] = (
@@ -20,6 +29,8 @@ _CHECKERS: tuple[type[Checker], ...] = (
     ordering.SourceKeptUntilRead,
     ordering.PublishAfterStore,
     ordering.SlotOwnership,
+    tenants.HonoursCacheOptOut,
+    tenants.KeysIsolateTenants,
     contents.StoreOnlyValidKV,
     contents.LoadedKVCorrect,
     # A dead copy thread looks like a stall, so a crash outranks the rules on progress.
@@ -34,7 +45,8 @@ _CHECKERS: tuple[type[Checker], ...] = (
     copy_queue.DrainsAtShutdown,
     store_set.StoresAreReachable,
     store_set.TailStoredOnce,
-    store_set.StoresAreReusable,
+    hits.StoresAreReusable,
+    hits.ComputedIsStored,
     reports.PromptRelease,
 )
 RULES = {checker.name: checker for checker in _CHECKERS}

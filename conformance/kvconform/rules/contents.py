@@ -11,7 +11,7 @@ class StoreOnlyValidKV(Checker):
 
     def on_stored(self, event: trace.Stored) -> None:
         # Other connectors may copy a block that is partly filled and publish only that part.
-        if "host-tier" not in self.ledger.subject.capabilities:
+        if not self.ledger.stores_whole_pages:
             return
         self.exercised = True
         if event.page is None:

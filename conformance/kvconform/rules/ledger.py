@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from kvconform import trace
 from kvconform.setups import EngineSetup, Strict
 
 if TYPE_CHECKING:
+    from kvconform.cache_layer import CacheLayer
     from kvconform.fingerprints import Page, Text
     from kvconform.protocols import Bench, Subject
 
@@ -41,10 +43,12 @@ class RequestRecord:
     text: Text
     prompt_tokens: int
     max_tokens: int
+    skips_cache: bool
     computed: range = range(0)
     """The tokens that the model has computed for it since it was last admitted."""
     block_tables: trace.BlockTables = ()
-    preempted: bool = False
+    preempted_at: int = 0
+    finished_at: float = math.inf
     blocks_taken: set[int] = field(default_factory=set)
     """What other requests were given just after this one finished, before any last store."""
 
@@ -55,10 +59,11 @@ class Ledger:
         self.model = bench.model
         self.trace = bench.trace
         self.device_type = bench.device.torch_device.type
+        engine = setup if isinstance(setup, EngineSetup) else None
+        is_tier = "host-tier" in subject.capabilities
+        self.stores_whole_pages = is_tier and not (engine and engine.match_unit)
         self.tiered = (
-            setup
-            if isinstance(setup, EngineSetup) and "host-tier" in subject.capabilities
-            else None
+            engine if engine and self.stores_whole_pages and not engine.disk_tier else None
         )
         """The set-up, if it tells how the subject's host tier works."""
         self.requests: dict[str, RequestRecord] = {}
@@ -75,6 +80,8 @@ class Ledger:
         self.disturbed = False
         """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
+        self._stored_at: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+        self._blocks_wanted = self._pages_stored = 0
         self._step_ends: list[int] = []
         self._vacated: list[tuple[int, RequestRecord]] = []
         """Each request that gave up its blocks as it finished, with the step."""
@@ -90,9 +97,26 @@ class Ledger:
         setup = self.tiered
         if setup is None or self.disturbed:
             return None
-        lengths = (r.prompt_tokens + r.max_tokens for r in self.requests.values())
-        has_room = sum(map(setup.blocks_for, lengths)) <= setup.host_blocks
-        return setup if has_room else None
+        # A chunk takes its whole room even if only one of its blocks is real.
+        used = self._pages_stored // (setup.layers * setup.ranks) * setup.blocks_per_chunk
+        in_flight = setup.max_running * setup.blocks_for(setup.max_model_len)
+        return setup if min(self._blocks_wanted, used + in_flight) <= setup.host_blocks else None
+
+    def steps_ago(self, steps: int) -> int:
+        return self._step_ends[-steps] if len(self._step_ends) >= steps else 0
+
+    def was_stored(
+        self,
+        record: RequestRecord,
+        layer: CacheLayer,
+        end: int,
+        after: int = 0,
+        before: int | None = None,
+    ) -> bool:
+        """Whether this request's page that ends at token `end` left the device in that time."""
+        last = end - layer.shards + layer.rank % layer.shards
+        times = self._stored_at.get((layer.number, end, record.text.hashes[last]), ())
+        return any(after <= time < (before or math.inf) for time in times)
 
     def _just_finished(self, time: int) -> Iterator[RequestRecord]:
         earliest = self.step_of(time) - _FINAL_STORE_STEPS
@@ -107,8 +131,10 @@ class Ledger:
         self.open_grants.pop(request).closed_at = self.trace.now
 
     def on_submitted(self, event: trace.Submitted) -> None:
-        record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens)
+        record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens, event.skips_cache)
         self.requests[event.request] = record
+        if self.tiered:
+            self._blocks_wanted += self.tiered.blocks_for(event.prompt_tokens + event.max_tokens)
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.unused_hits += bool(event.hit_tokens)
@@ -141,12 +167,13 @@ class Ledger:
 
     def on_preempted(self, event: trace.Preempted) -> None:
         record = self.requests[event.request]
-        record.preempted, record.computed = True, range(0)
+        record.preempted_at, record.computed = self.trace.now, range(0)
 
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
-        if not event.held and (record := self.requests.get(event.request)):
-            self._vacated.append((len(self._step_ends), record))
+        if record := self.requests.get(event.request):
+            record.finished_at = self.trace.now
+            self._vacated += [] if event.held else [(len(self._step_ends), record)]
 
     def on_reported(self, event: trace.Reported) -> None:
         self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)
@@ -161,7 +188,10 @@ class Ledger:
     def on_stored(self, event: trace.Stored) -> None:
         if event.page is None:
             return
-        self.stored[event.page].append(event.operation)
+        page = event.page
+        self.stored[page].append(event.operation)
+        self._pages_stored += 1
+        self._stored_at[page.last.layer, page.end, page.last.prefix_hash].append(self.trace.now)
         for record in self._just_finished(event.operation.launched_at):
             for table in record.block_tables:
                 if event.block in table and not self._is_at(event.page, record, table, event.block):
@@ -175,6 +205,10 @@ class Ledger:
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
         self.disturbed |= event.external
+
+    def on_restarted(self, event: trace.Restarted) -> None:
+        self.disturbed = True
+        self._grants.clear()
 
     def on_copy_failed(self, event: trace.CopyFailed) -> None:
         self.disturbed = True

@@ -11,8 +11,8 @@ from kvconform.rules.ledger import Ledger, RequestRecord
 from kvconform.setups import EngineSetup
 
 if TYPE_CHECKING:
+    from kvconform.cache_layer import CacheLayer
     from kvconform.fingerprints import Page
-    from kvconform.model import CacheLayer
 
 
 def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
@@ -54,13 +54,6 @@ def _stored_twice(ledger: Ledger) -> Iterator[tuple[Page, trace.Operation]]:
                 yield page, stores[1]
 
 
-def _was_stored(ledger: Ledger, record: RequestRecord, layer: int, end: int) -> bool:
-    return any(
-        (page.last.layer, page.end) == (layer, end) and page.last.belongs_to(record.text)
-        for page in ledger.stored
-    )
-
-
 def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: int) -> bool:
     """Whether the device still had the whole chunk once its request's frontier was final."""
     first, last = (end - chunk) // layer.block_size, end // layer.block_size
@@ -81,7 +74,9 @@ class StoresAreReachable(Checker):
             return
         self.exercised |= bool(ledger.stored)
         for page, stores in _intended_stores(ledger):
-            if _is_tail(page, setup) and not self._ends_a_request(page, setup):
+            # A drafter's hit looks a little past its window, by how much is up to the release.
+            is_judged = _is_tail(page, setup) and not setup.draft_tokens
+            if is_judged and not self._ends_a_request(page, setup):
                 self.fail(
                     f"{_describe(page, ledger)} were stored, but no lookup can ask for them",
                     stores[0].site,
@@ -118,14 +113,15 @@ class TailStoredOnce(Checker):
         for page, store in _stored_twice(ledger):
             if _is_tail(page, setup):
                 self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
-        if self.name in ledger.subject.claims and not setup.retention and not setup.lazy:
+        may_skip = setup.retention or setup.lazy or setup.draft_tokens
+        if self.name in ledger.subject.claims and not may_skip:
             for name, record in ledger.requests.items():
-                if not record.preempted:  # a preemption takes the blocks away without notice
+                if not record.preempted_at:  # a preemption takes the blocks away without notice
                     self._require_tail(name, record, setup)
 
     def _require_tail(self, name: str, record: RequestRecord, setup: EngineSetup) -> None:
         horizon = min(record.computed.stop, record.prompt_tokens)
-        for number, layer in enumerate(self.ledger.model.layers):
+        for layer in self.ledger.model.layers:
             if layer.window is None:
                 continue
             chunk = layer.block_size * setup.blocks_per_chunk
@@ -136,36 +132,9 @@ class TailStoredOnce(Checker):
                 ):
                     continue
                 self.exercised = True
-                if not _was_stored(self.ledger, record, number, end):
+                if not self.ledger.was_stored(record, layer, end):
                     self.fail(
                         f"{name}'s prefill ended at token {horizon}, but the window chunk of "
-                        f"layer {number} that ends at {end} was never stored",
+                        f"layer {layer.number} that ends at {end} was never stored",
                         None,
                     )
-
-
-class StoresAreReusable(Checker):
-    """A prompt whose first segment was stored, and had no reason to be evicted, gets a hit."""
-
-    name, consequence = "stores-are-reusable", "waste"
-    _auditing = False
-
-    def on_audit_began(self, event: trace.AuditBegan) -> None:
-        self._auditing = True  # from here on no store is in flight when a prompt is looked up
-
-    def on_looked_up(self, event: trace.LookedUp) -> None:
-        setup = self.ledger.undisturbed_tier() if self._auditing else None
-        if setup is None or event.local_tokens or event.num_tokens <= setup.alignment:
-            return
-        record = self.ledger.requests[event.request]
-        needed = (
-            (number, end)
-            for number, layer in enumerate(self.ledger.model.layers)
-            for end in range(layer.block_size, setup.alignment + 1, layer.block_size)
-            if layer.window is None or end > setup.alignment - layer.window
-        )
-        if all(_was_stored(self.ledger, record, number, end) for number, end in needed):
-            self.exercised = True
-            if event.hit_tokens == 0:
-                message = f"the first {setup.alignment} tokens were stored, yet a replay missed"
-                self.fail(message, event.site)

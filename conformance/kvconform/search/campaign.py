@@ -25,6 +25,7 @@ _TALLY_EVERY_SECONDS = 0.5
 def count(tally: Tally, outcome: Outcome) -> None:
     tally.stats.update(outcome.stats)
     tally.exercised |= outcome.exercised
+    tally.reached.update(outcome.reached)
     tally.threads_left |= outcome.threads_left
     if outcome.unjudged:
         tally.unjudged.add(outcome.unjudged)

@@ -145,6 +145,11 @@ def _use_stream(stream: Stream | None) -> Iterator[None]:
         yield
 
 
+def _current_device() -> int:
+    """Each rank has its own index, although all their tensors say that they are on device 0."""
+    return active().scheduler.current.rank
+
+
 def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -160,7 +165,7 @@ _ON_ANY_ACCELERATOR: dict[str, Callable[..., Any]] = {
 DEVICE_MODULE: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "stream": _use_stream,
     "default_stream": lambda *args, **kwargs: Stream(handle=DEFAULT_STREAM),
-    "current_device": returning(0),
+    "current_device": _current_device,
     "set_device": returning(None),
     "get_device_name": returning("kvconform's simulator"),
     "is_current_stream_capturing": returning(False),
@@ -168,7 +173,7 @@ DEVICE_MODULE: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "current_accelerator": lambda *args, **kwargs: torch.device(tensors.DEVICE.type),
-    "current_device_index": returning(0),
+    "current_device_index": _current_device,
     "set_device_index": returning(None),
     "device_index": returning(contextlib.nullcontext()),
 }

@@ -23,7 +23,11 @@ def _is_accelerator(device: Any) -> bool:
     device = torch.device(device)
     if device.type == "cuda":
         tensors.require_cuda('a tensor on the device "cuda"')
-    if device.type == tensors.DEVICE.type and device.index:
+    if device.type == tensors.DEVICE.type and device.index not in (
+        None,
+        0,
+        active().scheduler.current.rank,
+    ):
         raise active().refuse(f"a second device ({device})")
     return bool(device.type == tensors.DEVICE.type)
 

@@ -58,6 +58,7 @@ class Task:
         self.awaited_stream: StreamQueue | None = None
         self.vain_polls = 0
         self.is_daemon = True
+        self.rank = 0
         self.waits_outside = False
         self.waits_for_work = False
         """Blocked on what a later example could still give it: a lock, a queue or a socket."""

@@ -185,6 +185,7 @@ class Simulation:
                 self.crashed(error, site)
 
         roles: tuple[Role, ...] = ("compute",) if stream.actor == COMPUTE_STREAM else ()
+        roles += ("rank",) if direction and self.scheduler.current.rank else ()
         stream.push(execute, (*roles, direction) if direction else roles)
 
     def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:

@@ -90,6 +90,7 @@ def _start(thread: threading.Thread) -> None:
     target = getattr(getattr(thread, "_target", None), "__name__", type(thread).__name__)
     unnamed = thread.name.startswith(("Thread-", "ThreadPoolExecutor-"))
     task = _tasks[thread] = Task(target if unnamed else thread.name, DEFAULT_STREAM)
+    task.rank = scheduler.current.rank
     # Python itself ends an executor's idle workers at exit.
     task.is_daemon = thread.daemon or target == "_worker"
 

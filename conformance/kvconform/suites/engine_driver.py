@@ -5,9 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvconform import trace
-from kvconform.actions import Abort, Evict, FailLoad, FailStore, Reset, Step, Submit
+from kvconform.actions import (
+    Abort,
+    Damage,
+    Evict,
+    FailLoad,
+    FailStore,
+    Reset,
+    Restart,
+    Step,
+    Submit,
+)
 from kvconform.fingerprints import Text, own_tokens
-from kvconform.protocols import Bench, StoreFaults, Subject
+from kvconform.protocols import Bench, Prompt, Subject
 from kvconform.setups import EngineSetup
 from kvconform.suites.driver import Driver, NotApplicable, stall_seconds
 
@@ -35,6 +45,7 @@ class EngineDriver(Driver):
         self._salt = secrets.token_hex(8) if subject.keeps_state else ""
         self._outputs_seen = 0
         self._saw_failure = False
+        self._last_hit = 0
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
 
@@ -49,6 +60,7 @@ class EngineDriver(Driver):
 
     def on_granted(self, event: trace.Granted) -> None:
         self.stats["loads"] += event.external_tokens > 0
+        self._last_hit = event.local_tokens + event.external_tokens
         if event.external_tokens and event.is_async:
             self.loading.append(event.request)
         elif event.external_tokens and self.load_will_fail:
@@ -67,24 +79,40 @@ class EngineDriver(Driver):
     def on_preempted(self, event: trace.Preempted) -> None:
         self.stats["preemptions"] += 1
 
+    def _text_of(self, action: Submit) -> Text:
+        length = self.setup.max_model_len + 1 + self.setup.draft_tokens
+        tokens = own_tokens(self._salt + action.request, length)
+        if action.prefix is not None:
+            known = self.bench.model.texts.get(action.prefix)
+            base = known.tokens if known else own_tokens(self._salt + action.prefix, length)
+            shared = length if action.shared is None else action.shared
+            rejoins = length if action.differs_for is None else shared + action.differs_for
+            tokens = base[:shared] + tokens[shared:rejoins] + base[rejoins:]
+        return Text(action.request, tokens, (action.salt, action.adapter))
+
     def submit(self, action: Submit) -> None:
         length = self.setup.max_model_len
         if action.request in self.requests:
             raise NotApplicable("the name is taken")
         if action.tokens >= length:
             raise NotApplicable(f"the prompt leaves no room in max_model_len {length}")
-        texts = self.bench.model.texts
-        tokens = own_tokens(self._salt + action.request, length + 1)
-        if action.prefix is not None:
-            known = texts.get(action.prefix)
-            base = known.tokens if known else own_tokens(self._salt + action.prefix, length + 1)
-            shared = len(base) if action.shared is None else action.shared
-            tokens = base[:shared] + tokens[shared:]
-        text = texts[action.request] = Text(action.request, tokens)
+        text = self.bench.model.texts[action.request] = self._text_of(action)
         max_tokens = min(action.max_tokens, length - action.tokens)
         self.requests[action.request] = Request(action)
-        self.bench.trace.emit(trace.Submitted(action.request, text, action.tokens, max_tokens))
-        self._engine.submit(action.request, tokens[: action.tokens], max_tokens, action.priority)
+        self.bench.trace.emit(
+            trace.Submitted(action.request, text, action.tokens, max_tokens, action.skips_cache)
+        )
+        stop_token = text.tokens[action.tokens + max_tokens - 1] if action.stops else None
+        prompt = Prompt(
+            action.request,
+            text.tokens[: action.tokens],
+            max_tokens,
+            action.priority,
+            *text.tenant,
+            action.skips_cache,
+            stop_token,
+        )
+        self._engine.submit(prompt)
 
     def step(self, action: Step) -> None:
         for _ in range(action.times):
@@ -115,35 +143,46 @@ class EngineDriver(Driver):
         self.requests[action.request].live = False
         if action.mid_step:
             self._step(aborting=action.request)
-        self._engine.abort(action.request)
+        self._engine.abort(action.request, action.error)
 
     def reset(self, action: Reset) -> None:
         if action.external and "external-reset" not in self.subject.capabilities:
             raise NotApplicable("the subject lacks the capability external-reset")
         self.bench.trace.emit(trace.CacheReset(action.external))
         # Emptying both tiers is how vLLM follows a weight update, so older KV is wrong from now.
-        if self._engine.reset(action.external, action.running) and action.external:
+        # A disk tier is meant to survive a reset.
+        if (
+            self._engine.reset(action.external, action.running)
+            and action.external
+            and not self.setup.disk_tier
+        ):
             self.bench.model.epoch += 1
 
     def fail_load(self, action: FailLoad) -> None:
         if not self.can_fail_loads:
             raise NotApplicable("the subject lacks the capability load-failure in this set-up")
-        if action.lasting:
-            self._remote_store().failure_lasts = True
         (self.subject.fail_loads or self.bench.device.fail_next_load)(True)
         self.load_will_fail = True
 
-    def _remote_store(self) -> StoreFaults:
-        if "remote-store" not in self.subject.capabilities:
-            raise NotApplicable("the subject lacks the capability remote-store")
-        return self.bench.faults
-
     def fail_store(self, action: FailStore) -> None:
-        self._remote_store().fail_next_put = True
+        stores = [store for store in self.bench.stores if store.fail_next_put is not None]
+        if not stores:
+            raise NotApplicable("the subject has no store whose puts can fail")
+        stores[0].fail_next_put = True
 
-    def evict(self, action: Evict) -> None:
-        if not self._remote_store().evict(action.every):
-            raise NotApplicable("the store is empty")
+    def evict(self, action: Evict | Damage) -> None:
+        if not sum(getattr(store, action.name)(action.every) for store in self.bench.stores):
+            raise NotApplicable("no store behind the connector holds anything")
+
+    damage = evict
+
+    def restart(self, action: Restart) -> None:
+        self._run_until_idle()
+        self._engine.shutdown()
+        self.pause(polled=False)
+        self.bench.trace.emit(trace.Restarted())
+        assert self.subject.engine
+        self._engine = self.subject.engine(self.setup, self.bench)
 
     def _end_hooked_failures(self) -> None:
         if self.subject.fail_loads and self.load_will_fail:
@@ -152,9 +191,10 @@ class EngineDriver(Driver):
 
     def stop_interfering(self) -> None:
         self._end_hooked_failures()
-        if self.bench.faults.fail_next_put:
-            self.bench.faults.fail_next_put = False
-            self.unmet.append("fail_store met no store")
+        for store in self.bench.stores:
+            if store.fail_next_put:
+                store.fail_next_put = False
+                self.unmet.append("fail_store met no store")
         super().stop_interfering()
 
     def _run_until_idle(self) -> None:
@@ -185,35 +225,44 @@ class EngineDriver(Driver):
         self.bench.trace.emit(trace.AuditBegan())
 
     def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
+        salt, adapter = self.bench.model.texts[prefix].tenant if prefix else (None, None)
         # Built unchecked: these names may be longer than a case's.
         fields = {"request": name, "tokens": tokens, "max_tokens": max_tokens, "prefix": prefix}
-        self.submit(Submit.model_construct(None, **fields))
+        self.submit(Submit.model_construct(None, salt=salt, adapter=adapter, **fields))
         self._run_until_idle()
 
     def audit(self) -> None:
-        probes: dict[int, tuple[str, int]] = {}
+        lengths = {}
         for name, request in self.requests.items():
-            prompt = request.submitted.tokens
             # Going past the output also reaches whatever was stored for steps still in flight.
-            for tokens in (prompt, prompt + len(request.output) + self.setup.alignment + 1):
-                tokens = min(tokens, self.setup.max_model_len - 1)
-                if tokens >= self.setup.largest_block:
-                    text = self.bench.model.texts[name]
-                    probes.setdefault(text.hashes[tokens - 1], (name, tokens))
-        if not any(group.window for group in self.setup.groups):
-            # Under full attention a longer prompt reads back all that its own prefixes would.
-            for name, tokens in list(probes.values()):
-                for prefix_hash in self.bench.model.texts[name].hashes[: tokens - 1]:
-                    probes.pop(prefix_hash, None)
-        for name, tokens in probes.values():
+            tokens = request.submitted.tokens + len(request.output) + self.setup.alignment + 1
+            lengths[name] = min(tokens, self.setup.max_model_len - 1)
+        asked: set[int] = set()
+        for name in sorted(lengths, key=lambda name: -lengths[name]):
+            self._read_back(name, lengths[name], asked)
+        self._probe_capacity()
+
+    def _read_back(self, name: str, tokens: int, asked: set[int]) -> None:
+        """Ask for ever shorter prefixes, until each page that can be hit has been read."""
+        setup, hashes = self.setup, self.bench.model.texts[name].hashes
+        prompt = self.requests[name].submitted.tokens
+        reach = min((1 if g.state else g.window or tokens for g in setup.groups), default=tokens)
+        while tokens > setup.hit_unit and hashes[tokens - 1] not in asked:
+            self._last_hit = 0
             self._engine.reset(external=False, running=False)
             self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
-        self._probe_capacity()
+            # A hit reads only its window, or its one state, so what lies before is still unread.
+            shorter = min(tokens - 1, self._last_hit - reach + 1)
+            if self.subject.keeps_state and tokens > prompt:
+                shorter = max(shorter, prompt)  # some connectors hit only whole prompts
+            asked.update(hashes[max(shorter, 0) : tokens])
+            tokens = shorter
 
     def _probe_capacity(self) -> None:
         setup = self.setup
         stores_eagerly = "host-tier" in self.subject.capabilities and not setup.lazy
-        if not stores_eagerly or setup.eviction != "lru" or not self.stats["stores"]:
+        is_plain = not (setup.has_state or setup.draft_tokens or setup.disk_tier or setup.ranks > 1)
+        if not (stores_eagerly and is_plain and setup.eviction == "lru" and self.stats["stores"]):
             return
         segments = setup.host_blocks // setup.blocks_for(setup.alignment)
         tokens = segments * setup.alignment + 1

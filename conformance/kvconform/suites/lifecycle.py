@@ -3,11 +3,26 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from kvconform.actions import Abort, Action, Evict, FailLoad, FailStore, Reset, Step, Submit
+from kvconform.actions import (
+    Abort,
+    Action,
+    Damage,
+    Evict,
+    FailLoad,
+    FailStore,
+    Reset,
+    Restart,
+    Step,
+    Submit,
+)
 from kvconform.suites.engine_driver import EngineDriver
 from kvconform.suites.moves import Moves, nth_name
+from kvconform.trace import Role
 
 _MAX_LIVE_REQUESTS = 6
+_OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4}
+# One name serves as both, since keys that merely join the two would confuse them.
+_TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
 
 class LifecycleMoves(Moves[EngineDriver]):
@@ -21,6 +36,8 @@ class LifecycleMoves(Moves[EngineDriver]):
         "fail_load": 1,
         "fail_store": 0.5,
         "evict": 0.5,
+        "damage": 0.5,
+        "restart": 0.2,
     }
 
     def groups(self) -> list[dict[str, int]]:
@@ -28,18 +45,42 @@ class LifecycleMoves(Moves[EngineDriver]):
         full = {"block_size": self.pick((4, 4, 8, 16))}
         if "window-only" in capabilities and self.chance(12):
             return [self.window_group()]
+        if "state" in capabilities and self.chance(6):
+            return [full, full | {"state": True}]
         if "hybrid" not in capabilities or not self.chance(2):
             return [full]
         return [full, *(self.window_group() for _ in range(2 if self.chance(8) else 1))]
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (*super().roles, "rank") if self.driver.setup.ranks > 1 else super().roles
 
     def window_group(self) -> dict[str, int]:
         return {"block_size": self.pick((4, 4, 4, 8)), "window": self.pick((8, 4, 5, 6, 12))}
 
     def options(self) -> dict[str, Any]:
-        options = self.subject.options.items()
         return {
-            key: self.pick(values[1:]) for key, values in options if values[1:] and self.chance(3)
+            key: self.pick(values[1:])
+            for key, values in self.subject.options.items()
+            if values[1:] and self.chance(_OPTION_RARITY.get(key, 3))
         }
+
+    def model(self, groups: list[dict[str, int]]) -> dict[str, Any]:
+        """The features that go with these groups, each in few examples."""
+        can, features = self.subject.capabilities.__contains__, dict[str, Any]()
+        if can("drafts") and self.chance(5):
+            features["draft_tokens"] = self.pick((1, 2, 3))
+            features["multi_module_draft"] = features["draft_tokens"] > 1 and self.chance(2)
+        if can("ranks") and self.chance(6):
+            features["ranks"] = 2
+        if can("mla") and len(groups) == 1 and "window" not in groups[0] and self.chance(6):
+            features["mla"] = True
+            features["context_parallel"] = (
+                can("context-parallel") and "ranks" in features and self.chance(2)
+            )
+        if can("match-unit") and "state" in groups[-1] and self.chance(3):
+            features["match_unit"] = groups[0]["block_size"] // 2
+        return {key: value for key, value in features.items() if value}
 
     def setup(self) -> dict[str, Any]:
         return {
@@ -56,7 +97,16 @@ class LifecycleMoves(Moves[EngineDriver]):
         }
 
     def fitted_setup(self) -> dict[str, Any]:
-        return self.subject.space.fit(self.setup(), self.dice.integer(0, 3))
+        setup = self.subject.space.fit(self.setup(), self.dice.integer(0, 3))
+        if not self.subject.space.fixed.keys() & {"mla", "kv_heads"}:
+            setup |= self.model(setup["groups"])
+        elif setup.get("mla"):
+            setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
+        largest = max(group["block_size"] for group in setup["groups"])
+        if "state" in setup["groups"][-1]:  # a step must be able to reach the end of a block
+            setup["token_budget"] = max(setup["token_budget"], largest + 4)
+        self._has_tenants = self.chance(4)
+        return setup
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
@@ -76,8 +126,13 @@ class LifecycleMoves(Moves[EngineDriver]):
                 return bool(self.driver.requests)
             case "fail_load":
                 return self.driver.can_fail_loads and not self.driver.load_will_fail
-            case "fail_store" | "evict":
-                return "remote-store" in self.subject.capabilities and bool(self.driver.requests)
+            case "fail_store":
+                return any(store.fail_next_put is False for store in self.driver.bench.stores)
+            case "evict" | "damage":
+                return bool(self.driver.bench.stores and self.driver.stats["stores"])
+            case "restart":
+                may_persist = self.subject.keeps_state or self.driver.bench.stores
+                return bool(may_persist and self.driver.requests and not self.driver.live)
         return super().possible(name)
 
     def _length(self, longest: int) -> int:
@@ -95,9 +150,8 @@ class LifecycleMoves(Moves[EngineDriver]):
         longest = setup.max_model_len - 1
         # Admission leaves room for a whole prompt, so preemption needs short ones that grow.
         tokens, prefix, shared = self._length(longest // self.pick((1, 1, 1, 3))), None, None
-        kind = (
-            self.pick(("fresh", "repeat", "fork", "follow-up", "overlap")) if earlier else "fresh"
-        )
+        kinds = ("fresh", "repeat", "fork", "follow-up", "overlap")
+        kind, differs_for = self.pick(kinds) if earlier else "fresh", None
         if kind != "fresh":
             other = self.pick(earlier)
             prefix, known = other.submitted.request, other.submitted.tokens
@@ -106,14 +160,20 @@ class LifecycleMoves(Moves[EngineDriver]):
             elif kind == "follow-up":
                 tokens = min(known + len(other.output) + self.dice.integer(1, 9), longest)
             elif kind == "fork":
-                shared = self._length(known)
+                shared, differs_for = self._length(known) - 1, 1 if self.chance(4) else None
+        salt, adapter = self.pick(_TENANTS) if self._has_tenants else (None, None)
         return Submit(
             request=nth_name(len(earlier)),
             tokens=tokens,
             max_tokens=self.dice.integer(1, self.pick((1, 4, 12, 24))),
             prefix=prefix,
             shared=shared,
+            differs_for=differs_for,
             priority=self.dice.integer(0, 2) if setup.priority else 0,
+            salt=salt,
+            adapter=adapter,
+            skips_cache=self._has_tenants and self.chance(4),
+            stops=self.chance(4),
         )
 
     def step(self) -> Step:
@@ -127,14 +187,20 @@ class LifecycleMoves(Moves[EngineDriver]):
         live = self.driver.live
         loading = [request for request in self.driver.loading if request in live]
         request = self.pick(loading if loading and not self.chance(3) else live)
-        return Abort(request=request, mid_step=self.chance(3))
+        return Abort(request=request, mid_step=self.chance(3), error=self.chance(5))
 
     def reset(self) -> Reset:
         external = "external-reset" in self.subject.capabilities and self.chance(3)
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:
-        return FailLoad(lasting="remote-store" in self.subject.capabilities and self.chance(3))
+        return FailLoad()
+
+    def damage(self) -> Damage:
+        return Damage(every=self.pick((1, 2, 3, 5)))
+
+    def restart(self) -> Restart:
+        return Restart()
 
     def fail_store(self) -> FailStore:
         return FailStore()

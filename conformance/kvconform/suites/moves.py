@@ -27,12 +27,15 @@ class Moves(Generic[SuiteDriver]):
     """The actions of every walk, with their weights."""
     sometimes: ClassVar[dict[str, float]]
     """The actions of half the walks."""
-    roles: ClassVar[tuple[Role, ...]] = ("compute", "store", "load", "thread")
     driver: SuiteDriver
 
     def __init__(self, dice: Dice, subject: Subject) -> None:
         self.dice = dice
         self.subject = subject
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return "compute", "store", "load", "thread"
 
     def pick(self, items: Sequence[Item]) -> Item:
         return items[self.dice.integer(0, len(items) - 1)]

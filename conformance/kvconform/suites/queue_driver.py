@@ -12,8 +12,9 @@ import torch
 
 from kvconform import source, trace
 from kvconform.actions import Flush, Load, Poll, Shutdown, Store
+from kvconform.cache_layer import CacheLayer
 from kvconform.fingerprints import Text, own_tokens
-from kvconform.model import CacheLayer, Work
+from kvconform.model import Work
 from kvconform.protocols import Bench, Subject
 from kvconform.setups import QueueSetup
 from kvconform.suites.driver import Driver, NotApplicable, stall_seconds
@@ -46,7 +47,7 @@ class QueueDriver(Driver):
         self._block_size = setup.block_size
         self._queue = subject.queue(setup, bench)
         caches = enumerate(self._queue.kv_caches)
-        bench.model.bind([CacheLayer(f"layer {n}", t, 0, setup.block_size) for n, t in caches])
+        bench.model.bind([CacheLayer(f"layer {n}", t, n, 0, setup.block_size) for n, t in caches])
 
     @property
     def takes_late_jobs(self) -> bool:

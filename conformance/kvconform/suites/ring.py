@@ -12,7 +12,7 @@ class RingMoves(Moves[RingDriver]):
     length = 4
     always: ClassVar[dict[str, float]] = {"forward": 2}
     sometimes: ClassVar[dict[str, float]] = {"hold": 1}
-    roles = ("compute", "load")
+    roles = property(lambda self: ("compute", "load"))
 
     def setup(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))

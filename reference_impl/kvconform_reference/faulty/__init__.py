@@ -56,6 +56,11 @@ VARIANTS = {
     "no-flush": Variant(planners.NoFlush, "source-kept-until-read", "lifecycle"),
     "publishes-early": Variant(planners.PublishesEarly, "publish-after-store", "lifecycle"),
     "edits-sent-plan": Variant(planners.EditsSentPlan, "roles-share-nothing", "lifecycle"),
+    "shared-across-tenants": Variant(
+        planners.SharedAcrossTenants, "keys-isolate-tenants", "lifecycle"
+    ),
+    "ignores-opt-out": Variant(planners.IgnoresOptOut, "honours-cache-opt-out", "lifecycle"),
+    "skips-split-blocks": Variant(planners.SkipsSplitBlocks, "computed-is-stored", "lifecycle"),
     "never-sleeps": Variant(planners.NeverSleeps, "keeps-engine-awake", "lifecycle"),
     "leaks-aborted-load": Variant(schedulers.LeaksAbortedLoad, "no-leak-at-rest", "lifecycle"),
 }

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cached_property
 
 from kvconform_reference.host_tier import Entry
@@ -149,6 +150,36 @@ class EditsSentPlan(OffloadPlanner):
         super().update(report)
         for plan in self.sent_plans:
             plan.stores = [store for store in plan.stores if store.job not in report.jobs]
+
+
+class SharedAcrossTenants(OffloadPlanner):
+    """Looks for a salted or adapted prompt among the plain ones."""
+
+    def lookup(self, request: Request, num_local: int) -> tuple[int, bool]:
+        return super().lookup(replace(request, tenant=(None, None)), num_local)
+
+    def grant(self, request: Request, num_local: int, num_external: int) -> None:
+        super().grant(replace(request, tenant=(None, None)), num_local, num_external)
+        self.requests[request.id] = request
+
+
+class IgnoresOptOut(OffloadPlanner):
+    """Offers hits to a request that asked for none."""
+
+    def lookup(self, request: Request, num_local: int) -> tuple[int, bool]:
+        return super().lookup(replace(request, skips_cache=False), num_local)
+
+
+class SkipsSplitBlocks(OffloadPlanner):
+    """Never stores a block that two steps computed, so its stores depend on the token budget."""
+
+    def advance(self, request: Request, tables: BlockTables, num_computed: int) -> None:
+        super().advance(request, tables, num_computed)
+        self.watermarks[request.id] += -self.watermarks[request.id] % self.config.alignment
+
+    def store_tail(self, request: Request) -> None:
+        if len(self.config.groups) > 1:
+            super().store_tail(request)
 
 
 class NeverSleeps(OffloadPlanner):

@@ -43,9 +43,12 @@ def embedded(bench: Bench) -> Iterator[None]:
     """A connector that is built in this scope gets an empty store, and opens no connection."""
     if not isinstance(bench.device, SimSession):
         raise bench.device.refuse("Mooncake's embedded store on a real device")
+    if "mooncake" not in bench.kept:
+        bench.kept["mooncake"] = store.Cluster()
+        bench.stores.append(bench.kept["mooncake"].faults)
     client = Library(
         "mooncake.store",
-        MooncakeDistributedStore=functools.partial(store.Client, store.Cluster(bench.faults)),
+        MooncakeDistributedStore=functools.partial(store.Client, bench.kept["mooncake"]),
         ReplicateConfig=store.ReplicateConfig,
     )
     sys.modules.update({"mooncake": Library("mooncake", store=client), "mooncake.store": client})

@@ -32,17 +32,21 @@ def _pieces(stored: ctypes.Array[ctypes.c_char], sizes: Sequence[int]) -> list[i
 class Cluster:
     """What all the clients of one example share."""
 
-    def __init__(self, faults: StoreFaults) -> None:
-        self.faults = faults
+    def __init__(self) -> None:
+        self.faults = StoreFaults(self._evict, self._damage, fail_next_put=False)
         self.objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self.unreadable: set[str] = set()
         self.streams = itertools.cycle(NETWORK_STREAMS)
-        faults.evict = self._evict
+
+    def _damage(self, every: int) -> int:
+        self.unreadable.update(victims := list(self.objects)[::-every])
+        return len(victims)
 
     def _evict(self, every: int) -> int:
         victims = list(self.objects)[::-every]
         for key in victims:
             del self.objects[key]
+            self.unreadable.discard(key)
         return len(victims)
 
 
@@ -123,9 +127,6 @@ class Client:
         try:
             self._simulation.copy(_pieces(stored, lengths), targets, lengths, self._get_stream)
         except DeviceError:
-            if self._cluster.faults.failure_lasts:
-                self._cluster.faults.failure_lasts = False
-                self._cluster.unreadable.add(key)
             return _TRANSFER_FAILED
         return len(stored)
 

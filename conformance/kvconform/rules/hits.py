@@ -1,0 +1,148 @@
+"""Rules on hits that should have come, for subjects whose host tier the set-up describes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvconform import trace
+from kvconform.rules.checker import Checker
+from kvconform.rules.ledger import RequestRecord
+from kvconform.setups import EngineSetup
+
+
+class StoresAreReusable(Checker):
+    """A prompt is hit up to the last aligned boundary for which all was stored and had no reason
+    to be evicted. With a drafter, one segment less will do."""
+
+    name, consequence = "stores-are-reusable", "waste"
+    _audit_began_at: int | None = None
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        self._audit_began_at = self.ledger.trace.now  # no earlier store is in flight from here on
+
+    def _is_whole(self, record: RequestRecord, boundary: int) -> bool:
+        return all(
+            self.ledger.was_stored(record, layer, end, before=self._audit_began_at)
+            for layer in self.ledger.model.layers
+            for end in range(boundary, 0, -layer.block_size)
+            if (end == boundary if layer.is_state else end > boundary - (layer.window or boundary))
+        )
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        setup = self.ledger.undisturbed_tier() if self._audit_began_at else None
+        if setup is None or event.local_tokens or not isinstance(event.hit_tokens, int):
+            return
+        record, step = self.ledger.requests[event.request], setup.alignment
+        # A drafter's KV at a block's end depends on what follows, so vLLM backs off from there.
+        slack = step if setup.draft_tokens else 0
+        for expected in range((event.num_tokens - 1) // step * step - slack, 0, -step):
+            if self._is_whole(record, expected) and self._is_whole(record, expected + slack):
+                self.exercised = True
+                if event.hit_tokens < expected:
+                    message = (
+                        f"{expected + slack} tokens of {event.request} were stored, yet it hit "
+                        f"{event.hit_tokens}"
+                    )
+                    self.fail(message, event.site)
+                return
+
+
+@dataclass
+class _Due:
+    end: int
+    not_before: int
+    """Only a store from this time on counts."""
+    passes: int = 0
+
+
+class ComputedIsStored(Checker):
+    """A tier that stores eagerly, and has room, stores each aligned full-attention segment that a
+    request computes: within six of its steps, or when it completes. So what a finished request has
+    stored does not depend on the token budget, and what was evicted is stored again."""
+
+    name, consequence = "computed-is-stored", "waste"
+    _PATIENCE = 6
+    _IN_FLIGHT_STEPS = 4
+    _is_holding = False
+
+    @cached_property
+    def _due(self) -> dict[str, list[_Due]]:
+        return {}
+
+    @cached_property
+    def _missed(self) -> dict[str, tuple[int, int]]:
+        """For each request, the segment at which its last lookup stopped, and since when a store
+        of it could have been under way."""
+        return {}
+
+    @property
+    def _setup(self) -> EngineSetup | None:
+        setup = self.ledger.tiered
+        if setup is None or setup.lazy or setup.draft_tokens or self.ledger.disturbed:
+            return None
+        return setup
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        self._missed.pop(event.request, None)
+        setup = self._setup
+        if setup and isinstance(event.hit_tokens, int) and setup.blocks_for(setup.alignment) == 1:
+            end = event.local_tokens + event.hit_tokens + setup.alignment
+            if end < event.num_tokens and not self._is_holding:
+                self._missed[event.request] = end, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
+
+    def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:
+        ledger, since = self.ledger, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
+        active = [r for r in ledger.requests.values() if r.computed and r.finished_at > since]
+        lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in active)
+        return not ledger.open_grants and sum(map(setup.blocks_for, lengths)) < setup.host_blocks
+
+    def on_forwarded(self, event: trace.Forwarded) -> None:
+        setup, record = self._setup, self.ledger.requests.get(event.request)
+        if setup is None or record is None or event.request in self.ledger.finished:
+            return
+        due = self._due.setdefault(event.request, [])
+        for item in due:
+            item.passes += not self._is_holding
+        self._judge(event.request, [item for item in due if item.passes > self._PATIENCE])
+        step = setup.alignment
+        limit = event.end if setup.offload_decode else min(event.end, record.prompt_tokens)
+        missed, since = self._missed.get(event.request, (0, 0))
+        for end in range(event.start // step * step + step, limit + 1, step):
+            if end == missed or self.ledger.undisturbed_tier():
+                due.append(_Due(end, since if end == missed else 0))
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self._is_holding = event.holding
+        setup = self._setup
+        is_crowded = setup and not self.ledger.undisturbed_tier()
+        if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
+            self._due.clear()
+
+    def on_preempted(self, event: trace.Preempted) -> None:
+        self._due.pop(event.request, None)
+
+    def on_finished(self, event: trace.Finished) -> None:
+        if record := self.ledger.requests.get(event.request):
+            completed = event.num_tokens >= record.prompt_tokens + record.max_tokens
+            due = self._due.get(event.request, []) if completed else []
+            self._due[event.request] = [item for item in due if item.end <= record.prompt_tokens]
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        for request, due in self._due.items():
+            self._judge(request, due)
+
+    def _judge(self, request: str, due: list[_Due]) -> None:
+        ledger, record = self.ledger, self.ledger.requests[request]
+        full = [layer for layer in ledger.model.layers if not (layer.window or layer.is_state)]
+        for item in list(due) if self._setup and full else ():
+            self.exercised = True
+            self._due[request].remove(item)
+            if not ledger.was_stored(record, full[0], item.end, after=item.not_before):
+                when = "it completed" if request in ledger.finished else f"{item.passes} more steps"
+                again = " again" * ledger.was_stored(record, full[0], item.end)
+                message = (
+                    f"{request} computed its tokens up to {item.end}, which the tier lacked, but "
+                    f"after {when} they had not been stored{again}"
+                )
+                self.fail(message, None, detail="evicted" if again else "")
