@@ -56,6 +56,13 @@ class Step(Action):
     times: Times = 1
 
 
+class Wait(Action):
+    """Steps once a second, on the virtual clock."""
+
+    name = "wait"
+    seconds: Times = 1
+
+
 class Abort(Action):
     """With `mid_step`, runs one step, during whose forward pass the abort arrives."""
 
@@ -170,7 +177,18 @@ def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Voc
 
 
 _ENGINE = _vocabulary(
-    "engine", EngineSetup, Submit, Step, Abort, Reset, FailLoad, FailStore, Evict, Damage, Restart
+    "engine",
+    EngineSetup,
+    Submit,
+    Step,
+    Wait,
+    Abort,
+    Reset,
+    FailLoad,
+    FailStore,
+    Evict,
+    Damage,
+    Restart,
 )
 SUITES = {
     "lifecycle": _ENGINE,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kvconform.cache_layer import CacheLayer
 from kvconform.fingerprints import REJECTED, VOCAB_SIZE, WORD_BYTES, Fingerprint, Page, Text
 from kvconform.protocols import DeviceSession, Mismatch, Run
-from kvconform.trace import BlockTables, Forwarded, Span, Trace, WrongKV
+from kvconform.trace import KV_APPEND, BlockTables, Forwarded, Span, Trace, WrongKV
 
 
 class Work(NamedTuple):
@@ -87,13 +87,12 @@ class Model:
         batch: Sequence[Work],
         before_attention: LayerHook | None = None,
         after_attention: LayerHook | None = None,
-        rank: int = 0,
+        layers: Sequence[CacheLayer] | None = None,
+        is_last_rank: bool = True,
     ) -> None:
         """Launch one pass on the current stream. As in vLLM, an attention layer writes before it
         waits, and a state layer calls no hook."""
-        for layer in self.layers:
-            if layer.rank != rank:
-                continue
+        for layer in layers or self.layers:
             if layer.is_state:
                 self._recur(layer, batch)
                 continue
@@ -103,7 +102,7 @@ class Model:
             self._attend(layer, batch)
             if after_attention:
                 after_attention(layer)
-        for work in batch if rank == self.layers[-1].rank else ():
+        for work in batch if is_last_rank else ():
             self._trace.emit(Forwarded(work.request, work.start, work.valid_end, work.block_tables))
 
     def verify(self, work: Work) -> None:
@@ -118,13 +117,21 @@ class Model:
         return layer.runs(self.texts[work.request], self.epoch, table, start, end)
 
     def _write(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
-        runs = []
+        appends: list[Run] = []
+        fresh: list[Run] = []
         for work in batch:
-            runs += [run for run, _ in self._runs(layer, work, work.start, work.valid_end)]
-            if work.rejected:
-                guesses = self._runs(layer, work, work.valid_end, work.end)
-                runs += [(address, _rejected(len(data))) for (address, data), _ in guesses]
-        self._device.write(f"the KV write of layer {layer.number}", runs)
+            is_begun = work.start % layer.block_size
+            begun = (
+                work.block_tables[layer.group][work.start // layer.block_size] if is_begun else -1
+            )
+            for run, block in self._runs(layer, work, work.start, work.valid_end):
+                (appends if block == begun else fresh).append(run)
+            guesses = self._runs(layer, work, work.valid_end, work.end) if work.rejected else ()
+            for (address, data), block in guesses:
+                (appends if block == begun else fresh).append((address, _rejected(len(data))))
+        for label, runs in ((KV_APPEND, appends), ("the KV write", fresh)):
+            if runs:
+                self._device.write(f"{label} of layer {layer.number}", runs)
 
     def _attend(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
         reads: list[_Read] = []

@@ -21,10 +21,12 @@ Capability = Literal[
     "window-only",  # takes a model without a full-attention group
     "external-reset",  # a reset of the external cache empties it
     "load-failure",  # recovers when the device refuses an asynchronous load
+    "sync-load-failure",  # and a synchronous one
     "state",  # takes a group of Mamba states
     "match-unit",  # and hits that end within such a block
     "drafts",  # takes speculative decoding
     "ranks",  # takes several tensor-parallel ranks
+    "prefill-decode",  # is a pair of engines, the first of which lends its blocks under a lease
     "mla",
     "context-parallel",
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe

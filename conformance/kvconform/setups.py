@@ -66,6 +66,7 @@ class EngineSetup(Strict):
     retention: bool = False
     disk_tier: bool = False
     v1_runner: bool = False
+    single_decoder: bool = False
 
     @model_validator(mode="after")
     def _pages_can_be_equal(self) -> Self:
@@ -161,6 +162,7 @@ OPTIONS = (
     "retention",
     "disk_tier",
     "v1_runner",
+    "single_decoder",
 )
 
 

@@ -17,6 +17,7 @@ _FEATURES = (
     "retention",
     "disk_tier",
     "v1_runner",
+    "single_decoder",
     "mla",
     "draft_tokens",
     "multi_module_draft",

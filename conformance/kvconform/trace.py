@@ -19,6 +19,8 @@ Span = tuple[int, int]
 BlockTables = Sequence[Sequence[int]]
 """One request's block ids, for each KV cache group."""
 NULL_BLOCK = 0
+KV_APPEND = "the KV append"
+"""Begins the label of the model's writes into blocks that their requests had already begun."""
 ENGINE_THREAD = "engine"
 
 
@@ -278,6 +280,14 @@ class Finished(Event):
 
 
 @dataclass
+class Abandoned(Event):
+    """Nobody will come for this held request, whose lease lasts so long."""
+
+    request: str
+    lease_seconds: float
+
+
+@dataclass
 class Reported(Event):
     site: Site | None
     received: Collection[str] = ()
@@ -315,6 +325,7 @@ class StepEnded(Event):
     holding: bool
     polled: bool
     """Whether the subject had its chance to report completions."""
+    seconds: float
 
 
 @dataclass

@@ -38,11 +38,8 @@ class OffloadWorker:
             transfer = self.in_flight.pop(job)
             if transfer.is_store:
                 continue
-            if not self.sync_load:
-                report.received.append(transfer.request)
-                report.failed += [] if succeeded else [transfer.request]
-            elif not succeeded:
-                raise RuntimeError(f"{transfer.request} has computed from a failed load")
+            report.received += [] if self.sync_load else [transfer.request]
+            report.failed += [] if succeeded else [transfer.request]
         storing = {transfer.request for transfer in self.in_flight.values() if transfer.is_store}
         report.sent = [request for request in self.held if request not in storing]
         self.held = [request for request in self.held if request in storing]

@@ -33,6 +33,7 @@ def optional_hook(owner: object, name: str) -> Callable[..., Any]:
 
 
 HAS_V1_RUNNER = bool(importlib.util.find_spec("vllm.v1.worker.kv_connector_model_runner_mixin"))
+LAYS_OUT_BY_HEAD = hasattr(worker_utils, "allocate_kv_cache")
 HAS_RETENTION = has_field(vllm_config.CacheConfig, "prefix_cache_retention_interval")
 HAS_MATCH_UNIT = has_field(vllm_config.CacheConfig, "prefix_match_unit")
 
@@ -133,7 +134,7 @@ def as_pages(cache: Any) -> torch.Tensor:
 def allocate_kv_caches(
     config: Any, kv_cache_config: Any, specs: dict[str, Any], device: torch.device
 ) -> dict[str, torch.Tensor]:
-    if hasattr(worker_utils, "allocate_kv_cache"):
+    if LAYS_OUT_BY_HEAD:
         layout = config.cache_config.get_resolved_kv_cache_layout()
         return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout))
     caches: dict[str, Any] = {}

@@ -16,13 +16,15 @@ from vllm.plugins import load_general_plugins
 
 from kvconform import surroundings
 from kvconform.errors import UsageError
-from kvconform.protocols import Bench, Capability, Subject
+from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform.setups import EngineSetup, Group, QueueSetup
 from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
+from kvconform_adapters.vllm.prefill_decode import PrefillDecode
 from kvconform_adapters.vllm.profiles import Extra, Profile
+from kvconform_adapters.vllm.worker import Seat
 
 _EXTRA = "kv_connector_extra_config"
 
@@ -56,6 +58,8 @@ class _Connector:
 
     def options(self) -> dict[str, Sequence[Any]]:
         options: dict[str, Sequence[Any]] = {key: [v] for key, v in self.profile.always.items()}
+        if "prefill-decode" in self.profile.capabilities and compat.LAYS_OUT_BY_HEAD:
+            options["single_decoder"] = (False, True)
         for key, option in self.profile.options.items():
             options[key] = tuple(option.spellings)
             if option.key in self.extra:  # the user's own value stays as it is
@@ -123,17 +127,24 @@ def connector_subject(
         options |= part.options()
     keeps_state = any(part.profile.keeps_state for part in connector)
 
-    def engine(setup: EngineSetup, bench: Bench) -> VllmEngine:
+    def one_engine(bench: Bench, setup: EngineSetup, role: str | None, seat: Seat) -> VllmEngine:
         transfer = surroundings.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
+        transfer |= {"kv_role": role} if role else {}
         if setup.disk_tier and "disk tier" not in bench.kept:
             bench.kept["disk tier"] = disk_tier.faults(Path(_folder_of(bench)))
             bench.stores.append(bench.kept["disk tier"])
         config = vllm_config(setup, transfer, "hybrid" in capabilities, bench.device.torch_device)
         with contextlib.ExitStack() as scope:
-            for stand_ins in filter(None, {part.profile.stand_ins for part in connector}):
-                scope.enter_context(stand_ins(bench))
+            for stand_ins in dict.fromkeys(part.profile.stand_ins for part in connector):
+                scope.enter_context(stand_ins(bench) if stand_ins else contextlib.nullcontext())
             # Some connectors pass what they know between their roles as statistics.
-            return VllmEngine(config, setup, bench, collects_stats=keeps_state)
+            return VllmEngine(config, setup, bench, seat, collects_stats=keeps_state)
+
+    def engine(setup: EngineSetup, bench: Bench) -> Engine:
+        if "prefill-decode" not in capabilities:
+            return one_engine(bench, setup, None, Seat())
+        lease = connector.extra.get("kv_lease_duration", 30)
+        return PrefillDecode(functools.partial(one_engine, bench), setup, bench, lease)
 
     def queue(setup: QueueSetup, bench: Bench) -> Any:
         assert connector.profile.queue
@@ -143,7 +154,7 @@ def connector_subject(
             spare_blocks=setup.device_blocks,
             host_blocks=setup.host_blocks,
         )
-        return connector.profile.queue(engine(engine_setup, bench), bench)
+        return connector.profile.queue(one_engine(bench, engine_setup, None, Seat()), bench)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
     return Subject(
@@ -154,7 +165,9 @@ def connector_subject(
         options=options,
         claims=connector.profile.claims,
         keeps_state=keeps_state,
-        control=functools.partial(reference_subject, "", version),
+        control=None
+        if "prefill-decode" in capabilities
+        else lambda: reference_subject("", version),
         answers_for_engine=all(part.cls.__module__.startswith("vllm") for part in connector),
         loaded=[str(part) for part in connector],
         notes=[note for part in connector for note in part.profile.notes],

@@ -1,6 +1,7 @@
 """vLLM's real `EngineCore` with a connector in both roles, watched through its hooks."""
 
 import functools
+import json
 import zlib
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,8 +17,7 @@ from kvconform.setups import EngineSetup
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat
 from kvconform_adapters.vllm.executor import InProcessExecutor
-from kvconform_adapters.vllm.ranks import World
-from kvconform_adapters.vllm.worker import Worker
+from kvconform_adapters.vllm.worker import Seat, Worker
 
 Hook = Callable[..., Any]
 _UNUSED_TOKENS = 8
@@ -97,9 +97,12 @@ class _Watcher:
 
 
 class VllmEngine:
-    def __init__(self, config: Any, setup: EngineSetup, bench: Bench, collects_stats: bool) -> None:
-        World.size, World.context_parallel = setup.ranks, setup.shards
-        self.workers = [Worker(config, setup, bench, rank) for rank in range(setup.ranks)]
+    def __init__(
+        self, config: Any, setup: EngineSetup, bench: Bench, seat: Seat, collects_stats: bool
+    ) -> None:
+        self.workers = [Worker(config, setup, bench, seat, rank) for rank in range(setup.ranks)]
+        self.hand_offs: dict[str, dict[str, Any]] = {}
+        """The `kv_transfer_params` with which requests have finished."""
         executor = functools.partial(InProcessExecutor, self.workers, bench)
         try:
             self._core = EngineCore(config, executor, collects_stats)
@@ -110,7 +113,7 @@ class VllmEngine:
         self._arrivals = 0
         _Watcher(self._scheduler, self.workers[0].connector, bench.trace)
 
-    def submit(self, prompt: Prompt) -> None:
+    def submit(self, prompt: Prompt, kv_transfer_params: dict[str, Any] | None = None) -> None:
         self._arrivals += 1
         # One that stops at a token takes the scheduler by surprise, with a further step in flight.
         stops = prompt.stop_token is not None
@@ -118,6 +121,7 @@ class VllmEngine:
             max_tokens=prompt.max_tokens + _UNUSED_TOKENS * stops,
             stop_token_ids=[prompt.stop_token] if stops else None,
             ignore_eos=True,
+            extra_args=kv_transfer_params and {"kv_transfer_params": kv_transfer_params},
             skip_reading_prefix_cache=prompt.skips_cache,
         )
         name = prompt.adapter
@@ -141,11 +145,12 @@ class VllmEngine:
             self._core.aborts_queue.put([aborting])
         by_client, model_executed = self._core.step_fn()
         self._core.post_step(model_executed)
-        return [
-            Output(output.request_id, output.new_token_ids, output.finish_reason is not None)
-            for outputs in (by_client or {}).values()
-            for output in outputs.outputs
-        ]
+        outputs = [output for batch in (by_client or {}).values() for output in batch.outputs]
+        for output in outputs:
+            if output.kv_transfer_params:  # through JSON, as a proxy passes them on
+                text = json.dumps(output.kv_transfer_params, default=repr)
+                self.hand_offs[output.request_id] = json.loads(text)
+        return [Output(o.request_id, o.new_token_ids, o.finish_reason is not None) for o in outputs]
 
     def abort(self, request: str, error: bool) -> None:
         if error:

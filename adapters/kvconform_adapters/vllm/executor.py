@@ -62,7 +62,9 @@ class InProcessExecutor(Executor):  # type: ignore[misc]
             else:
                 ranks.start_together([worker.enter_to_start for worker in workers], starts)
                 torch.accelerator.synchronize()
-        self._bench.model.bind([layer for worker in workers for layer in worker.layers])
+        own = [layer for worker in workers for layer in worker.layers]
+        others = [layer for layer in self._bench.model.layers if layer.rank < own[0].rank]
+        self._bench.model.bind(others + own)
 
     def _collect(self, collectors: list[Callable[[], Any]]) -> Any:
         outputs = _as_another_process_sees(self._on_each(collectors))

@@ -12,7 +12,7 @@ from typing import Any
 from kvconform.protocols import Bench, Capability
 from kvconform.setups import EngineSetup
 from kvconform.surroundings import TMP
-from kvconform_adapters.vllm import compat, mooncake
+from kvconform_adapters.vllm import compat, mooncake, nixl
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
 
 Extra = Mapping[str, Any]
@@ -128,6 +128,17 @@ def _mooncake(extra: Extra) -> Profile:
     )
 
 
+def _nixl(extra: Extra) -> Profile:
+    return Profile(
+        capabilities=("prefill-decode", "load-failure"),
+        # It needs a real Mamba layer's shapes, and a drafter's own KV on both sides.
+        lacks=("state", "match-unit", "drafts", "context-parallel"),
+        claims=("prompt-release",),
+        stand_ins=nixl.embedded,
+        keeps_state=False,
+    )
+
+
 def _example(extra: Extra) -> Profile:
     return Profile(
         defaults={"shared_storage_path": TMP}, keeps_state="shared_storage_path" in extra
@@ -146,8 +157,8 @@ def _reference(extra: Extra) -> Profile:
             "offload_decode": Option("offload_decode", {False: False, True: True}),
             "sync_load": Option("sync_load", {False: False, True: True}),
         },
-        capabilities=("host-tier", "window-only", "load-failure"),
-        lacks=("context-parallel", "match-unit"),
+        capabilities=("host-tier", "window-only", "load-failure", "sync-load-failure"),
+        lacks=("context-parallel",),
         keeps_state=False,
     )
 
@@ -159,6 +170,7 @@ _PROFILES: dict[str, Callable[[Extra], Profile]] = {
     f"{_BUILT_IN}.simple_cpu_offload_connector": simple,
     f"{_BUILT_IN}.mooncake.store.connector": _mooncake,
     f"{_BUILT_IN}.mooncake_store.connector": _mooncake,
+    f"{_BUILT_IN}.nixl.connector": _nixl,
     f"{_BUILT_IN}.example_connector": _example,
     f"{_BUILT_IN}.multi_connector": _multi,
     "kvconform_adapters.vllm.reference_connector": _reference,

@@ -20,6 +20,12 @@ def current_rank() -> int:
     return local.simulation.scheduler.current.rank if local.simulation else 0
 
 
+def become(rank: int, size: int, context_parallel: int) -> None:
+    World.size, World.context_parallel = size, context_parallel
+    if local.simulation:
+        local.simulation.scheduler.current.rank = rank
+
+
 class Group:
     first_rank = 0
     cpu_group = None

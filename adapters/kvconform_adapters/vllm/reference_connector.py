@@ -204,14 +204,16 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         self.report = report = self.worker.after_forward(self._get_connector_metadata().plan)
-        loaded = {request: self.load_blocks.pop(request, []) for request in report.received}
-        if not compat.REPORTS_FAILED_REQUESTS:
+        ended = self.load_blocks.keys() if self.config.sync_load else report.received
+        loaded = {request: self.load_blocks.pop(request, []) for request in list(ended)}
+        if self.config.sync_load or not compat.REPORTS_FAILED_REQUESTS:
             self.invalid_blocks = {b for request in report.failed for b in loaded.get(request, ())}
         return set(report.sent), set(report.received)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         sent, received = self.get_finished(finished_req_ids)
-        return base.KVConnectorTransferResults(sent, received, set(self.report.failed))
+        failed = set() if self.config.sync_load else set(self.report.failed)
+        return base.KVConnectorTransferResults(sent, received, failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self.invalid_blocks

@@ -58,7 +58,7 @@ class Runner:
                 table += blocks
 
     def prepare_blocks(self, step: Any) -> None:
-        device, size = self._bench.device, self._setup.page_bytes
+        device, size = self._bench.device, self._layers[0].page_bytes
         if blocks := step.new_block_ids_to_zero:
             tensors = dict.fromkeys(layer.pages for layer in self._layers if not layer.is_state)
             zeros = bytes(size)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -15,8 +15,8 @@ from vllm.v1.outputs import DraftTokenIds
 from kvconform.cache_layer import CacheLayer
 from kvconform.protocols import Bench
 from kvconform.setups import EngineSetup
-from kvconform.sim.simulation import active
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, ranks
+from kvconform_adapters.vllm.attention_layer import AttentionLayer
 from kvconform_adapters.vllm.attention_metadata import AttentionMetadata
 from kvconform_adapters.vllm.glue import V1Glue, V2Glue
 from kvconform_adapters.vllm.runner import Runner
@@ -31,10 +31,21 @@ def _config_of_rank(config: Any, rank: int) -> Any:
     return own
 
 
+class Seat(NamedTuple):
+    """An engine's place beside another, in a prefill/decode pair."""
+
+    first_rank: int = 0
+    folds: int = 1
+    """Each of its ranks holds the heads of so many of the other's."""
+
+
 class Worker:
     """Most of its public methods answer the executor's calls of the same name."""
 
-    def __init__(self, config: Any, setup: EngineSetup, bench: Bench, rank: int) -> None:
+    def __init__(
+        self, config: Any, setup: EngineSetup, bench: Bench, seat: Seat, rank: int
+    ) -> None:
+        self._seat = seat
         self._config = _config_of_rank(config, rank) if rank else config
         self._setup, self._bench, self._rank = setup, bench, rank
         self._accelerator = torch.get_device_module(bench.device.torch_device)
@@ -49,8 +60,7 @@ class Worker:
     def enter(self) -> None:
         """Make this process look like this rank's."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        if self._setup.ranks > 1:
-            active().scheduler.current.rank = self._rank
+        ranks.become(self._rank, self._setup.ranks, self._setup.shards)
 
     def enter_to_start(self) -> None:
         self.enter()
@@ -74,35 +84,36 @@ class Worker:
 
     def initialize(self, kv_cache_config: Any) -> None:
         config, setup = self._config, self._setup
+        # Connectors reach the caches and the attention back end through these, too.
+        layers = {name: AttentionLayer() for name in self._groups}
+        config.compilation_config.static_forward_context.update(layers)
         self.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, kv_cache_config
         )
         self.enter()
         device, specs = self._bench.device.torch_device, self.get_kv_cache_spec()
         caches = compat.allocate_kv_caches(config, kv_cache_config, specs, device)
-        # Connectors reach the caches through the forward context's layers, too.
-        config.compilation_config.static_forward_context.update(
-            {name: SimpleNamespace(kv_cache=cache) for name, cache in caches.items()}
-        )
+        for name, cache in caches.items():
+            layers[name].kv_cache = cache
         self._glue = (V1Glue if setup.v1_runner else V2Glue)(config, self.connector, caches)
         groups = enumerate(kv_cache_config.kv_cache_groups)
         group_of = {name: number for number, group in groups for name in group.layer_names}
         # MLA's latent is the same on every rank, and connectors may rightly store it once.
-        is_replicated = setup.mla and not setup.context_parallel
-        first_number = 0 if is_replicated else self._rank * len(self._groups)
+        is_replicated, folds = setup.mla and not setup.context_parallel, self._seat.folds
         self.layers = [
             CacheLayer(
                 name,
-                compat.as_pages(caches[name]),
-                first_number + number,
+                part,
+                number + (0 if is_replicated else self._rank + fold) * len(self._groups),
                 group_of[name],
                 group.block_size,
                 group.window,
                 group.state,
-                self._rank,
+                self._seat.first_rank + self._rank,
                 setup.shards,
             )
             for number, (name, group) in enumerate(self._groups.items())
+            for fold, part in enumerate(compat.as_pages(caches[name]).chunk(folds, dim=1))
         ]
         self._runner = Runner(setup, self._bench, self.layers)
 
@@ -144,7 +155,8 @@ class Worker:
                 lambda layer: connector.save_kv_layer(
                     layer.name, layer.tensor, metadata[layer.name]
                 ),
-                self._rank,
+                self.layers,
+                is_last_rank=self._rank == self._setup.ranks - 1,
             )
         return lambda: None
 

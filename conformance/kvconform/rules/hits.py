@@ -88,7 +88,8 @@ class ComputedIsStored(Checker):
         setup = self._setup
         if setup and isinstance(event.hit_tokens, int) and setup.blocks_for(setup.alignment) == 1:
             end = event.local_tokens + event.hit_tokens + setup.alignment
-            if end < event.num_tokens and not self._is_holding:
+            may_hit = not self.ledger.requests[event.request].skips_cache
+            if may_hit and end < event.num_tokens and not self._is_holding:
                 self._missed[event.request] = end, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
 
     def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:

@@ -1,4 +1,4 @@
-"""Rules on the order of copies and kernels. Every race breaks exactly one of them."""
+"""Rules on the order of copies and kernels. A race breaks at most one of them."""
 
 from typing import ClassVar
 
@@ -26,7 +26,15 @@ def _store_was_queued_before(
     return ledger.step_of(submitted_at) < ledger.step_of(write.launched_at)
 
 
-def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker]:
+def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker] | None:
+    rule = _rule_for(race, ledger)
+    # A block that is only partly filled may be stored while its request goes on filling it. If the
+    # store offers those later slots as well, a load shows it.
+    appends = any(a.operation.label.startswith(trace.KV_APPEND) for a in (race.first, race.second))
+    return None if appends and rule is SourceKeptUntilRead else rule
+
+
+def _rule_for(race: CacheRace, ledger: Ledger) -> type[Checker]:
     first, second = race.first, race.second
     if _is_store(second):
         queued_first = _store_was_queued_before(second.operation, first.operation, ledger)

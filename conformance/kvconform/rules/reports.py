@@ -104,7 +104,8 @@ class FailureInTime(Checker):
 
 
 class PromptRelease(Checker):
-    """A load that has landed is reported within ten steps."""
+    """A load that has landed is reported within ten steps, and so is a held request whose lease
+    has run out."""
 
     name, consequence = "prompt-release", "delay"
     _PATIENCE = 10
@@ -113,7 +114,25 @@ class PromptRelease(Checker):
     def _steps_waited(self) -> Counter[int]:
         return Counter()
 
+    @cached_property
+    def _lease_left(self) -> dict[str, float]:
+        return {}
+
+    @cached_property
+    def _steps_overdue(self) -> Counter[str]:
+        return Counter()
+
+    def on_abandoned(self, event: trace.Abandoned) -> None:
+        self._lease_left[event.request] = event.lease_seconds
+
+    def _count_down_leases(self, event: trace.StepEnded) -> None:
+        for request in self._lease_left.keys() - self.ledger.released:
+            self.exercised = True
+            self._steps_overdue[request] += event.polled and self._lease_left[request] < 0
+            self._lease_left[request] -= event.seconds
+
     def on_step_ended(self, event: trace.StepEnded) -> None:
+        self._count_down_leases(event)
         if event.holding or not event.polled:
             return
         for grant in self.ledger.open_grants.values():
@@ -123,6 +142,10 @@ class PromptRelease(Checker):
 
     def on_reported(self, event: trace.Reported) -> None:
         # Judged when the report comes, since one that never does is another rule's matter.
+        for request in sorted(event.sent):
+            if (steps := self._steps_overdue[request]) > self._PATIENCE:
+                message = f"{request} was released {steps} steps after its lease had run out"
+                self.fail(message, event.site, consequence="leak")
         for request in sorted(event.received):
             grant = self.ledger.open_grants.get(request)
             if grant and (steps := self._steps_waited[grant.opened_at]) > self._PATIENCE:

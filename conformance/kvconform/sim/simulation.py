@@ -241,6 +241,7 @@ class Simulation:
         sizes: Sequence[int],
         handle: int | None = None,
         reads_early: bool = False,
+        direction: Role | None = None,
     ) -> None:
         """Queue a batch of copies between raw addresses."""
         copies = [copy for copy in zip(sources, targets, sizes, strict=True) if copy[2]]
@@ -250,7 +251,6 @@ class Simulation:
         # A wild pointer would corrupt this process instead of failing as it does on a device.
         if not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies):
             raise DeviceError("CUDA error: an illegal memory access was encountered")
-        direction: Role | None = None
         if on_device(copies[0][0]) != on_device(copies[0][1]):
             direction = "store" if on_device(copies[0][0]) else "load"
 

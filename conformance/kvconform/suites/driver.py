@@ -51,7 +51,7 @@ class Driver:
     def pause(self, polled: bool, seconds: float = STEP_SECONDS) -> None:
         """Between two calls, whatever is not held back has time to finish, as on a real device."""
         self.bench.device.settle(seconds)
-        self.bench.trace.emit(StepEnded(bool(self.held), polled))
+        self.bench.trace.emit(StepEnded(bool(self.held), polled, seconds))
         self._checkpoint()
 
     def stop_interfering(self) -> None:

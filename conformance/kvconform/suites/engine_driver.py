@@ -15,11 +15,12 @@ from kvconform.actions import (
     Restart,
     Step,
     Submit,
+    Wait,
 )
 from kvconform.fingerprints import Text, own_tokens
 from kvconform.protocols import Bench, Prompt, Subject
 from kvconform.setups import EngineSetup
-from kvconform.suites.driver import Driver, NotApplicable, stall_seconds
+from kvconform.suites.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
 
 _STALL_STEPS = 200
 _WAKE_UP_STEPS = 6
@@ -55,8 +56,10 @@ class EngineDriver(Driver):
 
     @property
     def can_fail_loads(self) -> bool:
-        # A synchronous load has no way to fail but to raise.
-        return "load-failure" in self.subject.capabilities and not self.setup.sync_load
+        # Only block ids can say that a synchronous load failed, and only for a single group.
+        if self.setup.sync_load:
+            return "sync-load-failure" in self.subject.capabilities and len(self.setup.groups) == 1
+        return "load-failure" in self.subject.capabilities
 
     def on_granted(self, event: trace.Granted) -> None:
         self.stats["loads"] += event.external_tokens > 0
@@ -121,7 +124,18 @@ class EngineDriver(Driver):
             if self._engine.has_work():
                 self._step()
 
-    def _step(self, aborting: str | None = None, idle_steps: int = 0) -> None:
+    def wait(self, action: Wait) -> None:
+        if not self.can_wait:
+            raise NotApplicable("a thread or the compute stream is held, and timeouts would fire")
+        for _ in range(action.seconds):
+            if self._engine.has_work():
+                self._step(seconds=1)
+
+    @property
+    def can_wait(self) -> bool:
+        return not {"thread", "compute"}.intersection(self.held)
+
+    def _step(self, aborting: str | None = None, seconds: float = STEP_SECONDS) -> None:
         self.stats["steps"] += 1
         for output in self._engine.step(aborting):
             request = self.requests[output.request]
@@ -135,7 +149,7 @@ class EngineDriver(Driver):
         if self._saw_failure:
             self._saw_failure = False
             self._end_hooked_failures()
-        self.pause(polled=True, seconds=stall_seconds(idle_steps))
+        self.pause(polled=True, seconds=seconds)
 
     def abort(self, action: Abort) -> None:
         if action.request not in self.live:
@@ -177,6 +191,7 @@ class EngineDriver(Driver):
     damage = evict
 
     def restart(self, action: Restart) -> None:
+        self.stop_interfering()
         self._run_until_idle()
         self._engine.shutdown()
         self.pause(polled=False)
@@ -203,7 +218,7 @@ class EngineDriver(Driver):
         idle_steps = 0
         while self._engine.has_work() and idle_steps < patience:
             seen = self._outputs_seen
-            self._step(idle_steps=max(0, idle_steps - prefill_steps))
+            self._step(seconds=stall_seconds(max(0, idle_steps - prefill_steps)))
             idle_steps = idle_steps + 1 if self._outputs_seen == seen else 0
         if self._engine.has_work() or self.live:
             stuck = sorted({*self.live, *self._engine.requests()})
@@ -232,6 +247,8 @@ class EngineDriver(Driver):
         self._run_until_idle()
 
     def audit(self) -> None:
+        if "prefill-decode" in self.subject.capabilities:
+            return  # nothing is kept, and every request has read what it was sent
         lengths = {}
         for name, request in self.requests.items():
             # Going past the output also reaches whatever was stored for steps still in flight.

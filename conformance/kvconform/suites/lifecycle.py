@@ -14,6 +14,7 @@ from kvconform.actions import (
     Restart,
     Step,
     Submit,
+    Wait,
 )
 from kvconform.suites.engine_driver import EngineDriver
 from kvconform.suites.moves import Moves, nth_name
@@ -38,6 +39,7 @@ class LifecycleMoves(Moves[EngineDriver]):
         "evict": 0.5,
         "damage": 0.5,
         "restart": 0.2,
+        "wait": 1,
     }
 
     def groups(self) -> list[dict[str, int]]:
@@ -55,6 +57,10 @@ class LifecycleMoves(Moves[EngineDriver]):
     def roles(self) -> tuple[Role, ...]:
         return (*super().roles, "rank") if self.driver.setup.ranks > 1 else super().roles
 
+    @property
+    def _is_a_pair(self) -> bool:
+        return "prefill-decode" in self.subject.capabilities
+
     def window_group(self) -> dict[str, int]:
         return {"block_size": self.pick((4, 4, 4, 8)), "window": self.pick((8, 4, 5, 6, 12))}
 
@@ -71,7 +77,7 @@ class LifecycleMoves(Moves[EngineDriver]):
         if can("drafts") and self.chance(5):
             features["draft_tokens"] = self.pick((1, 2, 3))
             features["multi_module_draft"] = features["draft_tokens"] > 1 and self.chance(2)
-        if can("ranks") and self.chance(6):
+        if can("ranks") and self.chance(3 if self._is_a_pair else 6):
             features["ranks"] = 2
         if can("mla") and len(groups) == 1 and "window" not in groups[0] and self.chance(6):
             features["mla"] = True
@@ -130,6 +136,8 @@ class LifecycleMoves(Moves[EngineDriver]):
                 return any(store.fail_next_put is False for store in self.driver.bench.stores)
             case "evict" | "damage":
                 return bool(self.driver.bench.stores and self.driver.stats["stores"])
+            case "wait":
+                return self._is_a_pair and self.driver.can_wait and bool(self.driver.live)
             case "restart":
                 may_persist = self.subject.keeps_state or self.driver.bench.stores
                 return bool(may_persist and self.driver.requests and not self.driver.live)
@@ -172,7 +180,7 @@ class LifecycleMoves(Moves[EngineDriver]):
             priority=self.dice.integer(0, 2) if setup.priority else 0,
             salt=salt,
             adapter=adapter,
-            skips_cache=self._has_tenants and self.chance(4),
+            skips_cache=self._has_tenants and not self._is_a_pair and self.chance(4),
             stops=self.chance(4),
         )
 
@@ -187,14 +195,21 @@ class LifecycleMoves(Moves[EngineDriver]):
         live = self.driver.live
         loading = [request for request in self.driver.loading if request in live]
         request = self.pick(loading if loading and not self.chance(3) else live)
-        return Abort(request=request, mid_step=self.chance(3), error=self.chance(5))
+        return Abort(
+            request=request, mid_step=self.chance(3), error=self.chance(2 if self._is_a_pair else 5)
+        )
 
     def reset(self) -> Reset:
-        external = "external-reset" in self.subject.capabilities and self.chance(3)
+        # While requests hold blocks, a plain reset is refused and does nothing.
+        rarity = 2 if self.driver.live else 4
+        external = "external-reset" in self.subject.capabilities and self.chance(rarity)
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:
         return FailLoad()
+
+    def wait(self) -> Wait:
+        return Wait(seconds=self.pick((45, 3, 20)))
 
     def damage(self) -> Damage:
         return Damage(every=self.pick((1, 2, 3, 5)))

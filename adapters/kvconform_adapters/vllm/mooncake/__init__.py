@@ -15,10 +15,10 @@ from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
 from kvconform.sim.libraries import Library
 from kvconform.surroundings import SET_BY_USER
-from kvconform_adapters.vllm.mooncake import sockets, store
+from kvconform_adapters.vllm import zmq_sockets
+from kvconform_adapters.vllm.mooncake import store
 
 source.look_through(store.__name__)
-source.look_through(sockets.__name__)
 
 
 _CONFIG_VARIABLE = "MOONCAKE_CONFIG_PATH"
@@ -34,7 +34,7 @@ def has_real_store() -> bool:
 def lookup_channel(bench: Bench) -> Iterator[None]:
     """The connector's two roles talk in the simulator's own time."""
     simulated = isinstance(bench.device, SimSession)
-    with mock.patch.object(zmq, "Context", sockets.Network() if simulated else zmq.Context):
+    with mock.patch.object(zmq, "Context", zmq_sockets.Network() if simulated else zmq.Context):
         yield
 
 

@@ -1,13 +1,17 @@
-"""ZeroMQ's request and reply sockets, on which the simulator can see a thread wait."""
+"""ZeroMQ's request and reply sockets within one process, in the simulator's own time."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
 import zmq
 
+from kvconform import source
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import active
+
+source.look_through(__name__)
 
 Inbox = deque[tuple["Inbox", list[bytes]]]
 """Each message comes with the inbox for its reply."""
@@ -23,16 +27,23 @@ class Network:
         return self
 
     def socket(self, kind: int) -> "Socket":
-        if kind not in (zmq.REQ, zmq.REP):
+        if kind not in (zmq.REQ, zmq.REP, zmq.ROUTER):
             raise active().refuse(f"a ZeroMQ socket of type {zmq.SocketType(kind).name}")
-        return Socket(self._servers, asks=kind == zmq.REQ)
+        return Socket(self._servers, kind)
+
+    def destroy(self, linger: int | None = None) -> None:
+        """There is nothing to give back."""
 
 
 class Socket:
-    def __init__(self, servers: dict[str, Inbox], asks: bool) -> None:
-        self._servers, self._asks = servers, asks
+    """A router must answer each request before it takes the next."""
+
+    def __init__(self, servers: dict[str, Inbox], kind: int) -> None:
+        self._servers, self._asks = servers, kind == zmq.REQ
+        self._envelope = [b"peer", b""] if kind == zmq.ROUTER else []
         self._inbox: Inbox = deque()
         self._peer: Inbox = deque()
+        self._timeout = math.inf
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -40,7 +51,9 @@ class Socket:
         return unmodelled(f"zmq.Socket.{name}")
 
     def setsockopt(self, option: int, value: Any) -> None:
-        """None of them matters to a message that cannot be lost."""
+        """The others do not matter to a message that cannot be lost."""
+        if option == zmq.RCVTIMEO:
+            self._timeout = math.inf if value < 0 else value
 
     def bind(self, path: str) -> None:
         self._inbox = self._servers[path]
@@ -51,7 +64,7 @@ class Socket:
     def send_multipart(self, frames: Iterable[Any], flags: int = 0, copy: bool = True) -> None:
         if self._asks:  # a late reply to an abandoned request is dropped, as under REQ_CORRELATE
             self._inbox = deque()
-        self._peer.append((self._inbox, [bytes(frame) for frame in frames]))
+        self._peer.append((self._inbox, [bytes(frame) for frame in frames][len(self._envelope) :]))
 
     def send(self, frame: Any, flags: int = 0, copy: bool = True) -> None:
         self.send_multipart([frame])
@@ -63,12 +76,12 @@ class Socket:
         return zmq.POLLIN if active().scheduler.block(lambda: bool(self._inbox), seconds) else 0
 
     def recv_multipart(self, flags: int = 0, copy: bool = True) -> list[Any]:
-        if not self._inbox and not self.poll(0 if flags & zmq.NOBLOCK else None):
+        if not self._inbox and not self.poll(0 if flags & zmq.NOBLOCK else self._timeout):
             raise zmq.Again
         reply_to, frames = self._inbox.popleft()
         if not self._asks:
             self._peer = reply_to
-        return [frame if copy else zmq.Frame(frame) for frame in frames]
+        return [frame if copy else zmq.Frame(frame) for frame in (*self._envelope, *frames)]
 
     def recv(self, flags: int = 0, copy: bool = True) -> Any:
         return self.recv_multipart(flags, copy)[0]

@@ -1,0 +1,91 @@
+"""A prefill engine and a decode engine, with the proxy that passes each request between them."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from kvconform import trace
+from kvconform.fingerprints import Text
+from kvconform.protocols import Bench, Output, Prompt
+from kvconform.setups import EngineSetup
+from kvconform_adapters.vllm.engine import VllmEngine
+from kvconform_adapters.vllm.worker import Seat
+
+EngineMaker = Callable[[EngineSetup, str, Seat], VllmEngine]
+"""Takes a set-up, a `kv_role` and the engine's place among the model's layers."""
+
+_PREFILL = " (prefill)"
+_TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+class PrefillDecode:
+    def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
+        self._bench, self._lease, self._blocks = bench, lease, setup.device_blocks
+        self._prefill = make(setup, "kv_producer", Seat())
+        # One rank that has the heads of all the prefill's ranks, and so reads from each of them.
+        folds = setup.ranks if setup.single_decoder else 1
+        folded = {
+            "ranks": setup.ranks // folds,
+            "kv_heads": setup.kv_heads * (1 if setup.mla else folds),
+        }
+        seat = Seat(first_rank=setup.ranks, folds=1 if setup.mla else folds)
+        self._decode = make(setup.model_copy(update=folded), "kv_consumer", seat)
+        self._prefilling: dict[str, Prompt] = {}
+        self._lost: set[str] = set()
+
+    def submit(self, prompt: Prompt) -> None:
+        name = prompt.request + _PREFILL
+        own = self._bench.model.texts[prompt.request]
+        text = self._bench.model.texts[name] = Text(name, own.tokens, own.tenant)
+        self._bench.trace.emit(trace.Submitted(name, text, len(prompt.tokens), 1, False))
+        self._prefilling[name] = prompt
+        first = prompt._replace(request=name, max_tokens=1, stop_token=None)
+        self._prefill.submit(first, dict(_TO_PREFILL))
+
+    def step(self, aborting: str | None = None) -> list[Output]:
+        outputs = []
+        if self._prefill.has_work():
+            for output in self._prefill.step(aborting and aborting + _PREFILL):
+                outputs += self._hand_over(output.request) if output.finished else []
+        return outputs + (self._decode.step(aborting) if self._decode.has_work() else [])
+
+    def _hand_over(self, name: str) -> list[Output]:
+        prompt, parameters = (
+            self._prefilling.pop(name, None),
+            self._prefill.hand_offs.pop(name, None),
+        )
+        if prompt and parameters and name not in self._lost:
+            self._decode.submit(prompt, parameters)
+            return []
+        if parameters:
+            self._bench.trace.emit(trace.Abandoned(name, self._lease))
+        return [Output(name.removesuffix(_PREFILL), [], True)]
+
+    def abort(self, request: str, error: bool) -> None:
+        """With `error` it is the proxy that fails, so the prefill engine is never told."""
+        if error:
+            self._lost.add(request + _PREFILL)
+        elif self._prefilling.pop(request + _PREFILL, None):
+            self._prefill.abort(request + _PREFILL, error)
+        self._decode.abort(request, error)
+
+    def _both(self, ask: Callable[[VllmEngine], Any]) -> list[Any]:
+        return [ask(self._prefill), ask(self._decode)]
+
+    def reset(self, external: bool, running: bool) -> bool:
+        return all(self._both(lambda engine: engine.reset(external, running)))
+
+    def has_work(self) -> bool:
+        return any(self._both(VllmEngine.has_work))
+
+    def requests(self) -> Collection[str]:
+        return [*self._prefill.requests(), *self._decode.requests()]
+
+    def used_blocks(self) -> Collection[int]:
+        return [
+            *self._prefill.used_blocks(),
+            *(self._blocks + b for b in self._decode.used_blocks()),
+        ]
+
+    def shutdown(self) -> None:
+        self._decode.shutdown()
+        self._prefill.shutdown()
