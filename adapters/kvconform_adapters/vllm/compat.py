@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from vllm import config as vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine import core
@@ -41,6 +42,7 @@ HAS_MATCH_UNIT = has_field(vllm_config.CacheConfig, "prefix_match_unit")
 def prepare() -> None:
     # It would run a full collection for each engine, and keep every one of them alive.
     core.freeze_gc_heap = lambda: None
+    core.enable_envs_cache = lambda: None  # each engine is meant to have a process of its own
     if HAS_V1_RUNNER:
         v1_runner_mixin()
 
@@ -143,7 +145,9 @@ def allocate_kv_caches(
         for name in tensor.shared_by:
             spec = specs[name]
             if isinstance(spec, kv_cache_interface.MambaSpec):
-                caches[name] = [raw.view(torch.float16).view(kv_cache_config.num_blocks, -1)]
+                pages = raw.view(kv_cache_config.num_blocks, 1, 1, -1)
+                as_states = [pages.view(torch.float16).flatten(1)]
+                caches[name] = pages if hasattr(AttentionLayerBase, "bind_kv_cache") else as_states
                 continue
             shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
             caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)

@@ -4,6 +4,7 @@ A profile only widens the search. A connector without one is run as its config s
 """
 
 import dataclasses
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -71,7 +72,8 @@ def offloading(extra: Extra) -> Profile:
 
     def sizes(setup: EngineSetup) -> Extra:
         blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
-        chunk_bytes = -(-_block_bytes(setup) * blocks // alignment) * alignment
+        unit = mmap.PAGESIZE if setup.disk_tier or "spec_name" in extra else alignment
+        chunk_bytes = -(-_block_bytes(setup) * blocks // unit) * unit
         size = {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
         disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
         return {**size, "secondary_tiers": [disk]} if setup.disk_tier else size

@@ -44,7 +44,7 @@ class StoresAreReusable(Checker):
                         f"{expected + slack} tokens of {event.request} were stored, yet it hit "
                         f"{event.hit_tokens}"
                     )
-                    self.fail(message, event.site)
+                    self.fail(message, event.site, detail="short" if event.hit_tokens else "miss")
                 return
 
 

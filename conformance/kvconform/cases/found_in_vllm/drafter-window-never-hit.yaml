@@ -1,0 +1,10 @@
+format: 1
+title: With a drafter, the lookup wants one more window chunk than is stored
+source: https://github.com/vllm-project/vllm/issues/53951
+suite: stores
+setup:
+  groups: [{block_size: 16}, {block_size: 4, window: 6}]
+  draft_tokens: 1
+  token_budget: 64
+actions:
+  - submit: {request: A, tokens: 50}

@@ -1,0 +1,15 @@
+format: 1
+title: After a failed load, a request that cannot fit stands before one that holds blocks
+suite: lifecycle
+setup:
+  groups: [{block_size: 8}, {block_size: 4, window: 5}]
+  max_model_len: 32
+  spare_blocks: 2
+  async_scheduling: true
+actions:
+  - fail_load: {}
+  - submit: {request: B, tokens: 29, prefix: A}
+  - submit: {request: C, tokens: 16, max_tokens: 2}
+  - submit: {request: D, tokens: 29, prefix: A}
+  - step: {times: 5}
+  - submit: {request: E, tokens: 25, prefix: D}
