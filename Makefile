@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint
 
 run: .venv/installed
-	$(BIN)/kvconform run
+	$(BIN)/kvconform run --seconds 15
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup

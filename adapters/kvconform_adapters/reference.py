@@ -48,6 +48,7 @@ class ReferenceEngine:
             device_blocks=setup.device_blocks,
             host_blocks=setup.host_blocks,
             token_budget=setup.token_budget,
+            longest_chunk=setup.longest_chunk,
             max_running=setup.max_running,
             blocks_per_chunk=setup.blocks_per_chunk,
             async_scheduling=setup.async_scheduling,

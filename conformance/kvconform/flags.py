@@ -5,7 +5,7 @@ Every pytest run loads this module, so it imports nothing heavy. `Settings` chec
 
 from typing import Any
 
-DEFAULT_SECONDS = 20.0
+DEFAULT_SECONDS = 60.0
 SUBJECT_HELP = (
     "reference (default), vllm:<ConnectorName>, vllm:prefetch, ascend:simple, ascend:prefetch "
     "or package.module:factory"

@@ -189,7 +189,7 @@ class Session:
         self.report.cases.append(result)
         return result
 
-    def search(self, suite: str) -> Tally:
+    def search(self, suite: str, places: list[tuple[str, str, str]] | None = None) -> Tally:
         settings = self.settings
         strategies = ("machine", "walker") if settings.search == "both" else (settings.search,)
         parts = [(name, strategy) for name in self.suites for strategy in strategies]
@@ -208,7 +208,12 @@ class Session:
                     break
                 losses, known = self._losses[suite], [*self._known, *dict(self._excused)]
                 job = Search(
-                    suite=suite, strategy=strategy, seed=seed + losses, known=known, **budget
+                    suite=suite,
+                    strategy=strategy,
+                    seed=seed + losses,
+                    known=known,
+                    places=places,
+                    **budget,
                 )
                 tally, _ = self._run(suite, None, search=job)
                 total.stats += tally.stats

@@ -38,6 +38,8 @@ class EngineSetup(Strict):
     """Device blocks beyond those of one longest request, so that every value gives a valid pool."""
     host_blocks: int = Field(default=512, ge=1, le=MAX_BLOCKS)
     token_budget: int = Field(default=32, ge=1, le=MAX_TOKENS)
+    chunk_limit: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    """The most tokens for one request in a step, so that several prefills go on at once."""
     max_running: int = Field(default=4, ge=1, le=256)
     async_scheduling: bool = False
     priority: bool = False
@@ -76,8 +78,8 @@ class EngineSetup(Strict):
             raise ValueError("an MLA model has one KV head and only full attention")
         if any(g.state and (g.window or g.block_size != self.largest_block) for g in self.groups):
             raise ValueError("a group of states has the largest block size, and no window")
-        if self.has_state and self.token_budget < self.largest_block + self.draft_tokens:
-            raise ValueError("with states, token_budget must be at least a block and the drafts")
+        if self.has_state and self.longest_chunk < self.largest_block + self.draft_tokens:
+            raise ValueError("with states, a step must have room for a block and the drafts")
         if all(group.state for group in self.groups):
             raise ValueError("at least one group must have attention")
         if self.context_parallel and not (self.mla and self.largest_block % self.ranks == 0):
@@ -98,6 +100,10 @@ class EngineSetup(Strict):
     @property
     def has_state(self) -> bool:
         return any(group.state for group in self.groups)
+
+    @property
+    def longest_chunk(self) -> int:
+        return min(self.token_budget, self.chunk_limit or MAX_TOKENS)
 
     @property
     def shards(self) -> int:

@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ class Config:
     host_blocks: int
     token_budget: int
     max_running: int
+    longest_chunk: int = sys.maxsize
     blocks_per_chunk: int = 1
     async_scheduling: bool = False
     priority: bool = False

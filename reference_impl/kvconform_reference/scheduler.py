@@ -82,7 +82,7 @@ class Scheduler:
     def run(self, request: Request, step: Step) -> bool:
         """Schedule as many tokens as the budget allows. Returns False if blocks run short."""
         start = request.num_computed
-        count = min(request.num_tokens - start, self.budget_left(step))
+        count = min(request.num_tokens - start, self.budget_left(step), self.config.longest_chunk)
         if count == 0:
             return True
         if not self.allocate(request, count, step):

@@ -117,6 +117,7 @@ def vllm_config(
             max_num_seqs=min(setup.max_running, setup.token_budget),
             max_num_batched_tokens=setup.token_budget,
             max_model_len=setup.max_model_len,
+            long_prefill_token_threshold=setup.chunk_limit or 0,
             enable_chunked_prefill=True,
             is_encoder_decoder=False,
             policy="priority" if setup.priority else "fcfs",

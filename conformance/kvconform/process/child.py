@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import os
 import pkgutil
 import shutil
@@ -35,6 +36,9 @@ _WARM_UP = {
     "queue": [{"store": {"job": "warm-up"}}],
     "ring": ["forward"],
 }
+
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class Server:
@@ -72,6 +76,10 @@ class Server:
             self._warm.add((interpreter.subject.name, drives))
             data = {"format": 1, "suite": suite, "actions": _WARM_UP[drives]}
             interpreter.run(Case.model_validate(data))
+            # Each full collection would otherwise walk all of torch and vLLM.
+            gc.collect()
+            gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def _replay(self, interpreter: Interpreter, case: Case) -> None:
         self._warm_up(interpreter, case.suite)

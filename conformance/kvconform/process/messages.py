@@ -18,6 +18,8 @@ class Search(BaseModel):
     seconds: float | None = None
     examples: int | None = None
     known: list[Signature]
+    places: list[tuple[str, str, str]] | None = None
+    """If given, violations anywhere else are passed over."""
 
 
 class Job(BaseModel):

@@ -94,9 +94,16 @@ class ComputedIsStored(Checker):
 
     def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:
         ledger, since = self.ledger, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
-        active = [r for r in ledger.requests.values() if r.computed and r.finished_at > since]
-        lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in active)
-        return not ledger.open_grants and sum(map(setup.blocks_for, lengths)) < setup.host_blocks
+        running = [r for n, r in ledger.requests.items() if r.computed and n not in ledger.finished]
+        lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in running)
+        others = {
+            (page.last.prefix_hash, page.end)
+            for page, stores in ledger.stored.items()
+            if stores[-1].launched_at > since
+            and not any(page.last.belongs_to(record.text) for record in running)
+        }
+        needed = sum(map(setup.blocks_for, lengths)) + len(others)
+        return not ledger.open_grants and needed <= setup.host_blocks
 
     def on_forwarded(self, event: trace.Forwarded) -> None:
         setup, record = self._setup, self.ledger.requests.get(event.request)
@@ -115,7 +122,7 @@ class ComputedIsStored(Checker):
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self._is_holding = event.holding
-        setup = self._setup
+        setup = self._setup if any(self._due.values()) else None
         is_crowded = setup and not self.ledger.undisturbed_tier()
         if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
             self._due.clear()

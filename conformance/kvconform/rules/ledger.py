@@ -48,7 +48,6 @@ class RequestRecord:
     """The tokens that the model has computed for it since it was last admitted."""
     block_tables: trace.BlockTables = ()
     preempted_at: int = 0
-    finished_at: float = math.inf
     blocks_taken: set[int] = field(default_factory=set)
     """What other requests were given just after this one finished, before any last store."""
 
@@ -171,9 +170,8 @@ class Ledger:
 
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
-        if record := self.requests.get(event.request):
-            record.finished_at = self.trace.now
-            self._vacated += [] if event.held else [(len(self._step_ends), record)]
+        if not event.held and (record := self.requests.get(event.request)):
+            self._vacated.append((len(self._step_ends), record))
 
     def on_reported(self, event: trace.Reported) -> None:
         self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)

@@ -62,7 +62,8 @@ class Campaign:
             self._sent_at = tally.seconds
             self._send(Message(tally=tally))
         for violation in outcome.violations:
-            self._pursue(violation, outcome)
+            if search.places is None or violation.place in search.places:
+                self._pursue(violation, outcome)
         self._restart_clocks()  # reducing is not search time
         if search.examples is not None:
             return tally.stats["examples"] < search.examples
@@ -76,6 +77,8 @@ class Campaign:
 
     def _pursue(self, violation: Violation, outcome: Outcome) -> None:
         interpreter, case = self._interpreter, outcome.case
+        if violation.mild and any(known.place == violation.place for known in self._known):
+            return None  # one case for each warning will do
         # Finding out what a case needs costs runs, so first ask whether any answer would matter.
         present = sorted(disturbances(case))
         possible = (n for size in range(len(present) + 1) for n in combinations(present, size))

@@ -15,7 +15,7 @@ from kvconform.signature import disturbances, without
 from kvconform.suites.moves import nth_name
 
 # A count rather than a time, so that a seed gives the same case on any machine.
-_MAX_RUNS = 600
+_MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
 _FEW = 12
 _SHORT = 5

@@ -236,7 +236,11 @@ class Scheduler:
         if self.engine.ready(self.now):
             tasks.insert(0, self.engine)
         tasks.sort(key=lambda task: task is not self.current)
-        streams = [s for s in self.streams if s.ready() and not self._stopped_by_hold(s.roles())]
+        streams = [
+            s
+            for s in self.streams
+            if s.done < s.issued and s.ready() and not self._stopped_by_hold(s.roles())
+        ]
         return [*tasks, *streams]
 
     def _stopped_by_hold(self, roles: tuple[Role, ...]) -> bool:

@@ -213,7 +213,7 @@ class EngineDriver(Driver):
         super().stop_interfering()
 
     def _run_until_idle(self) -> None:
-        prefill_steps = self.setup.max_model_len // self.setup.token_budget
+        prefill_steps = self.setup.max_model_len // self.setup.longest_chunk
         patience = _STALL_STEPS + prefill_steps * self.setup.max_running
         idle_steps = 0
         while self._engine.has_work() and idle_steps < patience:

@@ -109,8 +109,12 @@ class LifecycleMoves(Moves[EngineDriver]):
         elif setup.get("mla"):
             setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
         largest = max(group["block_size"] for group in setup["groups"])
-        if "state" in setup["groups"][-1]:  # a step must be able to reach the end of a block
-            setup["token_budget"] = max(setup["token_budget"], largest + 4)
+        # With states, a step must be able to reach the end of a block.
+        least = largest + 4 if "state" in setup["groups"][-1] else 5
+        setup["token_budget"] = max(setup["token_budget"], least)
+        # Prefills that go on side by side ask for more blocks than admission has checked for.
+        if self.chance(2 if setup.get("spare_blocks") == 0 else 6):
+            setup["chunk_limit"] = max(least, setup["token_budget"] // 4)
         self._has_tenants = self.chance(4)
         return setup
 
