@@ -54,16 +54,3 @@ def answers(interpreter, _):
         embedded = _script(store.Client(store.Cluster()), session.torch_device)
     session.close()
     return {"real": _script(real, "cpu"), "embedded": embedded}
-
-
-if __name__ == "__main__":
-    from kvconform import settings
-    from kvconform.process.supervisor import Supervisor
-    from kvconform.session import Session
-
-    supervisor = Supervisor()
-    around = settings.from_file(Path.cwd()).model_copy(update={"vllm": "0.35.0"})
-    try:
-        print(json.dumps(Session(around, supervisor).call("mooncake_contract:answers")))
-    finally:
-        supervisor.close()

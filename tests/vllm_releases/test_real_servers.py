@@ -58,7 +58,18 @@ def checked_loads(folder):
 
 
 def test_the_embedded_store_answers_as_the_real_one(mooncake_master, isolated):
-    answers = json.loads(isolated("mooncake_contract"))
+    answers = json.loads(isolated("call_in_child", "mooncake_contract:answers"))
+    assert answers["embedded"] == answers["real"]
+
+
+def test_the_embedded_transport_answers_as_nixl(isolated, user_folder, monkeypatch):
+    releases.import_paths("0.35.0")  # while there is a network
+    package = releases.packages("nixl==1.5.2", "nixl-cu12==1.5.2")
+    monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
+    (user_folder / "kvconform.toml").write_text(
+        'subject = "vllm:prefetch"\nenv = { UCX_TLS = "tcp", UCX_NET_DEVICES = "lo" }'
+    )
+    answers = json.loads(isolated("call_in_child", "nixl_contract:answers"))
     assert answers["embedded"] == answers["real"]
 
 

@@ -1,10 +1,9 @@
 format: 1
-title: With a drafter, a Mamba hybrid loses hits that were stored
+title: With a drafter, every cache group gives up its last chunk of a hit
 source: https://github.com/vllm-project/vllm/pull/52771
 suite: stores
 setup:
-  groups: [{block_size: 4}, {block_size: 4, state: true}]
+  groups: [{block_size: 8}, {block_size: 4, window: 8}]
   draft_tokens: 1
-  token_budget: 5
 actions:
-  - submit: {request: A, tokens: 17}
+  - submit: {request: A, tokens: 25}

@@ -1,19 +1,21 @@
 format: 1
-title: A block is zeroed for a request that is then aborted, and loaded into before the zeroing runs
+title: A block is loaded into while its zeroing for an earlier owner is still queued
 source: https://github.com/vllm-project/vllm/pull/50696
 suite: lifecycle
 setup:
   groups: [{block_size: 4}, {block_size: 4, state: true}]
-  max_model_len: 12
+  max_model_len: 32
   spare_blocks: 0
+  chunk_limit: 8
+  priority: true
   async_scheduling: true
 actions:
-  - submit: {request: A, tokens: 5}
-  - step: {times: 12}
-  - reset: {}
-  - hold: {role: compute}
-  - submit: {request: B, tokens: 11}
-  - step: {}
-  - abort: {request: B}
-  - submit: {request: C, tokens: 5, prefix: A}
-  - step: {times: 4}
+  - submit: {request: A, tokens: 8}
+  - abort: {request: A, mid_step: true}
+  - submit: {request: B, tokens: 23, max_tokens: 3, prefix: A}
+  - submit: {request: C, tokens: 1, prefix: A}
+  - submit: {request: D, tokens: 2, max_tokens: 4, priority: 1}
+  - submit: {request: E, tokens: 2, max_tokens: 4, priority: 1}
+  - submit: {request: F, tokens: 5}
+  - abort: {request: C}
+  - submit: {request: G, tokens: 24, max_tokens: 2, prefix: C, shared: 19}

@@ -3,8 +3,11 @@ title: A prefill is preempted while its last step is in flight
 source: https://github.com/vllm-project/vllm/pull/50297
 suite: lifecycle
 setup:
+  max_model_len: 32
+  spare_blocks: 0
+  chunk_limit: 5
   async_scheduling: true
 actions:
-  - submit: {request: A, tokens: 9}
-  - step: {}
-  - reset: {running: true}
+  - submit: {request: B, tokens: 17, prefix: A}
+  - submit: {request: C, tokens: 15, prefix: A}
+  - submit: {request: D, tokens: 1}
