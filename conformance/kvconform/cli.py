@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -9,8 +10,17 @@ from pathlib import Path
 from kvconform.errors import UsageError
 from kvconform.flags import FLAGS, SUBJECT_HELP
 
+_MAX_WORKERS = 256
 _INIT_FLAGS = ("kv-transfer-config", "vllm")
 _REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "out", "strict", "watchdog")
+
+
+def _workers(text: str) -> int:
+    if text == "auto":
+        return len(os.sched_getaffinity(0))
+    if not (text.isdecimal() and int(text) <= _MAX_WORKERS):
+        raise argparse.ArgumentTypeError(f"expected auto, or a number up to {_MAX_WORKERS}")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,6 +50,14 @@ def _parser() -> argparse.ArgumentParser:
     matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.35", FLAGS)
     for subparser in (run, init, doctor, baseline, matrix):
         subparser.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
+    for subparser in (run, baseline):
+        subparser.add_argument(
+            "-n", type=_workers, metavar="N", help="search on N workers at once, or on `auto`"
+        )
+    merge = command("merge", "join the reports of a run's shards", ["out"])
+    merge.add_argument("folder", nargs="+", type=Path, metavar="DIR", help="a shard's --out")
+    schema = command("schema", "print a JSON Schema for editors")
+    schema.add_argument("file", nargs="?", default="case", choices=("case", "settings", "baseline"))
     command("demo", "show the five founding bugs being caught, without vLLM", ["out"])
     command("rules", "list the rules")
     promote = command("promote", "keep found cases as regression tests", ["cases"])

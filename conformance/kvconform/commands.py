@@ -1,7 +1,7 @@
 """What each command does. Each returns its exit status."""
 
 import contextlib
-import inspect
+import json
 import signal
 import tempfile
 import textwrap
@@ -10,19 +10,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvconform import baseline as baselines
+from kvconform import schemas
 from kvconform import settings as settings_module
 from kvconform.cases import files
 from kvconform.cases.trust import replay_settings
 from kvconform.doctor import examine
 from kvconform.matrix import Matrix, parse_releases
 from kvconform.process.supervisor import Supervisor
-from kvconform.report.model import EXIT_STATUS, Finding, Report
-from kvconform.report.text import describe_finding, printable, summarise
+from kvconform.report import folder
+from kvconform.report.model import EXIT_STATUS, Report
+from kvconform.report.progress import Console
+from kvconform.report.text import summarise
 from kvconform.rules import RULES
 from kvconform.rules.checker import MILD
 from kvconform.session import Session, regression_cases
 from kvconform.settings import Settings
 from kvconform.starter import write_settings
+
+_console = Console()
+_say, _show = _console.say, _console.show_finding
 
 
 def _settings(arguments: Namespace) -> tuple[Settings, Settings]:
@@ -32,14 +38,6 @@ def _settings(arguments: Namespace) -> tuple[Settings, Settings]:
 def _merged_settings(arguments: Namespace) -> Settings:
     from_file, flags = _settings(arguments)
     return from_file.overridden_by(flags)
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
-
-
-def _show(finding: Finding) -> None:
-    print(f"\n{describe_finding(finding)}", flush=True)
 
 
 @contextlib.contextmanager
@@ -54,20 +52,25 @@ def _supervising(report: Report) -> Iterator[Supervisor]:
 
 
 def _conclude(report: Report, out: Path) -> int:
-    path = report.write(out)
-    print(f"\n{summarise(report)}\nreport: {printable(str(path))}")
+    _say(f"\n{summarise(report)}\nreport: {folder.write(report, out)}")
     return EXIT_STATUS[report.verdict]
 
 
-def _run(settings: Settings) -> Report:
+def _run(arguments: Namespace) -> Report:
+    settings = _merged_settings(arguments)
     cases, known_failures = regression_cases(settings), baselines.read(settings)
     report = Report()
     with _supervising(report) as supervisor:
-        session = Session(settings, supervisor, _show, known_failures)
+        if arguments.n and arguments.n > 1:
+            from kvconform import parallel  # only this needs pytest
+
+            folder.make(settings.out)
+            return parallel.run(vars(arguments), settings, arguments.n, _console)
+        session = Session(settings, supervisor, _console.show_finding, known_failures)
+        session.on_progress = _console.show_progress
         try:
-            _say(f"{session.title}; {', '.join(session.suites)}; seed {settings.seed}")
-            for loaded in session.subject.loaded:
-                _say(f"loaded: {loaded}")
+            title = f"{session.title}; {', '.join(session.suites)}"
+            _console.introduce(title, settings.seed, session.subject.loaded)
             session.run_all(cases)
         finally:
             report.absorb(session.report)
@@ -75,8 +78,20 @@ def _run(settings: Settings) -> Report:
 
 
 def run(arguments: Namespace) -> int:
-    settings = _merged_settings(arguments)
-    return _conclude(_run(settings), settings.out)
+    return _conclude(_run(arguments), _merged_settings(arguments).out)
+
+
+def merge(arguments: Namespace) -> int:
+    out = _merged_settings(arguments).out
+    report = folder.merge(arguments.folder, out)
+    for finding in report.findings:
+        _console.show_finding(finding)
+    return _conclude(report, out)
+
+
+def schema(arguments: Namespace) -> int:
+    print(json.dumps(schemas.of(arguments.file), indent=2))
+    return 0
 
 
 def baseline(arguments: Namespace) -> int:
@@ -87,7 +102,7 @@ def baseline(arguments: Namespace) -> int:
         _say(f"from the last run's {path}")
         report = Report.read(path)
     else:
-        _conclude(report := _run(settings), settings.out)
+        _conclude(report := _run(arguments), settings.out)
     if report.verdict == "inconclusive":
         _say("The run was inconclusive, so the baseline is left as it is.")
         return EXIT_STATUS["inconclusive"]
@@ -169,9 +184,8 @@ def rules(arguments: Namespace) -> int:
             remark = "; checked only if claimed"
         elif checker.consequence in MILD:
             remark = "; a warning unless claimed or --strict"
-        statement = " ".join((inspect.getdoc(checker) or "").split())
         print(f"{name} ({checker.consequence}{remark})")
-        print(textwrap.fill(statement, 100, initial_indent="    ", subsequent_indent="    "))
+        print(textwrap.indent(textwrap.fill(checker.statement(), 96), "    "))
     return 0
 
 

@@ -40,5 +40,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     "shard": {"metavar": "I/N", "help": "do the I-th of N parts of the work, counting from 1"},
     "no-cases": {"action": "store_true", "help": "search only"},
     "cases": {"metavar": "DIR", "help": "your regression cases (default: kvconform_cases)"},
+    "corpus": {
+        "metavar": "DIR",
+        "help": "go on from the cases that earlier searches kept there (default: corpus in --out, "
+        "unless --seed or --examples asks for a repeatable run)",
+    },
     "baseline": {"metavar": "FILE", "help": "known failures (default: kvconform-baseline.yaml)"},
 }

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from kvconform import source, trace
 from kvconform.actions import SUITES, Action
+from kvconform.behaviour import Behaviours
 from kvconform.cache_watcher import CacheWatcher
 from kvconform.cases.format import Case
 from kvconform.errors import Deadlock
@@ -15,7 +16,7 @@ from kvconform.model import Model
 from kvconform.protocols import Bench, Device, Subject
 from kvconform.reach import Reach
 from kvconform.rules import RULES
-from kvconform.rules.checker import Violation
+from kvconform.rules.checker import Place, Violation
 from kvconform.rules.ledger import Ledger
 from kvconform.setups import OPTIONS, EngineSetup, Strict
 from kvconform.suites.driver import Driver, NotApplicable
@@ -53,6 +54,9 @@ class Outcome:
     stats: Counter[str] = field(default_factory=Counter)
     exercised: set[str] = field(default_factory=set)
     reached: set[str] = field(default_factory=set)
+    behaviours: set[str] = field(default_factory=set)
+    is_novel: bool = False
+    """Whether the walker keeps it for its behaviours."""
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
@@ -114,8 +118,8 @@ class Example:
             if (name in subject.claims or not checker.only_if_claimed)
             and (device.detects_races or not checker.needs_race_detector)
         ]
-        self._reach = Reach(ledger)
-        for observer in (*self._checkers, self._reach, ledger, CacheWatcher(bench)):
+        self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
+        for observer in self._observers(ledger):
             events.subscribe(observer)
 
         def start() -> None:
@@ -132,6 +136,13 @@ class Example:
         self._outcome.refusal = _missing_support(subject, case.suite, setup)
         if not self.decided:
             self._attempt(start)
+
+    def _observers(self, ledger: Ledger) -> Sequence[object]:
+        """The ledger comes after those that ask it about the state before an event."""
+        return *self._checkers, self._reach, self._behaviours, ledger, CacheWatcher(self.bench)
+
+    def has_broken(self, place: Place) -> bool:
+        return any(violation.place == place for violation in self._violations)
 
     @property
     def decided(self) -> bool:
@@ -191,6 +202,7 @@ class Example:
                 self._attempt(driver.drain)
             outcome.before_audit = list(self._violations)
             outcome.reached = set(self._reach.reached)
+            outcome.behaviours = self._behaviours.seen | outcome.reached
             if audit and not self.decided:
                 self._attempt(driver.audit)
             if not self.decided:

@@ -12,6 +12,7 @@ from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
 from kvconform.process.supervisor import Supervisor
+from kvconform.report import folder
 from kvconform.report.model import EXIT_STATUS, Report
 from kvconform.session import Session, regression_cases
 from kvconform.settings import Settings
@@ -132,8 +133,8 @@ class Matrix(BaseModel):
                     row.rules[release] = rules
 
     def _search(self, session: Session, release: str) -> dict[Path, Case]:
-        session.search_all(session.suites)
-        session.report.write(session.settings.out)
+        session.search(*session.suites)
+        folder.write(session.report, session.settings.out)
         found = {}
         for finding in session.report.findings:
             if finding.fails and finding.origin == "search":

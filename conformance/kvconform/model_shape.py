@@ -19,6 +19,7 @@ class ModelShape(Strict):
     head_size: HeadSize | None = None
     dtype: DType | None = None
     mla: bool | None = None
+    ranks: int | None = Field(default=None, ge=1, le=4)
     block_size: int | None = Field(default=None, ge=1, le=256)
 
     def setup_keys(self) -> dict[str, Any]:

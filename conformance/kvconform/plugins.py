@@ -64,9 +64,12 @@ class SubjectChoice(BaseModel):
         changes: dict[str, Any] = {"claims": (*subject.claims, *self.claims)}
         if self.reset_hook:
             changes["reset"] = _resolve(self.reset_hook)
+        changes["capabilities"] = capabilities = {*subject.capabilities}
         if self.fault_hook:
             changes["fail_loads"] = _resolve(self.fault_hook)
-            changes["capabilities"] = (*subject.capabilities, "load-failure")
+            capabilities.add("load-failure")
+        if self.fixed.get("ranks", 1) > 1:
+            capabilities.add("ranks")
         if self.fixed or self.block_size:
             sizes = (self.block_size,) if self.block_size else subject.space.block_sizes
             changes["space"] = Space({**subject.space.fixed, **self.fixed}, sizes)

@@ -1,6 +1,6 @@
 """Runs cases and searches against one subject, for the command line and for pytest alike."""
 
-import itertools
+import secrets
 import tempfile
 import zlib
 from collections import Counter
@@ -11,19 +11,20 @@ from typing import Any
 
 from kvconform import baseline
 from kvconform.actions import SUITES
+from kvconform.budget import Budget, Part
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
-from kvconform.flags import DEFAULT_SECONDS
+from kvconform.kept_cases import KeptCases
 from kvconform.process.messages import Found, Message, Search, SubjectInfo, Tally
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
+from kvconform.report import folder, perfetto
 from kvconform.report.findings import describe
 from kvconform.report.model import CaseResult, Finding, Report, Stats
 from kvconform.settings import Settings
 from kvconform.signature import Signature
 
-_SHARES = {"lifecycle": 5, "stores": 2, "queue": 1, "ring": 1}
 _MAX_LOSSES = 3
 # Before a known failure is called fixed, in case it depends on real time.
 _BASELINE_TRIES = 3
@@ -41,12 +42,6 @@ def regression_cases(settings: Settings) -> dict[Path, Case]:
     return dict(chosen[index - 1 :: count])
 
 
-def _split(total: int, shares: Sequence[int]) -> list[int]:
-    """Whole parts that add up to `total`. If it is too small, the later parts go without."""
-    edges = [-(-total * sum(shares[:n]) // sum(shares)) for n in range(len(shares) + 1)]
-    return [end - start for start, end in itertools.pairwise(edges)]
-
-
 class Session:
     """`report` grows as the work is done, so it is whole up to any interruption."""
 
@@ -62,24 +57,26 @@ class Session:
         self._supervisor = supervisor
         self._process = SubjectProcess(settings, supervisor)
         self._on_finding = on_finding
+        self.on_progress: Callable[[Report, str], None] = lambda report, budget_left: None
+        self._kept_cases = KeptCases(settings)
+        self._budget: Budget | None = None
         self._known_failures = known_failures
-        self._known: list[Signature] = []
         self._searched_seconds = 0.0
         self._losses: Counter[str] = Counter()
-        try:
-            (settings.out / "cases").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"--out: cannot create {settings.out}: {error.strerror}") from None
+        folder.make(settings.out)
 
     def _blank_report(self) -> Report:
         settings = self.settings
         return Report(
-            subject=settings.subject_name, device=settings.device_name, seed=settings.seed
+            subject=settings.subject_name,
+            device=settings.device_name,
+            seed=settings.seed,
+            shards=[settings.shard],
         )
 
     def take_report(self) -> Report:
         """What has been found since the last call. The same finding may then be found again."""
-        report, self.report, self._known = self.report, self._blank_report(), []
+        report, self.report = self.report, self._blank_report()
         return report
 
     def _ask(self, **work: Any) -> Iterator[Message]:
@@ -179,6 +176,8 @@ class Session:
             ]
             if any(not finding.warning for finding in findings):
                 result.verdict = "fail"
+                result.baselined = not any(finding.fails for finding in findings)
+                misfits = [f"it breaks {f.rule}" for f in findings if not f.warning]
             elif tally.unjudged or (misfits and not optional):
                 result.verdict = "inconclusive"
                 for misfit in misfits:
@@ -187,74 +186,82 @@ class Session:
                 result.verdict = "pass"
             result.reason = "; ".join([*sorted(tally.unjudged), *misfits])
         self.report.cases.append(result)
+        self.on_progress(self.report, "")
         return result
 
-    def search(self, suite: str, places: list[tuple[str, str, str]] | None = None) -> Tally:
-        settings = self.settings
-        strategies = ("machine", "walker") if settings.search == "both" else (settings.search,)
-        parts = [(name, strategy) for name in self.suites for strategy in strategies]
-        shares = [_SHARES[name] for name, _ in parts]
-        budgets: list[dict[str, Any]]
-        if settings.examples is None:
-            seconds = DEFAULT_SECONDS if settings.seconds is None else settings.seconds
-            budgets = [{"seconds": seconds * share / sum(shares)} for share in shares]
-        else:
-            budgets = [{"examples": count} for count in _split(settings.examples, shares)]
-        seed = zlib.crc32(f"{settings.seed}/{settings.shard[0]}/{suite}".encode())
-        total = Tally()
-        for (name, strategy), budget in zip(parts, budgets, strict=True):
-            while name == suite and any(v > 0 for v in budget.values()):
-                if self._cannot_run(suite):
-                    break
-                losses, known = self._losses[suite], [*self._known, *dict(self._excused)]
-                job = Search(
-                    suite=suite,
-                    strategy=strategy,
-                    seed=seed + losses,
-                    known=known,
-                    places=places,
-                    **budget,
-                )
-                tally, _ = self._run(suite, None, search=job)
-                total.stats += tally.stats
-                total.refusals += tally.refusals
-                if self._losses[suite] == losses:
-                    break
-                used = {"seconds": tally.seconds, "examples": tally.stats["examples"] + 1}
-                budget = {key: amount - used[key] for key, amount in budget.items()}
-        self._note_gaps(suite, total)
-        return total
-
-    def search_all(self, suites: Sequence[str]) -> Counter[str]:
-        """A connector that always misses breaks no rule, and has proved nothing."""
-        stats = {suite: self.search(suite).stats for suite in suites}
-        engine = sum((s for n, s in stats.items() if SUITES[n].drives == "engine"), Counter[str]())
-        if engine["examples"] and not engine["loads"]:
-            self._doubt(f"the connector never loaded anything in {engine['examples']} examples")
-        return sum(stats.values(), Counter[str]())
+    def search(
+        self, *suites: str, worker: tuple[int, int] = (1, 1), goals: list[Signature] | None = None
+    ) -> Counter[str]:
+        """As the I-th of N workers. With `goals`, the same examples run, but only until each goal
+        is met, and other violations are passed over."""
+        budget = self._budget = Budget(self.settings, self.suites, suites, worker)
+        tallies = {suite: Tally() for suite in suites}
+        campaign, begun = secrets.token_hex(4), set[Part]()
+        for part, seconds, examples in budget.turns():
+            known = [finding.signature for finding in self.report.findings]
+            unmet = goals and [goal for goal in goals if not any(map(goal.is_met_by, known))]
+            if goals and not unmet:
+                break
+            if self._cannot_run(part.suite):
+                budget.drop(part.suite)
+                continue
+            losses = self._losses.total()
+            origin = (self.settings.seed, self.settings.shard[0], worker[0], part.suite, losses)
+            resumes = part.strategy == "walker" and part not in begun
+            job = Search(
+                campaign=campaign,
+                suite=part.suite,
+                strategy=part.strategy,
+                seed=zlib.crc32(repr(origin).encode()),
+                seconds=seconds,
+                examples=examples,
+                known=[*known, *dict(self._excused)],
+                goals=unmet,
+                kept=self._kept_cases.read(part.suite) if resumes else [],
+            )
+            tally, _ = self._run(part.suite, None, part, search=job)
+            tallies[part.suite].add(tally)
+            begun.add(part)
+            if self._losses.total() > losses:  # the next child starts afresh
+                begun.clear()
+                budget.spend(part, 0, 1)
+            elif not tally.stats["examples"]:
+                budget.drop(part.suite)
+        self._budget = None
+        self._note_gaps(tallies)
+        return sum((tally.stats for tally in tallies.values()), Counter[str]())
 
     def run_all(self, cases: Mapping[Path, Case]) -> None:
         for path, case in cases.items():
             if case.suite in self.suites:
                 self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
-        self.search_all(self.suites)
-        report = self.report
-        ran = report.stats.examples or any(case.verdict != "skipped" for case in report.cases)
-        if not ran and not report.inconclusive:
-            self._doubt("nothing was run")
+        self.search(*self.suites)
+        self.report.doubt_if_empty()
 
-    def _note_gaps(self, suite: str, tally: Tally) -> None:
-        examples, refused = tally.stats["examples"], tally.refusals.total()
-        if refused:
-            reason = tally.refusals.most_common(1)[0][0]
-            text = (
-                f"{suite}: the subject did not start in {refused} of {examples} set-ups: {reason}"
-            )
-            self._doubt(text) if refused == examples else self.report.notes.append(text)
-        if suite == "lifecycle" and "load-failure" not in self.subject.capabilities:
+    def _note_gaps(self, tallies: Mapping[str, Tally]) -> None:
+        for suite, tally in tallies.items():
+            examples, refused = tally.stats["examples"], tally.refusals.total()
+            if refused:
+                reason = tally.refusals.most_common(1)[0][0]
+                text = f"{suite}: the subject did not start in {refused} of {examples} set-ups"
+                note = self._doubt if refused == examples else self.report.notes.append
+                note(f"{text}: {reason}")
+        if "lifecycle" in tallies and "load-failure" not in self.subject.capabilities:
             self.report.notes.append("no load was made to fail: the subject declares no way to")
+        is_on_one_rank = self.subject.vllm_version and "ranks" not in self.subject.capabilities
+        if "lifecycle" in tallies and is_on_one_rank and self.subject.detects_races:
+            self.report.notes.append("only one rank ran: `ranks` under [model] asks for more")
+        # A connector that always misses breaks no rule, and has proved nothing.
+        stats = [
+            tally.stats for suite, tally in tallies.items() if SUITES[suite].drives == "engine"
+        ]
+        engine = sum(stats, Counter[str]())
+        if engine["examples"] and not engine["loads"]:
+            self._doubt(f"the connector never loaded anything in {engine['examples']} examples")
 
-    def _run(self, suite: str, case: Case | None, **work: Any) -> tuple[Tally, list[Finding]]:
+    def _run(
+        self, suite: str, case: Case | None, part: Part | None = None, **work: Any
+    ) -> tuple[Tally, list[Finding]]:
         tally, findings, unreduced = Tally(), [], None
         subject, excused = self.subject, self._excused
         described = self._blank_report()
@@ -265,7 +272,12 @@ class Session:
             self._doubt(f"the faulty variant of the control {name} did not fail on this device")
         try:
             for message in self._ask(**work):
-                tally, unreduced = message.tally or tally, message.reducing
+                unreduced = message.reducing
+                if message.tally:
+                    tally.add(message.tally)
+                    self._count(message.tally, part)
+                if message.kept:
+                    self._kept_cases.add(suite, message.kept)
                 if message.found:
                     findings.append(self._record(message.found, case, excused))
         except ChildLost as lost:
@@ -276,26 +288,28 @@ class Session:
                 cause = str(lost).partition("\n")[0]
                 self.report.notes.append(f"{suite}: the rest was left out, because {cause}")
             if lost.found:
-                lost.found.after_seconds = tally.seconds
                 findings.append(self._record(lost.found, case, excused))
             else:
                 tally.unjudged.add(str(lost))
+                self._doubt(str(lost))
         finally:
             if unreduced:
                 self._record(unreduced, case, excused)
-            self._count(tally)
         return tally, findings
 
-    def _count(self, tally: Tally) -> None:
+    def _count(self, tally: Tally, part: Part | None) -> None:
         self._searched_seconds += tally.seconds
-        part = self._blank_report()
-        part.vllm = self.report.vllm
-        part.stats = Stats(**tally.stats, search_cpu_s=tally.cpu_seconds)
-        part.rules = dict.fromkeys(tally.exercised, "held")
-        part.reach |= tally.reached
-        part.inconclusive = sorted(tally.unjudged)
-        part.notes = [f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)]
-        self.report.absorb(part)
+        news = Report(
+            stats=Stats(**tally.stats, search_cpu_s=tally.cpu_seconds),
+            rules=dict.fromkeys(tally.exercised, "held"),
+            reach=tally.reached,
+            inconclusive=sorted(tally.unjudged),
+            notes=[f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)],
+        )
+        self.report.absorb(news)
+        if self._budget and part:
+            self._budget.spend(part, tally.seconds, tally.stats["examples"])
+            self.on_progress(self.report, str(self._budget))
 
     def _record(
         self,
@@ -303,19 +317,15 @@ class Session:
         replayed: Case | None,
         excused: Sequence[tuple[Signature, baseline.Entry]],
     ) -> Finding:
-        after = self._searched_seconds + found.after_seconds
+        after = self._searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
-        signature = Signature.of(found.violation, case, found.needs)
-        finding.needs, finding.features = sorted(signature.needs), sorted(signature.features)
+        signature = finding.signature
         if entry := next((entry for known, entry in excused if known.explains(signature)), None):
             finding.baselined, finding.link = not finding.warning, entry.link
-        # A case that fails is always named, but one warning or known failure may suit every case.
-        explained = not replayed and any(known.explains(signature) for known in self._known)
-        said = [(other.rule, other.where, other.message) for other in self.report.findings]
-        repeats = not finding.fails and (finding.rule, finding.where, finding.message) in said
-        if not (explained or repeats):
+        if not any(other.makes_needless(finding) for other in self.report.findings):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
-            self._known.append(signature)
+            if finding.trace and found.timeline:
+                (self.settings.out / finding.trace).write_text(perfetto.dumps(found.timeline))
             self.report.findings.append(finding)
             self.report.rules[finding.rule] = "broken"
             self._on_finding(finding)

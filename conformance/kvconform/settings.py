@@ -49,6 +49,7 @@ class Settings(Surroundings):
     shard: tuple[int, int] = (1, 1)
     no_cases: bool = False
     cases: Path = Path("kvconform_cases")
+    corpus: Path | None = None
     baseline: Path = Path("kvconform-baseline.yaml")
     claims: tuple[RuleName, ...] = ()
     reset_hook: Hook | None = None
@@ -62,7 +63,7 @@ class Settings(Surroundings):
             return value
         try:
             return json.loads(read_text(Path(value[1:])) if value.startswith("@") else value)
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"not valid JSON: {error}") from None
 
     @field_validator("suite", mode="before")
@@ -159,20 +160,38 @@ def from_file(start: Path) -> Settings:
     return Settings()
 
 
+def _line_of(text: str, location: Location) -> int:
+    """tomllib keeps no positions, so look for each key of the path after the one before it."""
+    position = 0
+    for part, index in zip(location, [*location[1:], 0], strict=False):
+        if isinstance(part, str):
+            name = "[-_]".join(map(re.escape, re.split("[-_]", part)))
+            key = re.compile(
+                rf"^(?:[^#\n]*?[\s\[{{,.])??[\"']?{name}[\"']?[ \t]*[=.\]]", re.MULTILINE
+            )
+            starts = [match.start() for match in key.finditer(text, position)]
+            earlier_tables = index if isinstance(index, int) else 0
+            position = [position, *starts[: earlier_tables + 1]][-1]
+    return 1 + text.count("\n", 0, position)
+
+
 def _read(path: Path) -> Settings | None:
+    text, table = read_text(path), ("tool", "kvconform") if path.name == "pyproject.toml" else ()
     try:
-        data = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        data: Any = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
-    if path.name == "pyproject.toml" and (data := data.get("tool", {}).get("kvconform")) is None:
+    if table and (data := data.get("tool", {}).get("kvconform")) is None:
         return None
     data = {key.replace("-", "_"): value for key, value in data.items()}
     folder, config = path.parent, data.get("kv_transfer_config")
     if isinstance(config, str) and config.startswith("@"):
         data["kv_transfer_config"] = f"@{folder / config[1:]}"
-    settings = _validate(data, lambda location: in_file(str(path), location))
+    settings = _validate(data, lambda at: in_file(f"{path}:{_line_of(text, (*table, *at))}", at))
     # Paths are relative to the file, wherever the command is run from.
     anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
+    if settings.corpus:
+        anchored["corpus"] = folder / settings.corpus
     if settings.model.config:
         config_path = folder / settings.model.config.expanduser()
         anchored["model"] = settings.model.model_copy(update={"config": config_path})

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from kvconform.actions import Abort, Action, Step
 from kvconform.cases.format import Case
-from kvconform.rules.checker import Violation
+from kvconform.rules.checker import Place, Violation
 
 _FEATURES = (
     "async_scheduling",
@@ -32,6 +32,15 @@ def disturbances(case: Case) -> frozenset[str]:
     return frozenset(filter(None, (action.disturbance for action in case.actions)))
 
 
+def features(case: Case) -> frozenset[str]:
+    found = {key for key in _FEATURES if case.setup.get(key)}
+    found |= {action.name for action in case.actions if action.name in ("flush", "shutdown")}
+    found |= {key for key in ("blocks_per_chunk", "ranks") if case.setup.get(key, 1) > 1}
+    groups = case.setup.get("groups", ())
+    found |= {kind for kind in ("window", "state") if any(group.get(kind) for group in groups)}
+    return frozenset(found)
+
+
 def without(case: Case, disturbance: str) -> Case:
     actions: list[Action] = []
     for action in case.actions:
@@ -43,19 +52,19 @@ def without(case: Case, disturbance: str) -> Case:
 
 
 class Signature(BaseModel, frozen=True):
-    place: tuple[str, str, str]
+    place: Place
     needs: frozenset[str]
     """The disturbances without which the case passes."""
     features: frozenset[str]
 
     @classmethod
     def of(cls, violation: Violation, case: Case, needs: Collection[str]) -> "Signature":
-        features = {key for key in _FEATURES if case.setup.get(key)}
-        features |= {a.name for a in case.actions if a.name in ("flush", "shutdown")}
-        features |= {key for key in ("blocks_per_chunk", "ranks") if case.setup.get(key, 1) > 1}
-        groups = case.setup.get("groups", ())
-        features |= {kind for kind in ("window", "state") if any(g.get(kind) for g in groups)}
-        return cls(place=violation.place, needs=frozenset(needs), features=frozenset(features))
+        return cls(place=violation.place, needs=frozenset(needs), features=features(case))
+
+    def is_met_by(self, other: "Signature") -> bool:
+        """Whether `other` is in the same place, and takes at least what this one takes."""
+        is_alike = self.needs <= other.needs and self.features <= other.features
+        return self.place == other.place and is_alike
 
     def explains(self, other: "Signature") -> bool:
         alike = (self.place, self.needs) == (other.place, other.needs)

@@ -51,9 +51,15 @@ def _owner(module: str) -> _Owner:
     return _Owner.HARNESS if parts[0] in _HARNESS else _Owner.SUBJECT
 
 
+@functools.cache
+def _path(module: str, filename: str) -> str:
+    return module.replace(".", "/") + (
+        "/__init__.py" if filename.endswith("__init__.py") else ".py"
+    )
+
+
 def _site(module: str, code: CodeType, line: int) -> Site:
-    suffix = "/__init__.py" if code.co_filename.endswith("__init__.py") else ".py"
-    return Site(module.replace(".", "/") + suffix, code.co_name, line)
+    return Site(_path(module, code.co_filename), code.co_name, line)
 
 
 def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site | None:
@@ -67,7 +73,10 @@ def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site 
 
 def caller(frame: FrameType | None = None) -> Site | None:
     """The subject's line on whose behalf `frame` runs, or None if it runs for the harness."""
-    return _first_in_subject(traceback.walk_stack(frame or sys._getframe(1)))
+    frame = frame or sys._getframe(1)
+    while frame.f_back and _owner(frame.f_globals.get("__name__", "builtins")) is _Owner.PLUMBING:
+        frame = frame.f_back  # not walk_stack, which works out a line number for each frame
+    return _first_in_subject([(frame, frame.f_lineno)])
 
 
 def library_call(frame: FrameType) -> str:

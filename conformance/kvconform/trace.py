@@ -40,6 +40,13 @@ class Trace:
             if handler := getattr(observer, name, None):
                 self.listen(event_type, handler)
 
+    def listen_to_all(self, listener: Callable[[Any], None]) -> None:
+        for event_type in _HANDLERS.values():
+            self.listen(event_type, listener)
+
+    def is_heard(self, event_type: type) -> bool:
+        return bool(self._listeners[event_type])
+
     def tick(self) -> int:
         self.now += 1
         return self.now
@@ -100,6 +107,15 @@ class Executed(Event):
 
 
 @dataclass
+class Computed(Event):
+    """An operation of the model has just taken effect."""
+
+    operation: Operation
+    reads: Sequence[Span]
+    writes: Sequence[Span]
+
+
+@dataclass
 class Race(Event):
     """Two accesses that nothing orders, and whose order matters. `first` was launched first."""
 
@@ -113,17 +129,23 @@ class Race(Event):
 class Recorded(Event):
     event_id: int
     site: Site | None
+    stream: str
 
 
 @dataclass
 class Waited(Event):
-    """A thread made itself, or a stream, wait for the record made at `recorded_at`."""
+    """A thread made `stream`, or else itself, wait for the record made at `recorded_at`."""
 
     event_id: int | None
     recorded_at: int
     thread: str
-    blocks_host: bool
+    stream: str | None
     site: Site | None
+    awaited_stream: str
+
+    @property
+    def blocks_host(self) -> bool:
+        return self.stream is None
 
 
 @dataclass
@@ -179,6 +201,7 @@ class WrongKV(Event):
     description: str
     last_writer: Operation | None
     is_another_tenants: bool = False
+    block: int | None = None
 
 
 @dataclass

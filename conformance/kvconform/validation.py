@@ -1,12 +1,13 @@
 """Turns mistakes in files that people write into messages with file, field and cause."""
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError, WithJsonSchema
 
 from kvconform.errors import UsageError
 
@@ -43,7 +44,7 @@ def _is_quoted(value: Any) -> Any:
     return value
 
 
-FormatOne = Annotated[int, AfterValidator(_is_format_one)]
+FormatOne = Annotated[int, AfterValidator(_is_format_one), WithJsonSchema({"const": 1})]
 QuotedVersion = Annotated[str, BeforeValidator(_is_quoted)]
 
 
@@ -66,6 +67,15 @@ def in_file(file: str, location: Location) -> str:
     """For example `case.yaml:7: actions[0].submit`."""
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     return f"{file}: {field.lstrip('.')}" if field else file
+
+
+def validate_json(model: type[Model], text: bytes, file: str) -> Model:
+    """For a file that kvconform wrote itself."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file}: not valid JSON: {error}") from None
+    return validate(model, data, lambda at: in_file(file, at), lambda at: model.model_fields)
 
 
 def validate(

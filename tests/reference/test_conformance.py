@@ -6,9 +6,9 @@ import pytest
 
 from kvconform.actions import SUITES
 from kvconform.rules import RULES
-from kvconform.search.machine import run_machine
+from kvconform.search.machine import Machine
 from kvconform.search.reducer import reduce
-from kvconform.search.walker import walk
+from kvconform.search.walker import Walker
 from kvconform.session import Session
 from kvconform.settings import Settings
 from kvconform_reference.faulty import VARIANTS
@@ -24,7 +24,7 @@ def search_for(rule, interpreter, suite, strategy):
         outcomes.append(outcome)
         return rule not in [v.rule for v in outcome.violations] and len(outcomes) < MAX_EXAMPLES
 
-    strategy(interpreter, suite, 0, take)
+    strategy(interpreter, suite, 0).run(take)
     assert rule in [violation.rule for violation in outcomes[-1].violations]
     return outcomes[-1], next(v for v in outcomes[-1].violations if v.rule == rule)
 
@@ -33,7 +33,7 @@ def test_every_rule_has_a_faulty_variant():
     assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
 
 
-@pytest.mark.parametrize("strategy", [walk, run_machine])
+@pytest.mark.parametrize("strategy", [Walker, Machine])
 def test_the_reference_holds_every_rule(interpreter, strategy):
     stats, exercised = Counter(), set()
 
@@ -44,17 +44,16 @@ def test_the_reference_holds_every_rule(interpreter, strategy):
         return stats["examples"] % 80
 
     for suite in SUITES:
-        strategy(interpreter(), suite, 0, take)
+        strategy(interpreter(), suite, 0).run(take)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
-    assert strategy is run_machine or exercised == set(RULES) - {"device-portable"}
+    assert strategy is Machine or exercised == set(RULES) - {"device-portable"}
 
 
 def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
     def findings(subject):
         settings = Settings(subject=subject, device="sim-npu", examples=40, out=tmp_path)
         session = Session(settings, supervisor)
-        for suite in session.suites:
-            session.search(suite)
+        session.search(*session.suites)
         assert not session.report.inconclusive
         return {finding.rule for finding in session.report.findings}
 
@@ -64,7 +63,7 @@ def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
 def test_the_walker_catches_each_variant(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
-    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, walk)
+    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, Walker)
     assert not interpreter().run(outcome.case).violations
 
 
@@ -72,6 +71,6 @@ def test_the_walker_catches_each_variant(interpreter, name):
 def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
     faulty = interpreter(f"reference:{name}")
-    case, violation = reduce(faulty, *search_for(rule, faulty, suite, run_machine))
+    case, violation = reduce(faulty, *search_for(rule, faulty, suite, Machine))
     assert len(case.actions) <= 10
     assert violation in faulty.run(case).violations

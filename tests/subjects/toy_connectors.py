@@ -56,25 +56,26 @@ class DictConnector(NeverLoads):
 
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
-        self.size, self.local, self.moves = vllm_config.cache_config.block_size, {}, Moves()
-
-    def keys(self, tokens):
-        return [tuple(tokens[:end]) for end in range(self.size, len(tokens) + 1, self.size)]
+        self.size, self.moves = vllm_config.cache_config.block_size, Moves()
+        self.keys, self.local = {}, {}
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        keys = request.block_hashes[: (request.num_prompt_tokens - 1) // self.size]
+        self.keys[request.request_id] = keys
         self.local[request.request_id] = first = num_computed_tokens // self.size
-        keys = self.keys(request.prompt_token_ids[:-1])[first:]
-        return self.size * len(list(takewhile(STORE.__contains__, keys))), False
+        if request.sampling_params.skip_reading_prefix_cache:
+            return 0, False
+        return self.size * len(list(takewhile(STORE.__contains__, keys[first:]))), False
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
-        pairs = zip(self.keys(request.prompt_token_ids), blocks.get_block_ids()[0], strict=False)
+        pairs = zip(self.keys[request.request_id], blocks.get_block_ids()[0], strict=False)
         first = self.local[request.request_id]
         self.moves.loads += list(pairs)[first : first + num_external_tokens // self.size]
 
     def build_connector_meta(self, scheduler_output):
         for new in scheduler_output.scheduled_new_reqs:
             end = new.num_computed_tokens + scheduler_output.num_scheduled_tokens[new.req_id]
-            keys = self.keys(new.prompt_token_ids[:end])
+            keys = self.keys[new.req_id][: end // self.size]
             self.moves.saves += zip(keys, new.block_ids[0], strict=False)
         moves, self.moves = self.moves, Moves()
         return moves

@@ -46,6 +46,7 @@ class _Record:
     event_id: int
     recorded_at: int
     gates: list[Gate]
+    stream: str
 
 
 class HardwareSession:
@@ -111,17 +112,23 @@ class HardwareSession:
         self._enter()
         known = self._records.get(event)
         event_id = known.event_id if known else next(self._event_ids)
-        self._records[event] = _Record(event_id, self.trace.tick(), self._gates.note_record(stream))
-        self.trace.emit(trace.Recorded(event_id, source.caller()))
+        name, gates = self._name(stream), self._gates.note_record(stream)
+        self._records[event] = _Record(event_id, self.trace.tick(), gates, name)
+        self.trace.emit(trace.Recorded(event_id, source.caller(), name))
+
+    def _name(self, stream: Any) -> str:
+        return "the compute stream" if stream == self._compute else f"stream {stream.stream_id}"
 
     def waiting(self, event: Any, stream: Any | None) -> None:
         """`stream` is about to wait for `event`, or the host is if there is none."""
         thread = self._enter()
         if record := self._records.get(event):
-            waited = trace.Waited(
-                record.event_id, record.recorded_at, thread, stream is None, source.caller()
+            waiter, site = None if stream is None else self._name(stream), source.caller()
+            self.trace.emit(
+                trace.Waited(
+                    record.event_id, record.recorded_at, thread, waiter, site, record.stream
+                )
             )
-            self.trace.emit(waited)
             if stream is not None:
                 self._gates.note_wait(stream, record.gates)
             elif thread == trace.ENGINE_THREAD:
@@ -131,7 +138,8 @@ class HardwareSession:
     def draining(self, stream: Any | None) -> None:
         """The host is about to wait for a stream, or for the whole device."""
         thread = self._enter()
-        self.trace.emit(trace.Waited(None, self.trace.now, thread, True, source.caller()))
+        awaited = "the device" if stream is None else self._name(stream)
+        self.trace.emit(trace.Waited(None, self.trace.now, thread, None, source.caller(), awaited))
         if thread == trace.ENGINE_THREAD and stream is None:
             self._gates.open()
         elif thread == trace.ENGINE_THREAD:
@@ -152,8 +160,7 @@ class HardwareSession:
             self._load_fault_armed = False
             self.trace.emit(trace.CopyFailed(writes))
             raise RuntimeError("the copy was refused (a fault injected by kvconform)")
-        name = "the compute stream" if stream == self._compute else f"stream {stream.stream_id}"
-        label = f"a {direction or 'device'} copy"
+        label, name = f"a {direction or 'device'} copy", self._name(stream)
         operation = trace.Operation(label, source.caller(), name, thread, self.trace.tick())
         self._holds.before_launch(stream, direction, "compute" if stream == self._compute else None)
         before = self._snapshot(stream, writes)

@@ -70,8 +70,9 @@ class _Connector:
         return options
 
     def capabilities(self) -> set[Capability]:
-        own: set[Capability] = {*self.profile.capabilities, "drafts", "ranks", "mla"}
-        own.add("context-parallel")
+        own: set[Capability] = {*self.profile.capabilities, "drafts", "mla", "context-parallel"}
+        if self.profile.ranks_can_share_a_process:
+            own.add("ranks")
         if supports_hma(self.cls):
             own.update(("hybrid", "state", "match-unit") if compat.HAS_MATCH_UNIT else ["hybrid"])
         if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:

@@ -47,6 +47,8 @@ class Profile:
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
     keeps_state: bool = True
+    ranks_can_share_a_process: bool = True
+    """They do here. Of an unknown connector it cannot be said: it may keep state in a module."""
     children: str | None = None
     """The key that lists the configs of the connectors within it."""
     notes: Sequence[str] = ()
@@ -64,7 +66,9 @@ def _unless_altered(profile: Profile, extra: Extra) -> Profile:
 
 
 def _only_sized(profile: Profile) -> Profile:
-    return Profile(profile.sizes, profile.options, defaults=profile.defaults)
+    return Profile(
+        profile.sizes, profile.options, defaults=profile.defaults, ranks_can_share_a_process=False
+    )
 
 
 def offloading(extra: Extra) -> Profile:
@@ -189,4 +193,4 @@ def of(cls: type, extra: Extra) -> Profile:
             return dataclasses.replace(
                 _only_sized(profile), stand_ins=profile.stand_ins, children=profile.children
             )
-    return Profile()
+    return Profile(ranks_can_share_a_process=False)

@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationInfo,
+    WithJsonSchema,
     create_model,
     field_serializer,
     field_validator,
@@ -23,8 +24,8 @@ from kvconform.validation import FormatOne, QuotedVersion, one_of
 MAX_ACTIONS = 2000
 MAX_SCHEDULE = 4096
 
-SuiteName = Annotated[str, one_of(SUITES, "suite")]
-RuleName = Annotated[str, one_of(RULES, "rule")]
+SuiteName = Annotated[str, one_of(SUITES, "suite"), WithJsonSchema({"enum": list(SUITES)})]
+RuleName = Annotated[str, one_of(RULES, "rule"), WithJsonSchema({"enum": list(RULES)})]
 
 
 def _is_specifier(text: str) -> str:

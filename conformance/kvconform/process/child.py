@@ -49,6 +49,7 @@ class Server:
         self._warm: set[tuple[str, str]] = set()
         self._loaded: dict[str, Subject] = {}
         self._fitted: dict[str, Fit] = {}
+        self._campaign: dict[str, Campaign] = {}
 
     def serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
@@ -63,7 +64,9 @@ class Server:
             self.serve(job)
         elif job.search:
             self._warm_up(interpreter, job.search.suite)
-            self._send(Message(tally=Campaign(interpreter, job.search, self._send).run()))
+            if job.search.campaign not in self._campaign:
+                self._campaign = {job.search.campaign: Campaign(interpreter, self._send)}
+            self._campaign[job.search.campaign].take_turn(job.search)
         elif job.replay:
             self._replay(interpreter, Case.model_validate(job.replay))
         elif job.call:

@@ -7,19 +7,33 @@ from pydantic import BaseModel, Field
 
 from kvconform.plugins import SubjectChoice
 from kvconform.report.model import Suspect
+from kvconform.report.timeline import Timeline
 from kvconform.rules.checker import Violation
 from kvconform.signature import Signature
+from kvconform.validation import FormatOne
+
+
+class Kept(BaseModel):
+    """A case of the walker's corpus. It is saved in this form."""
+
+    format: FormatOne
+    case: dict[str, Any]
+    behaviours: list[str]
 
 
 class Search(BaseModel):
+    """One turn of a campaign. Only a strategy's first turn looks at `seed` and `kept`."""
+
+    campaign: str
     suite: str
     strategy: str
     seed: int
     seconds: float | None = None
     examples: int | None = None
     known: list[Signature]
-    places: list[tuple[str, str, str]] | None = None
-    """If given, violations anywhere else are passed over."""
+    goals: list[Signature] | None = None
+    """If given, other violations are passed over, and the turn ends when one is met."""
+    kept: list[Kept] = Field(default_factory=list)
 
 
 class Job(BaseModel):
@@ -54,13 +68,13 @@ class Found(BaseModel):
     violation: Violation
     case: dict[str, Any]
     needs: frozenset[str] = frozenset()
-    after_seconds: float = 0.0
+    timeline: Timeline | None = None
     suspect: Suspect | None = None
     rate: str | None = None
 
 
 class Tally(BaseModel):
-    """The sums of one job so far."""
+    """What has run since the last one was sent."""
 
     stats: Counter[str] = Field(default_factory=Counter)
     seconds: float = 0.0
@@ -72,6 +86,11 @@ class Tally(BaseModel):
     reached: Counter[str] = Field(default_factory=Counter)
     threads_left: set[str] = Field(default_factory=set)
 
+    def add(self, other: "Tally") -> None:
+        for name, mine in self:
+            theirs = getattr(other, name)
+            setattr(self, name, mine | theirs if isinstance(mine, set) else mine + theirs)
+
 
 class Message(BaseModel):
     subject: SubjectInfo | None = None
@@ -79,6 +98,7 @@ class Message(BaseModel):
     reducing: Found | None = None
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
+    kept: Kept | None = None
     returned: Any = None
     usage_error: str | None = None
     harness_error: str | None = None

@@ -13,6 +13,7 @@ from kvconform.cases.trust import untrusted_parts
 from kvconform.process.messages import Found, SubjectInfo
 from kvconform.report.model import Finding
 from kvconform.settings import Settings
+from kvconform.signature import features
 from kvconform.validation import is_version
 
 
@@ -24,10 +25,13 @@ def _remembered(settings: Settings) -> dict[str, Any]:
     return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
 
 
-def _replay_command(case: Case, path: Path, settings: Settings) -> str:
+def as_typed(path: Path) -> str:
     path = path.absolute()
-    is_nearby = path.is_relative_to(Path.cwd())
-    words = ["kvconform", "replay", os.path.relpath(path) if is_nearby else str(path)]
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _replay_command(case: Case, path: Path, settings: Settings) -> str:
+    words = ["kvconform", "replay", as_typed(path)]
     for key, value in untrusted_parts(case).items():
         text = value if isinstance(value, str) else json.dumps(value)
         words += [f"--{key.replace('_', '-')}", text]
@@ -57,12 +61,16 @@ def describe(
         warning=(is_mild or is_not_its_fault) and not settings.strict,
         subject=title,
         case=str(path),
+        trace=f"traces/{path.stem}.json" if found.timeline else None,
+        title=case.title if case.title != violation.message else None,
         actions=len(case.actions),
         setup=case.setup,
         steps=[str(action) for action in case.actions],
         origin="case" if replayed else "search",
         found_after_s=0.0 if replayed else round(after_seconds, 3),
         known=violation.rule in known,
+        needs=sorted(found.needs),
+        features=sorted(features(case)),
         suspect=found.suspect,
         rate=found.rate,
         replay=_replay_command(case, settings.out / path, settings),

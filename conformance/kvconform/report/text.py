@@ -6,7 +6,7 @@ from collections import Counter
 
 import yaml
 
-from kvconform.report.model import Finding, Report
+from kvconform.report.model import Finding, Report, Stats
 
 _WIDTH = 100
 _EVIDENCE_LINES = 40
@@ -31,13 +31,17 @@ def _steps(finding: Finding) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
+def setup_of(finding: Finding) -> str:
+    text = yaml.safe_dump(finding.setup, default_flow_style=True, sort_keys=False, width=math.inf)
+    return text.strip()
+
+
 def describe_finding(finding: Finding) -> str:
-    label = "WARN" if finding.warning else "KNOWN" if finding.baselined else "FAIL"
     known = "  (a known failure)" if finding.known and not finding.baselined else ""
-    setup = yaml.safe_dump(finding.setup, default_flow_style=True, sort_keys=False, width=math.inf)
     body = [
         *finding.message.splitlines(),
-        f"setup: {setup.strip()}" if finding.setup else "",
+        f"case: {finding.title}" if finding.title else "",
+        f"setup: {setup_of(finding)}" if finding.setup else "",
         *_steps(finding),
         *finding.evidence.splitlines()[:_EVIDENCE_LINES],
         f"where: {finding.where}",
@@ -46,11 +50,11 @@ def describe_finding(finding: Finding) -> str:
         f"link: {finding.link}" if finding.link else "",
         f"replay: {finding.replay}",
     ]
-    title = f"{label} {finding.rule} ({finding.consequence})  {finding.subject}{known}"
+    title = f"{finding.label} {finding.rule} ({finding.consequence})  {finding.subject}{known}"
     return printable("\n".join([title, *(f"  {line}" for line in body if line)]))
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
@@ -59,12 +63,20 @@ def _listed(heading: str, names: list[str]) -> list[str]:
     return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def summarise(report: Report) -> str:
-    stats, rules = report.stats, Counter(report.rules.values())
-    cases = Counter(case.verdict for case in report.cases)
-    warnings = sum(finding.warning for finding in report.findings)
-    failures = sum(finding.fails for finding in report.findings)
+def effort(stats: Stats) -> str:
+    nouns = ("example", "step", "load", "store", "preemption")
+    return ", ".join(count(getattr(stats, f"{noun}s"), noun) for noun in nouns)
+
+
+def outcome(report: Report) -> str:
+    failures = count(sum(finding.fails for finding in report.findings), "finding")
+    warnings = count(sum(finding.warning for finding in report.findings), "warning")
     baselined = sum(finding.baselined for finding in report.findings)
+    return f"{failures}, {warnings}" + (f", {baselined} in the baseline" if baselined else "")
+
+
+def summarise(report: Report) -> str:
+    rules, cases = Counter(report.rules.values()), Counter(case.verdict for case in report.cases)
     lines = [f"note: {note}" for note in report.notes]
     lines += [f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed]
     lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
@@ -76,13 +88,8 @@ def summarise(report: Report) -> str:
     if cases:
         lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
     lines += [
-        ", ".join(
-            _count(getattr(stats, f"{noun}s"), noun)
-            for noun in ("example", "step", "load", "store", "preemption")
-        ),
+        effort(report.stats),
         "rules: " + ", ".join(f"{rules[s]} {s}" for s in ("held", "broken", "not exercised")),
-        f"{report.verdict.upper()}: {_count(failures, 'finding')}, "
-        + _count(warnings, "warning")
-        + (f", {baselined} in the baseline" if baselined else ""),
+        f"{report.verdict.upper()}: {outcome(report)}",
     ]
     return printable("\n".join(lines))

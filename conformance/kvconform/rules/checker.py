@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
 MILD: tuple[Consequence, ...] = ("waste", "delay")
+Place = tuple[str, str, str]
+"""A rule, the function that breaks it, and the way in which it does."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Violation:
     """Tells apart two ways in which one function breaks one rule."""
 
     @property
-    def place(self) -> tuple[str, str, str]:
+    def place(self) -> Place:
         return self.rule, self.where, self.detail
 
     @property
@@ -54,6 +56,10 @@ class Checker:
         self.exercised = False
         self._violations = violations
         self._reported: Violation | None = None
+
+    @classmethod
+    def statement(cls) -> str:
+        return " ".join((cls.__doc__ or "").split())
 
     def fail(
         self,

@@ -47,7 +47,8 @@ def _intended_stores(ledger: Ledger) -> Iterator[tuple[Page, list[trace.Operatio
 
 
 def _stored_twice(ledger: Ledger) -> Iterator[tuple[Page, trace.Operation]]:
-    if setup := ledger.undisturbed_tier():
+    # A drafter's KV depends on the tokens after its block, so equal pages may have other keys.
+    if (setup := ledger.undisturbed_tier()) and not setup.draft_tokens:
         for page, stores in _intended_stores(ledger):
             # Chunks that differ only in their later blocks rightly repeat the earlier ones.
             if len(stores) > 1 and page.end % (page.block_size * setup.blocks_per_chunk) == 0:

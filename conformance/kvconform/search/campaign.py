@@ -1,4 +1,4 @@
-"""One search: counts what ran, and reduces and reports each finding that is new."""
+"""One search, turn by turn: counts what ran, and reduces and reports each finding that is new."""
 
 import time
 from collections import Counter
@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
 
+from kvconform.cases.format import Case
 from kvconform.interpreter import Interpreter, Outcome
-from kvconform.process.messages import Found, Message, Search, Tally
-from kvconform.rules.checker import Violation
+from kvconform.process.messages import Found, Kept, Message, Search, Tally
+from kvconform.rules.checker import Place, Violation
 from kvconform.search import triage
-from kvconform.search.machine import run_machine
+from kvconform.search.machine import Machine
 from kvconform.search.reducer import reduce
 from kvconform.search.strategy import Strategy
-from kvconform.search.walker import walk
+from kvconform.search.walker import Walker
 from kvconform.signature import Signature, disturbances
 
-_STRATEGIES: dict[str, Strategy] = {"machine": run_machine, "walker": walk}
 # One place can break one rule for several reasons, but each further try costs a reduction.
 _REDUCTIONS, _REDUCTIONS_IF_DISTURBED = 3, 2
 _TALLY_EVERY_SECONDS = 0.5
@@ -34,68 +34,95 @@ def count(tally: Tally, outcome: Outcome) -> None:
 
 
 class Campaign:
-    def __init__(
-        self, interpreter: Interpreter, search: Search, send: Callable[[Message], None]
-    ) -> None:
-        self._interpreter, self._search, self._send = interpreter, search, send
-        self._known = list(search.known)
-        self._reductions = Counter((known.place, known.needs) for known in search.known)
-        self._tally = Tally()
-        self._sent_at = 0.0
-        self._restart_clocks()
+    def __init__(self, interpreter: Interpreter, send: Callable[[Message], None]) -> None:
+        self._interpreter, self._send = interpreter, send
+        self._strategies: dict[tuple[str, str], Strategy] = {}
+        self._known: list[Signature] = []
+        self._reductions: Counter[tuple[Place, frozenset[str]]] = Counter()
+        self._unsent = Tally()
 
-    def run(self) -> Tally:
-        search = self._search
-        _STRATEGIES[search.strategy](self._interpreter, search.suite, search.seed, self._take)
-        return self._tally
+    def _start(self, search: Search) -> Strategy:
+        if search.strategy == "machine":
+            return Machine(self._interpreter, search.suite, search.seed)
+        walker = Walker(self._interpreter, search.suite, search.seed + len(search.kept))
+        for kept in search.kept:
+            walker.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
+        return walker
+
+    def take_turn(self, search: Search) -> None:
+        self._search, self._known = search, list(search.known)
+        self._reductions |= Counter((known.place, known.needs) for known in search.known)
+        self._seconds, self._examples = 0.0, 0
+        if (key := (search.suite, search.strategy)) not in self._strategies:
+            self._strategies[key] = self._start(search)
+        self._restart_clocks()
+        self._strategies[key].run(self._take)
+        self._send_tally()
 
     def _restart_clocks(self) -> None:
         self._since = time.monotonic(), time.process_time()
 
+    def _send_tally(self) -> None:
+        self._send(Message(tally=self._unsent))
+        self._unsent = Tally()
+
     def _take(self, outcome: Outcome) -> bool:
-        tally, search = self._tally, self._search
-        tally.seconds += time.monotonic() - self._since[0]
+        tally, search = self._unsent, self._search
+        seconds = time.monotonic() - self._since[0]
+        tally.seconds += seconds
         tally.cpu_seconds += time.process_time() - self._since[1]
         count(tally, outcome)
         tally.stats["examples"] += 1
-        if tally.seconds - self._sent_at > _TALLY_EVERY_SECONDS:
-            self._sent_at = tally.seconds
-            self._send(Message(tally=tally))
+        self._seconds += seconds
+        self._examples += 1
+        if tally.seconds > _TALLY_EVERY_SECONDS:
+            self._send_tally()
+        if outcome.is_novel:
+            kept = Kept(
+                format=1, case=outcome.case.to_data(), behaviours=sorted(outcome.behaviours)
+            )
+            self._send(Message(kept=kept))
         for violation in outcome.violations:
-            if search.places is None or violation.place in search.places:
+            as_run = Signature.of(violation, outcome.case, disturbances(outcome.case))
+            if search.goals is None or self._meets_a_goal(as_run):
                 self._pursue(violation, outcome)
+                if any(map(self._meets_a_goal, self._known)):
+                    return False
         self._restart_clocks()  # reducing is not search time
         if search.examples is not None:
-            return tally.stats["examples"] < search.examples
-        return search.seconds is not None and tally.seconds < search.seconds
+            return self._examples < search.examples
+        return search.seconds is not None and self._seconds < search.seconds
+
+    def _meets_a_goal(self, signature: Signature) -> bool:
+        return any(goal.is_met_by(signature) for goal in self._search.goals or ())
+
+    def _is_known(self, signature: Signature) -> bool:
+        return any(known.explains(signature) for known in self._known)
 
     def _is_new(self, signature: Signature) -> bool:
-        if any(known.explains(signature) for known in self._known):
-            return False
         tries = _REDUCTIONS_IF_DISTURBED if signature.needs else _REDUCTIONS
-        return self._reductions[signature.place, signature.needs] < tries
+        has_tries_left = self._reductions[signature.place, signature.needs] < tries
+        return has_tries_left and not self._is_known(signature)
 
     def _pursue(self, violation: Violation, outcome: Outcome) -> None:
         interpreter, case = self._interpreter, outcome.case
         if violation.mild and any(known.place == violation.place for known in self._known):
-            return None  # one case for each warning will do
+            return  # one case for each warning will do
         # Finding out what a case needs costs runs, so first ask whether any answer would matter.
         present = sorted(disturbances(case))
         possible = (n for size in range(len(present) + 1) for n in combinations(present, size))
         if not any(self._is_new(Signature.of(violation, case, needs)) for needs in possible):
-            return None
+            return
         case = triage.without_needless_disturbances(interpreter, case, violation)
         signature = Signature.of(violation, case, disturbances(case))
         if not self._is_new(signature):
-            return None
+            return
         self._reductions[signature.place, signature.needs] += 1
-        after = self._tally.seconds
-        found = Found(violation=violation, case=case.to_data(), after_seconds=after)
-        self._send(Message(reducing=found, tally=self._tally))
+        self._send_tally()
+        self._send(Message(reducing=Found(violation=violation, case=case.to_data())))
         case, violation = reduce(interpreter, replace(outcome, case=case), violation)
         signature = Signature.of(violation, case, disturbances(case))
-        if any(known.explains(signature) for known in self._known):
-            return self._send(Message(tally=self._tally))
-        self._known.append(signature)
-        found = triage.examine(interpreter, case, violation, signature.needs, outcome.may_vary)
-        return self._send(Message(found=found.model_copy(update={"after_seconds": after})))
+        if not self._is_known(signature):
+            self._known.append(signature)
+            found = triage.examine(interpreter, case, violation, signature.needs, outcome.may_vary)
+            self._send(Message(found=found))

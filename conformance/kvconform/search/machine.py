@@ -4,6 +4,7 @@ A machine hands its outcome on instead of raising: the search has to go on after
 one reducer serves every way of finding a case.
 """
 
+import contextlib
 import itertools
 import math
 import sys
@@ -92,27 +93,28 @@ def _machine(suite: str) -> type[SuiteMachine]:
 MACHINES = {suite: _machine(suite) for suite in SUITES}
 
 
-# Hypothesis draws constants from every loaded module outside site-packages. With a checkout of
-# vLLM, parsing them outlasts the watchdog, and a seed would mean something else after each edit.
-@mock.patch.object(providers, "is_local_module_file", lambda path: False, create=True)
-def run_machine(
-    interpreter: Interpreter, suite: str, seed: int, take: Callable[[Outcome], bool]
-) -> None:
-    settings = hypothesis.settings(
-        max_examples=_EXAMPLES_PER_RUN,
-        stateful_step_count=MOVES[suite].length + 1,
-        phases=[hypothesis.Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    try:
-        for run in itertools.count():
-            factory: Any = hypothesis.seed(f"{seed}/{run}")(
-                lambda: MACHINES[suite](interpreter, take)
-            )
-            stateful.run_state_machine_as_test(factory, settings=settings)
-    except _Enough:
-        pass
+class Machine:
+    def __init__(self, interpreter: Interpreter, suite: str, seed: int) -> None:
+        self._interpreter, self._suite = interpreter, suite
+        self._seeds = (f"{seed}/{run}" for run in itertools.count())
+
+    # Hypothesis draws constants from every loaded module outside site-packages. With a checkout
+    # of vLLM, parsing them outlasts the watchdog, and each edit would change what a seed means.
+    @mock.patch.object(providers, "is_local_module_file", lambda path: False, create=True)
+    def run(self, take: Callable[[Outcome], bool]) -> None:
+        settings = hypothesis.settings(
+            max_examples=_EXAMPLES_PER_RUN,
+            stateful_step_count=MOVES[self._suite].length + 1,
+            phases=[hypothesis.Phase.generate],
+            database=None,
+            deadline=None,
+            derandomize=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        with contextlib.suppress(_Enough):
+            for seed in self._seeds:
+                factory: Any = hypothesis.seed(seed)(
+                    lambda: MACHINES[self._suite](self._interpreter, take)
+                )
+                stateful.run_state_machine_as_test(factory, settings=settings)

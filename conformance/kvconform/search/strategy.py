@@ -1,7 +1,7 @@
 """What the machine and the walker have in common."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from kvconform.cases.format import Case
 from kvconform.interpreter import Example, Interpreter, Outcome
@@ -15,15 +15,19 @@ MOVES: dict[str, type[Moves[Any]]] = {
     moves.suite: moves for moves in (LifecycleMoves, StoresMoves, QueueMoves, RingMoves)
 }
 
-Strategy = Callable[[Interpreter, str, int, Callable[[Outcome], bool]], None]
-"""Runs a suite's examples from a seed for as long as the callback, given each, returns True."""
+
+class Strategy(Protocol):
+    def run(self, take: Callable[[Outcome], bool]) -> None:
+        """Run examples while `take`, given each, returns True. Another call goes on from there."""
 
 
-def start_example(interpreter: Interpreter, moves: Moves[Any]) -> Example:
+def start_example(
+    interpreter: Interpreter, moves: Moves[Any], setup: dict[str, Any] | None = None
+) -> Example:
     case = Case.model_construct(
         format=1,
         suite=moves.suite,
-        setup=moves.fitted_setup(),
+        setup=setup or moves.fitted_setup(),
         actions=(),
         schedule=moves.schedule(),
     )

@@ -9,6 +9,7 @@ from kvconform.interpreter import Interpreter
 from kvconform.process.messages import Found
 from kvconform.report.model import Suspect
 from kvconform.rules.checker import Violation
+from kvconform.search.recorder import record
 from kvconform.setups import OPTIONS
 from kvconform.signature import disturbances, without
 
@@ -50,6 +51,7 @@ def examine(
     may_vary: bool,
 ) -> Found:
     found = Found(violation=violation, case=case.to_data(), needs=frozenset(needs))
+    found.timeline = record(interpreter, case, violation)
     found.suspect = _suspect(interpreter, case, violation)
     if may_vary:
         times = sum(fails_again(interpreter, case, violation) for _ in range(REPLAYS))

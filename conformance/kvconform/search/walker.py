@@ -1,12 +1,21 @@
-"""A seeded random walk: cheaper per step than the machine, and with weighted actions."""
+"""A seeded random walk with weighted actions, which also varies cases that did something new."""
 
 import random
 from collections.abc import Callable
 from typing import Any
 
-from kvconform.interpreter import Interpreter, Outcome
+from pydantic import ValidationError
+
+from kvconform.actions import SUITES
+from kvconform.cases.format import Case
+from kvconform.interpreter import Example, Interpreter, Outcome
+from kvconform.search.corpus import Corpus
 from kvconform.search.strategy import MOVES, start_example
 from kvconform.suites.moves import Moves
+
+_SHARE_OF_VARIATIONS = 0.4
+_EDITS = 3
+_KEYS_CHANGED = (0, 0, 1, 1, 2, 3)
 
 
 class _Dice(random.Random):
@@ -14,24 +23,75 @@ class _Dice(random.Random):
         return self.randint(low, high)
 
 
-def _swarm(dice: _Dice, moves: Moves[Any]) -> dict[str, float]:
-    """One example's actions and weights. Leaving some out keeps them from masking a bug."""
-    weights = moves.always | {name: w for name, w in moves.sometimes.items() if moves.chance(2)}
-    if "hold" in weights:
-        weights["release"] = weights["hold"] / 2
-    return {name: weight * dice.choice((0.5, 1, 1, 2.5)) for name, weight in weights.items()}
+class Walker:
+    def __init__(self, interpreter: Interpreter, suite: str, seed: int) -> None:
+        self.corpus = Corpus()
+        self._interpreter, self._suite = interpreter, suite
+        self._dice = _Dice(seed)
+        self._small_setups = MOVES[suite].small_setups()
 
+    def run(self, take: Callable[[Outcome], bool]) -> None:
+        while True:
+            moves = MOVES[self._suite](self._dice, self._interpreter.subject)
+            varies = self.corpus and self._dice.random() < _SHARE_OF_VARIATIONS
+            outcome = (varies and self._vary(moves)) or self._walk(moves)
+            if not (outcome.failed or outcome.refusal or outcome.unjudged):
+                outcome.is_novel = self.corpus.offer(outcome.case, outcome.behaviours)
+            if not take(outcome):
+                return
 
-def walk(interpreter: Interpreter, suite: str, seed: int, take: Callable[[Outcome], bool]) -> None:
-    dice = _Dice(seed)
-    while True:
-        moves = MOVES[suite](dice, interpreter.subject)
-        weights = _swarm(dice, moves)
-        example = start_example(interpreter, moves)
-        for _ in range(dice.integer(moves.length // 4, moves.length)):
+    def _swarm(self, moves: Moves[Any]) -> dict[str, float]:
+        """One example's actions and weights. Leaving some out keeps them from masking a bug."""
+        weights = moves.always | {name: w for name, w in moves.sometimes.items() if moves.chance(2)}
+        if "hold" in weights:
+            weights["release"] = weights["hold"] / 2
+        return {name: w * self._dice.choice((0.5, 1, 1, 2.5)) for name, w in weights.items()}
+
+    def _take_steps(
+        self, example: Example, moves: Moves[Any], weights: dict[str, float], count: int
+    ) -> None:
+        for _ in range(count):
             names = [] if example.decided else list(filter(moves.possible, weights))
             if names:
-                [name] = dice.choices(names, [weights[n] * moves.urgency(n) for n in names])
+                [name] = self._dice.choices(names, [weights[n] * moves.urgency(n) for n in names])
                 example.apply(moves.draw(name))
-        if not take(example.finish()):
-            return
+
+    def _walk(self, moves: Moves[Any]) -> Outcome:
+        weights = self._swarm(moves)
+        example = start_example(self._interpreter, moves, next(self._small_setups, None))
+        self._take_steps(
+            example, moves, weights, moves.dice.integer(moves.length // 4, moves.length)
+        )
+        return example.finish()
+
+    def _varied_setup(self, parent: Case, moves: Moves[Any]) -> dict[str, Any]:
+        other = moves.fitted_setup()
+        keys = self._dice.choices(sorted({*parent.setup, *other}), k=moves.pick(_KEYS_CHANGED))
+        setup = {key: value for key, value in parent.setup.items() if key not in keys}
+        setup |= {key: other[key] for key in keys if key in other}
+        try:
+            SUITES[self._suite].setup(**setup)
+        except ValidationError:
+            return parent.setup
+        return setup
+
+    def _vary(self, moves: Moves[Any]) -> Outcome | None:
+        """A kept case with another set-up, and with actions dropped, drawn anew and put in."""
+        dice, parent = self._dice, self.corpus.choose(self._dice)
+        changes = {"setup": self._varied_setup(parent, moves), "schedule": moves.schedule()}
+        example = self._interpreter.start(parent.model_copy(update=changes))
+        if example.driver is None:  # kept from a release that could do more
+            example.abandon()
+            self.corpus.forget(parent)
+            return None
+        moves.driver, weights = example.driver, self._swarm(moves)
+        moves.names.update(getattr(action, "request", "") for action in parent.actions)
+        actions = parent.actions[: 2 * moves.length]
+        for action in actions:
+            edit = dice.randrange(4) if dice.random() * len(actions) < _EDITS else None
+            if edit in (0, 1):
+                self._take_steps(example, moves, weights, dice.randint(1, 2))
+            if edit != 3 and not example.decided and moves.possible(action.name):
+                example.apply(moves.draw(action.name) if edit == 2 else action)
+        self._take_steps(example, moves, weights, dice.randrange(moves.length // 8 + 1))
+        return example.finish()

@@ -104,7 +104,7 @@ class Event:
         simulation = active()
         simulation.scheduler.point()
         self._latest = simulation.record(stream.stream_id if stream else None)
-        simulation.trace.emit(Recorded(self._id, source.caller()))
+        simulation.trace.emit(Recorded(self._id, source.caller(), self._latest.stream.name))
 
     def wait(self, stream: Stream | None = None) -> None:
         active().scheduler.point()

@@ -78,7 +78,8 @@ def _tolist(tensor: torch.Tensor) -> Any:
 
 def _from_data(convert: Callable[..., Any], data: Any, **kwargs: Any) -> Any:
     device, pin_memory = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
-    result = convert(data, **kwargs)
+    with raw() if isinstance(data, list) and not data else contextlib.nullcontext():
+        result = convert(data, **kwargs)  # vLLM makes an empty one whenever it needs a dtype's size
     if pin_memory:
         return _pin_memory(result)
     return result if device is None else _to(result, device)
@@ -97,6 +98,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 }
 
 
+@functools.cache
 def _copies_placement(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 
@@ -105,14 +107,17 @@ class _Placement(TorchFunctionMode):
     """Handles `device=` and `pin_memory=` before torch goes looking for a driver."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
         if rewrite := _REWRITES.get(func):
-            return rewrite(*args, **kwargs)
+            return rewrite(*args, **kwargs or {})
+        inherits = _copies_placement(getattr(func, "__name__", ""))
+        if not (kwargs or inherits):
+            return func(*args)
+        kwargs = dict(kwargs or {})
         if kwargs.get("device") is not None:
             to_device = _is_accelerator(kwargs["device"])
             kwargs["device"] = "cpu" if to_device else kwargs["device"]
         else:
-            to_device = _copies_placement(getattr(func, "__name__", "")) and on_device(args[0])
+            to_device = inherits and on_device(args[0])
         pinned = kwargs.pop("pin_memory", False)
         result = func(*args, **kwargs)
         if (to_device or pinned) and isinstance(result, torch.Tensor):

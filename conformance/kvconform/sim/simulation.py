@@ -18,6 +18,7 @@ from kvconform.sim.streams import Mark, StreamQueue
 from kvconform.source import Site
 from kvconform.trace import (
     Access,
+    Computed,
     CopyFailed,
     Crashed,
     Executed,
@@ -118,7 +119,7 @@ class Simulation:
         return self._streams.get(mark.stream.actor) is mark.stream
 
     def wait(self, handle: int | None, mark: Mark, event_id: int | None = None) -> None:
-        self._note_wait(mark, event_id, blocks_host=False)
+        self._note_wait(mark, event_id, self.stream(handle).name)
         self.stream(handle).wait(mark)
 
     def gate(self, call: str, handle: int | None, is_open: Callable[[], bool]) -> None:
@@ -137,7 +138,7 @@ class Simulation:
         return True
 
     def synchronize(self, mark: Mark, event_id: int | None = None) -> None:
-        self._note_wait(mark, event_id, blocks_host=True)
+        self._note_wait(mark, event_id, None)
         if not mark.reached():
             self.scheduler.block(mark.reached, stream=mark.stream)
         merge(self._host, mark.clock)
@@ -146,9 +147,9 @@ class Simulation:
         for mark in [self.record(handle) for handle in self._streams]:
             self.synchronize(mark)
 
-    def _note_wait(self, mark: Mark, event_id: int | None, blocks_host: bool) -> None:
-        thread = self.scheduler.current.name
-        self.trace.emit(Waited(event_id, mark.recorded_at, thread, blocks_host, source.caller()))
+    def _note_wait(self, mark: Mark, event_id: int | None, stream: str | None) -> None:
+        thread, site = self.scheduler.current.name, source.caller()
+        self.trace.emit(Waited(event_id, mark.recorded_at, thread, stream, site, mark.stream.name))
 
     def launch(
         self,
@@ -220,6 +221,8 @@ class Simulation:
                 self._report(writer, rivals)
         if operation.site:
             self.trace.emit(Executed(operation, reads, writes, changed))
+        elif self.trace.is_heard(Computed):
+            self.trace.emit(Computed(operation, reads, writes))
         return result
 
     def _report(self, touch: Touch, rivals: list[tuple[Touch, int]]) -> None:

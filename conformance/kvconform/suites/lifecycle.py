@@ -17,7 +17,7 @@ from kvconform.actions import (
     Wait,
 )
 from kvconform.suites.engine_driver import EngineDriver
-from kvconform.suites.moves import Moves, nth_name
+from kvconform.suites.moves import Moves
 from kvconform.trace import Role
 
 _MAX_LIVE_REQUESTS = 6
@@ -77,7 +77,8 @@ class LifecycleMoves(Moves[EngineDriver]):
         if can("drafts") and self.chance(5):
             features["draft_tokens"] = self.pick((1, 2, 3))
             features["multi_module_draft"] = features["draft_tokens"] > 1 and self.chance(2)
-        if can("ranks") and self.chance(3 if self._is_a_pair else 6):
+        varies_ranks = can("ranks") and "ranks" not in self.subject.space.fixed
+        if varies_ranks and self.chance(3 if self._is_a_pair else 6):
             features["ranks"] = 2
         if can("mla") and len(groups) == 1 and "window" not in groups[0] and self.chance(6):
             features["mla"] = True
@@ -175,7 +176,7 @@ class LifecycleMoves(Moves[EngineDriver]):
                 shared, differs_for = self._length(known) - 1, 1 if self.chance(4) else None
         salt, adapter = self.pick(_TENANTS) if self._has_tenants else (None, None)
         return Submit(
-            request=nth_name(len(earlier)),
+            request=self.new_name(),
             tokens=tokens,
             max_tokens=self.dice.integer(1, self.pick((1, 4, 12, 24))),
             prefix=prefix,

@@ -1,5 +1,6 @@
 """How a suite invents set-ups and actions. The machine and the walker differ only in `Dice`."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -32,6 +33,18 @@ class Moves(Generic[SuiteDriver]):
     def __init__(self, dice: Dice, subject: Subject) -> None:
         self.dice = dice
         self.subject = subject
+        self.names: set[str] = set()
+        """Those that a new request or job may not have."""
+
+    @staticmethod
+    def small_setups() -> Iterator[dict[str, Any]]:
+        """Every set-up up to some size, where there are few enough to try them all."""
+        return iter(())
+
+    def new_name(self) -> str:
+        name = next(name for name in map(nth_name, itertools.count()) if name not in self.names)
+        self.names.add(name)
+        return name
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from kvconform.actions import Flush, Load, Poll, Shutdown, Store
-from kvconform.suites.moves import Moves, nth_name
+from kvconform.suites.moves import Moves
 from kvconform.suites.queue_driver import QueueDriver
 
 
@@ -36,10 +36,10 @@ class QueueMoves(Moves[QueueDriver]):
 
     def store(self) -> Store:
         blocks = self.dice.integer(1, min(3, self.driver.room))
-        return Store(job=nth_name(len(self.driver.jobs)), blocks=blocks)
+        return Store(job=self.new_name(), blocks=blocks)
 
     def load(self) -> Load:
-        return Load(job=nth_name(len(self.driver.jobs)), source=self.pick(self._loadable()))
+        return Load(job=self.new_name(), source=self.pick(self._loadable()))
 
     def poll(self) -> Poll:
         return Poll()

@@ -1,5 +1,7 @@
 """Forward passes through prefetch rings of every small size."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from kvconform.actions import Forward
@@ -13,6 +15,15 @@ class RingMoves(Moves[RingDriver]):
     always: ClassVar[dict[str, float]] = {"forward": 2}
     sometimes: ClassVar[dict[str, float]] = {"hold": 1}
     roles = property(lambda self: ("compute", "load"))
+
+    @staticmethod
+    def small_setups() -> Iterator[dict[str, Any]]:
+        selections = [(size, count) for size in (1, 2, 3) for count in range(1, size + 1)]
+        for (size, count), shapes, modules, step in itertools.product(
+            selections, (1, 2), range(1, 9), range(1, 5)
+        ):
+            ring = {"modules": modules, "prefetch_step": step}
+            yield ring | {"group_size": size, "num_in_group": count, "shapes": shapes}
 
     def setup(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))

@@ -64,5 +64,5 @@ def test_case(session: Session, path: Path, note: Callable[[str, Any], None]) ->
 def test_search(session: Session, suite: str, note: Callable[[str, Any], None]) -> None:
     if suite not in session.suites:
         pytest.skip(f"{session.subject.name} has no {suite} suite")
-    note("examples", session.search_all([suite])["examples"])
+    note("examples", session.search(suite)["examples"])
     conclude(_take_report(session, note))

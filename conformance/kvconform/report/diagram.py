@@ -1,0 +1,115 @@
+"""Lays a timeline out for the HTML report: a column for each lane, and time running down."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvconform.report.timeline import Mark, Timeline
+
+ROW = 22
+_GUTTER = 16
+_STEP_COLUMN = 64
+_CHARACTER = 7.3  # of a 12-pixel monospace font
+_WIDEST_TEXT = 44
+_STEPS_SHOWN = 14
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    label: str
+    mark: Mark
+
+
+class Band(NamedTuple):
+    """One step, or with a `gap`, some that are left out."""
+
+    y: float
+    height: float
+    step: int
+    owners: str
+    gap: str = ""
+
+
+class Column(NamedTuple):
+    x: float
+    width: float
+    name: str
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 1] + "…"
+
+
+def _steps_to_show(timeline: Timeline) -> set[int]:
+    """Those of the conflict, then those of the case's actions, then the latest with news."""
+    steps = itertools.groupby(timeline.marks, lambda mark: mark.step)
+    marks = {step: list(group) for step, group in steps}
+    texts = {step: [mark.text for mark in group] for step, group in marks.items()}
+
+    def interest(step: int) -> tuple[bool, bool, int]:
+        is_key = any(mark.conflicts or mark.kind == "failure" for mark in marks[step])
+        return is_key, any(mark.kind == "action" for mark in marks[step]), step
+
+    news = [step for step in marks if interest(step)[0] or texts[step] != texts.get(step - 1)]
+    chosen = dict.fromkeys([*sorted(news, key=interest)[-_STEPS_SHOWN // 2 :], *reversed(news)])
+    return set(list(chosen)[:_STEPS_SHOWN])
+
+
+@dataclass
+class Diagram:
+    columns: dict[str, Column] = field(default_factory=dict)
+    bands: list[Band] = field(default_factory=list)
+    boxes: dict[int, Box] = field(default_factory=dict)
+    width: float = _STEP_COLUMN
+    height: float = ROW * 1.5
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "Diagram":
+        diagram, steps = cls(), _steps_to_show(timeline)
+        shown = {index: mark for index, mark in enumerate(timeline.marks) if mark.step in steps}
+        owners = [timeline.owners[step] for step in steps]
+        if any(owners):
+            heading = f"block {timeline.block} is" if timeline.block else "blocks in use"
+            diagram._add_column("", heading, owners)
+        for lane in timeline.lanes:
+            if texts := [mark.text for mark in shown.values() if mark.lane == lane]:
+                diagram._add_column(lane, lane, texts)
+        previous = 0
+        for step, marks in itertools.groupby(shown.items(), lambda item: item[1].step):
+            if skipped := sum(previous < other < step for other in timeline.owners):
+                gap = f"{skipped} more {'step' if skipped == 1 else 'steps'}"
+                diagram.bands.append(Band(diagram.height, ROW, step, "", gap))
+                diagram.height += ROW
+            diagram._add_step(step, dict(marks), _clipped(timeline.owners[step]))
+            previous = step
+        return diagram
+
+    def _add_column(self, lane: str, heading: str, texts: list[str]) -> None:
+        width = max(len(_clipped(text)) for text in [heading, *texts]) * _CHARACTER + 12
+        self.columns[lane] = Column(self.width, width, _clipped(heading))
+        self.width += width + _GUTTER
+
+    def _add_step(self, step: int, marks: dict[int, Mark], owners: str) -> None:
+        top = self.height
+        for index, mark in marks.items():
+            column = self.columns[mark.lane]
+            self.boxes[index] = Box(
+                column.x, self.height + 2, column.width, _clipped(mark.text), mark
+            )
+            self.height += ROW
+        self.bands.append(Band(top, self.height - top, step, owners))
+
+    @property
+    def arrows(self) -> list[str]:
+        """An SVG path from each record to each wait for it."""
+        paths = []
+        for wait in self.boxes.values():
+            if record := self.boxes.get(-1 if wait.mark.awaits is None else wait.mark.awaits):
+                leftwards = wait.x < record.x
+                start = record.x + record.width * (not leftwards), record.y + ROW / 2 - 2
+                end = wait.x + wait.width * (wait.x <= record.x), wait.y + ROW / 2 - 2
+                bend = start[0] + (-1 if leftwards else 1) * _GUTTER / 2
+                paths.append(f"M{start[0]:.0f} {start[1]:.0f}H{bend:.0f}V{end[1]:.0f}H{end[0]:.0f}")
+        return paths

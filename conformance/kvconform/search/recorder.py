@@ -1,0 +1,237 @@
+"""Replays a failing case and draws up its timeline, as far as the failure."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvconform import trace
+from kvconform.actions import Step
+from kvconform.cases.format import Case
+from kvconform.interpreter import Example, Interpreter
+from kvconform.report.timeline import SCHEDULER, Kind, Mark, Timeline
+from kvconform.rules.checker import Violation
+
+_MAX_MARKS = 3000
+_LAYER_KERNEL = re.compile(r" of layer \d+$")
+_FORWARD_PASS = "forward pass"
+
+
+def _ranges(blocks: Iterable[int]) -> str:
+    """For example `1-3, 7`."""
+    ordered = enumerate(sorted({*blocks} - {trace.NULL_BLOCK}))
+    runs = [[b for _, b in run] for _, run in itertools.groupby(ordered, lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _in_words(event: trace.Event) -> str | None:
+    match event:
+        case trace.LookedUp(hit_tokens=None):
+            return f"lookup {event.request}: deferred"
+        case trace.LookedUp():
+            return f"lookup {event.request}: {event.local_tokens} local, {event.hit_tokens} hit"
+        case trace.Granted():
+            return f"grant {event.request} a load of {event.external_tokens} tokens"
+        case trace.Forwarded():
+            return f"run {event.request}, tokens {event.start}-{event.end - 1}"
+        case trace.Preempted():
+            return f"preempt {event.request}"
+        case trace.Finished():
+            return f"finish {event.request}" + ", blocks held" * event.held
+        case trace.Reported():
+            kinds = {"received": event.received, "sent": event.sent, "failed": event.failed}
+            parts = [f"{', '.join(sorted(names))} {kind}" for kind, names in kinds.items() if names]
+            parts += [f"blocks {_ranges(event.invalid_blocks)} invalid"] * bool(
+                event.invalid_blocks
+            )
+            return f"report: {'; '.join(parts)}" if parts else None
+        case trace.CopyFailed():
+            return "the injected load failure strikes"
+        case trace.AuditBegan():
+            return "all has drained; the audit begins"
+    return None
+
+
+class _Ownership:
+    """Which blocks the engine has given to which request."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[str, set[int]] = {}
+        self._loading: set[str] = set()
+        self._finished: set[str] = set()
+
+    def follow(self, event: trace.Event) -> None:
+        match event:
+            case trace.Granted() | trace.Forwarded():
+                self.blocks[event.request] = set().union(*event.block_tables)
+                if isinstance(event, trace.Granted) and event.is_async:
+                    self._loading.add(event.request)
+            case trace.Preempted():
+                self.blocks.pop(event.request, None)
+            case trace.Finished():
+                self._finished.add(event.request)
+                if not event.held and event.request not in self._loading:
+                    self.blocks.pop(event.request, None)
+            case trace.Reported():
+                self._loading.difference_update(event.received)
+                for request in self._finished.intersection([*event.received, *event.sent]):
+                    self.blocks.pop(request, None)
+
+
+@dataclass(eq=False)
+class _Entry:
+    time: float
+    mark: Mark
+    awaits: "_Entry | None" = None
+
+
+class _Recorder:
+    def __init__(self, example: Example, violation: Violation) -> None:
+        self._example, self._violation = example, violation
+        self._trace = example.bench.trace
+        self._entries: list[_Entry] = []
+        self._operations: dict[trace.Operation, _Entry] = {}
+        self._records: dict[int, _Entry] = {}
+        self._writers: dict[int, _Entry] = {}
+        self._ownership = _Ownership()
+        self._owned: dict[int, dict[str, set[int]]] = {}
+        self._step_ends: list[int] = []
+        self._block: int | None = None
+        self._has_failed = False
+        self._trace.listen_to_all(self._hear)
+
+    def add(
+        self, lane: str, kind: Kind, text: str, site: object = None, time: float | None = None
+    ) -> _Entry:
+        mark = Mark(lane=lane, step=0, kind=kind, text=text, site=str(site or ""))
+        entry = _Entry(self._trace.now if time is None else time, mark)
+        if not self._has_failed:
+            self._entries.append(entry)
+        return entry
+
+    def _blocks_in(self, spans: Sequence[trace.Span]) -> set[int]:
+        return {block for span in spans for _, block in self._example.bench.model.pages_in(span)}
+
+    def _operation(self, operation: trace.Operation, blocks: Iterable[int] = ()) -> _Entry:
+        if operation not in self._operations:
+            thread, label, site = f"thread {operation.thread}", operation.label, operation.site
+            if site and operation.stream:
+                self.add(thread, "note", f"launch {label}", site, operation.launched_at)
+            text = f"{label}: block {ranges}" if site and (ranges := _ranges(blocks)) else label
+            kind: Kind = "copy" if site else "compute"
+            self._operations[operation] = self.add(operation.stream or thread, kind, text, site)
+        return self._operations[operation]
+
+    def _hear(self, event: trace.Event) -> None:
+        if self._has_failed:
+            return
+        self._ownership.follow(event)
+        owned = self._owned.setdefault(len(self._step_ends) + 1, {})
+        owned.update(self._ownership.blocks)
+        entry = self._draw(event)
+        if self._example.has_broken(self._violation.place):
+            for culprit in self._culprits(event, entry):
+                culprit.mark.conflicts = True
+            self._block = getattr(event, "block", None)
+            self.add(SCHEDULER, "failure", f"{self._violation.rule} breaks")
+            self._has_failed = True
+
+    def _draw(self, event: trace.Event) -> _Entry | None:
+        match event:
+            case trace.StepEnded():
+                self._step_ends.append(self._trace.now)
+            case trace.Executed() | trace.Computed():
+                written = self._blocks_in(event.writes)
+                entry = self._operation(event.operation, written | self._blocks_in(event.reads))
+                self._writers.update(dict.fromkeys(written, entry))
+            case trace.Recorded():
+                self._record(event.stream, self._trace.now - 1, event.site)
+            case trace.Waited():
+                # Waiting for a whole stream is waiting for a record that the subject never sees.
+                record = self._records.get(event.recorded_at) or self._record(
+                    event.awaited_stream, event.recorded_at, event.site
+                )
+                entry = self.add(
+                    event.stream or f"thread {event.thread}", "wait", "wait", event.site
+                )
+                entry.awaits = record
+                return entry
+            case trace.Submitted() if event.request.startswith("("):
+                self.add(SCHEDULER, "action", f"submit {event.request}")
+            case _ if text := _in_words(event):
+                self.add(SCHEDULER, "note", text)
+        return None
+
+    def _record(self, stream: str, time: int, site: object) -> _Entry:
+        self._records[time] = self.add(stream, "record", "record", site, time)
+        return self._records[time]
+
+    def _culprits(self, event: trace.Event, drawn: _Entry | None) -> list[_Entry]:
+        match event:
+            case trace.CacheRace() | trace.BufferRace():
+                blocks = [event.block] if isinstance(event, trace.CacheRace) else []
+                return [self._operation(a.operation, blocks) for a in (event.first, event.second)]
+            case trace.WrongKV() | trace.WrongWeights():
+                writer = [self._operation(event.last_writer)] if event.last_writer else []
+                return [*writer, self.add("the compute stream", "compute", "reads the wrong bytes")]
+            case trace.Stored() | trace.Loaded():
+                copy = self._operation(event.operation, [event.block])
+                if self._violation.mild:  # it is about the copy's wait, not about its bytes
+                    waits = [e for e in self._entries if e.mark.lane == copy.mark.lane and e.awaits]
+                    return [w for wait in waits[-1:] for w in (wait, wait.awaits) if w]
+                return [copy, *filter(None, [self._writers.get(event.block)])]
+        return [drawn] if drawn else []
+
+    def _put_in_stream_order(self) -> None:
+        """A stream reaches a record or a wait only after all that was launched on it before."""
+        launched_at = {entry: op.launched_at for op, entry in self._operations.items()}
+        reached: dict[str, float] = {}
+        for entry in sorted(self._entries, key=lambda entry: launched_at.get(entry, entry.time)):
+            if entry.mark.kind in ("record", "wait"):
+                earlier = reached.get(entry.mark.lane, 0), entry.awaits.time if entry.awaits else 0
+                entry.time = max(entry.time, max(earlier) + 0.001)
+            reached[entry.mark.lane] = entry.time
+        self._entries.sort(key=lambda entry: (entry.mark.kind == "failure", entry.time))
+
+    def _worth_showing(self) -> list[_Entry]:
+        """Without the records that nobody waited for, and with one mark for a pass's layers."""
+        awaited = {entry.awaits for entry in self._entries}
+        shown: list[_Entry] = []
+        last_in_lane: dict[str, Mark] = {}
+        for entry in self._entries:
+            mark = entry.mark
+            mark.step = 1 + sum(end < entry.time for end in self._step_ends)
+            if mark.kind == "compute" and _LAYER_KERNEL.search(mark.text) and not mark.conflicts:
+                mark.text = _FORWARD_PASS
+            repeats = mark.text == _FORWARD_PASS and mark == last_in_lane.get(mark.lane)
+            if not repeats and (mark.kind != "record" or entry in awaited):
+                shown.append(entry)
+                last_in_lane[mark.lane] = mark
+        return shown[-_MAX_MARKS:]
+
+    def _owners(self, step: int) -> str:
+        owned = self._owned.get(step, {})
+        if self._block is None:
+            return "; ".join(f"{request}: {_ranges(blocks)}" for request, blocks in owned.items())
+        return ", ".join(name for name, blocks in owned.items() if self._block in blocks) or "free"
+
+    def timeline(self) -> Timeline:
+        self._put_in_stream_order()
+        shown = self._worth_showing()
+        index = {entry: number for number, entry in enumerate(shown)}
+        for entry in shown:
+            entry.mark.awaits = index.get(entry.awaits) if entry.awaits else None
+        marks = [entry.mark for entry in shown]
+        owners = {mark.step: self._owners(mark.step) for mark in marks}
+        return Timeline(marks=marks, block=self._block, owners=owners)
+
+
+def record(interpreter: Interpreter, case: Case, violation: Violation) -> Timeline:
+    example = interpreter.start(case)
+    recorder = _Recorder(example, violation)
+    for action in case.actions:
+        if not isinstance(action, Step):
+            recorder.add(SCHEDULER, "action", str(action), time=example.bench.trace.tick())
+        example.apply(action)
+    example.finish()
+    return recorder.timeline()
