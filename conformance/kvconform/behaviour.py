@@ -58,5 +58,5 @@ class Behaviours:
             self._say(request, "sent")
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
-        for request in self._recent.keys() - self._ledger.finished.keys():
+        for request in self._recent.keys() & self._ledger.unfinished.keys():
             self._say(request, "external reset" if event.external else "reset")

@@ -1,6 +1,6 @@
 """Where in device memory one layer of one rank keeps each token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +34,7 @@ class CacheLayer:
         self.pages = range(base, base + stride * len(self.tensor), stride)
         is_by_head = self.tensor.dim() == 4 and self.tensor.stride(1) > self.tensor.stride(2)
         self._piece_bytes = self.page_bytes // (self.tensor.shape[1] if is_by_head else 1)
+        self._pieces = tuple(range(0, self.page_bytes, self._piece_bytes))
         self._page_slots = self.block_size // self.shards
         self._slot_bytes = self._piece_bytes // self._page_slots
         self._shard = self.rank % self.shards
@@ -43,17 +44,20 @@ class CacheLayer:
 
     def runs(
         self, text: Text, epoch: int, table: Sequence[int], start: int, end: int
-    ) -> Iterator[tuple[Run, int]]:
+    ) -> list[tuple[Run, int]]:
         """The bytes of tokens `start` to `end` with their addresses, and the block of each run."""
         size, slot = self._page_slots, self._slot_bytes
         slots = text.slots(self.number, epoch, slot, self._shard, self.shards)
         first, last = self._slots_before(start), self._slots_before(end)
+        runs = []
         while first < last:
-            stop, block = min(last, first - first % size + size), table[first // size]
-            address = self.pages[block] + first % size * slot
-            for piece in range(0, self.page_bytes, self._piece_bytes):
-                yield (address + piece, slots[first * slot : stop * slot]), block
+            column, offset = divmod(first, size)
+            stop, block = min(last, first - offset + size), table[column]
+            address, data = self.pages[block] + offset * slot, slots[first * slot : stop * slot]
+            for piece in self._pieces:
+                runs.append(((address + piece, data), block))
             first = stop
+        return runs
 
     def state(self, text: Text, epoch: int, tokens: int) -> bytes:
         """The page of a state that has seen so many tokens."""

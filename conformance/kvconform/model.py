@@ -53,6 +53,7 @@ class Model:
         self.judges_by_tokens = False
         """Once a synchronous load may have failed, a pass may rightly read garbage. It then
         samples a wrong token, which the engine must not hand out."""
+        self._owners: dict[tuple[int, int], Text] = {}
         self._spoilt: dict[tuple[str, int], WrongKV] = {}
         self._wrongly_sampled: dict[str, WrongKV] = {}
         self._device = device
@@ -60,6 +61,12 @@ class Model:
         self._page_starts: list[int] = []
         self._pages: dict[int, tuple[int, int]] = {}
         """The block and the rank at each page's address."""
+
+    def add_text(self, text: Text) -> None:
+        self.texts[text.owner] = text
+        # The first request with a prefix is named as its owner.
+        for key in enumerate(text.hashes):
+            self._owners.setdefault(key, text)
 
     def bind(self, layers: Sequence[CacheLayer]) -> None:
         self.layers = layers
@@ -110,9 +117,7 @@ class Model:
         for layer in self.layers:
             self._attend(layer, [work])
 
-    def _runs(
-        self, layer: CacheLayer, work: Work, start: int, end: int
-    ) -> Iterator[tuple[Run, int]]:
+    def _runs(self, layer: CacheLayer, work: Work, start: int, end: int) -> list[tuple[Run, int]]:
         table = work.block_tables[layer.group]
         return layer.runs(self.texts[work.request], self.epoch, table, start, end)
 
@@ -195,7 +200,7 @@ class Model:
 
     def _owner(self, fingerprint: Fingerprint) -> Text | None:
         known = fingerprint.layer in self._numbered
-        return next((t for t in self.texts.values() if known and fingerprint.belongs_to(t)), None)
+        return self._owners.get((fingerprint.position, fingerprint.prefix_hash)) if known else None
 
     def identify(self, data: bytes, address: int | None = None) -> Page | None:
         """The page that `data` is, if it is a whole one."""

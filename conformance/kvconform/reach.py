@@ -81,7 +81,7 @@ class Reach:
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
         ledger = self._ledger
-        running = (r.computed for name, r in ledger.requests.items() if name not in ledger.finished)
+        running = (record.computed for record in ledger.unfinished.values())
         self._note("a reset under a running request", any(running))
         self._note("a reset mid-load", ledger.open_grants)
 

@@ -16,7 +16,7 @@ from kvconform_adapters.vllm.worker import Worker
 
 
 def _as_another_process_sees(message: Any) -> Any:
-    return pickle.loads(pickle.dumps(message))
+    return pickle.loads(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
 class _Collected(Future[Any]):
@@ -45,6 +45,8 @@ class InProcessExecutor(Executor):  # type: ignore[misc]
         pass
 
     def _on_each(self, calls: list[Callable[[], Any]]) -> list[Any]:
+        if len(calls) == 1 and self._workers[0].is_entered:
+            return [calls[0]()]
         results = []
         for worker, call in zip(self._workers, calls, strict=True):
             worker.enter()

@@ -35,7 +35,8 @@ class PrefillDecode:
     def submit(self, prompt: Prompt) -> None:
         name = prompt.request + _PREFILL
         own = self._bench.model.texts[prompt.request]
-        text = self._bench.model.texts[name] = Text(name, own.tokens, own.tenant)
+        text = Text(name, own.tokens, own.tenant)
+        self._bench.model.add_text(text)
         self._bench.trace.emit(trace.Submitted(name, text, len(prompt.tokens), 1, False))
         self._prefilling[name] = prompt
         first = prompt._replace(request=name, max_tokens=1, stop_token=None)

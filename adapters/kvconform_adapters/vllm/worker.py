@@ -62,6 +62,12 @@ class Worker:
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
         ranks.become(self._rank, self._setup.ranks, self._setup.shards)
 
+    @property
+    def is_entered(self) -> bool:
+        return (
+            self.connector is not None and kv_transfer_state._KV_CONNECTOR_AGENT is self.connector
+        )
+
     def enter_to_start(self) -> None:
         self.enter()
         compat.replace_current_config(self._config)

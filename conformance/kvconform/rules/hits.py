@@ -94,13 +94,12 @@ class ComputedIsStored(Checker):
 
     def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:
         ledger, since = self.ledger, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
-        running = [r for n, r in ledger.requests.items() if r.computed and n not in ledger.finished]
+        running = [record for record in ledger.unfinished.values() if record.computed]
         lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in running)
         others = {
             (page.last.prefix_hash, page.end)
-            for page, stores in ledger.stored.items()
-            if stores[-1].launched_at > since
-            and not any(page.last.belongs_to(record.text) for record in running)
+            for page in ledger.stored_since(since)
+            if not any(page.last.belongs_to(record.text) for record in running)
         }
         needed = sum(map(setup.blocks_for, lengths)) + len(others)
         return not ledger.open_grants and needed <= setup.host_blocks

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -66,6 +65,7 @@ class Ledger:
         )
         """The set-up, if it tells how the subject's host tier works."""
         self.requests: dict[str, RequestRecord] = {}
+        self.unfinished: dict[str, RequestRecord] = {}
         self.open_grants: dict[str, Grant] = {}
         self.finished: dict[str, trace.Finished] = {}
         self.released: set[str] = set()
@@ -80,10 +80,13 @@ class Ledger:
         """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
         self._stored_at: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
-        self._blocks_wanted = self._pages_stored = 0
+        self._stores_in_order: list[tuple[int, int, Page]] = []
+        """When each ran, and when it was launched."""
+        self._blocks_wanted = 0
         self._step_ends: list[int] = []
-        self._vacated: list[tuple[int, RequestRecord]] = []
-        """Each request that gave up its blocks as it finished, with the step."""
+        self._vacated: list[RequestRecord] = []
+        """Each request that gave up its blocks as it finished."""
+        self._vacated_in_step: list[int] = []
 
     def grant_at(self, block: int, time: int) -> Grant | None:
         return next((g for g in reversed(self._grants[block]) if g.opened_at < time), None)
@@ -97,12 +100,18 @@ class Ledger:
         if setup is None or self.disturbed:
             return None
         # A chunk takes its whole room even if only one of its blocks is real.
-        used = self._pages_stored // (setup.layers * setup.ranks) * setup.blocks_per_chunk
+        used = len(self._stores_in_order) // (setup.layers * setup.ranks) * setup.blocks_per_chunk
         in_flight = setup.max_running * setup.blocks_for(setup.max_model_len)
         return setup if min(self._blocks_wanted, used + in_flight) <= setup.host_blocks else None
 
     def steps_ago(self, steps: int) -> int:
         return self._step_ends[-steps] if len(self._step_ends) >= steps else 0
+
+    def stored_since(self, time: int) -> list[Page]:
+        first = bisect_left(self._stores_in_order, time, key=lambda store: store[0])
+        return [
+            page for _, launched_at, page in self._stores_in_order[first:] if launched_at > time
+        ]
 
     def was_stored(
         self,
@@ -117,10 +126,9 @@ class Ledger:
         times = self._stored_at.get((layer.number, end, record.text.hashes[last]), ())
         return any(after <= time < (before or math.inf) for time in times)
 
-    def _just_finished(self, time: int) -> Iterator[RequestRecord]:
+    def _just_finished(self, time: int) -> list[RequestRecord]:
         earliest = self.step_of(time) - _FINAL_STORE_STEPS
-        recent = itertools.takewhile(lambda entry: entry[0] >= earliest, reversed(self._vacated))
-        return (record for _, record in recent)
+        return self._vacated[bisect_left(self._vacated_in_step, earliest) :]
 
     def _note_taken(self, tables: trace.BlockTables) -> None:
         for record in self._just_finished(self.trace.now):
@@ -131,7 +139,7 @@ class Ledger:
 
     def on_submitted(self, event: trace.Submitted) -> None:
         record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens, event.skips_cache)
-        self.requests[event.request] = record
+        self.requests[event.request] = self.unfinished[event.request] = record
         if self.tiered:
             self._blocks_wanted += self.tiered.blocks_for(event.prompt_tokens + event.max_tokens)
 
@@ -170,8 +178,10 @@ class Ledger:
 
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
+        self.unfinished.pop(event.request, None)
         if not event.held and (record := self.requests.get(event.request)):
-            self._vacated.append((len(self._step_ends), record))
+            self._vacated.append(record)
+            self._vacated_in_step.append(len(self._step_ends))
 
     def on_reported(self, event: trace.Reported) -> None:
         self.released.update(r for r in (*event.received, *event.sent) if r in self.finished)
@@ -188,7 +198,7 @@ class Ledger:
             return
         page = event.page
         self.stored[page].append(event.operation)
-        self._pages_stored += 1
+        self._stores_in_order.append((self.trace.now, event.operation.launched_at, page))
         self._stored_at[page.last.layer, page.end, page.last.prefix_hash].append(self.trace.now)
         for record in self._just_finished(event.operation.launched_at):
             for table in record.block_tables:

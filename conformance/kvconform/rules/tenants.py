@@ -1,5 +1,7 @@
 """Rules on KV that is right for the tokens, but not this request's to have."""
 
+from functools import cached_property
+
 from kvconform import trace
 from kvconform.rules.checker import Checker
 
@@ -9,9 +11,14 @@ class KeysIsolateTenants(Checker):
 
     name, consequence = "keys-isolate-tenants", "corruption"
 
+    @cached_property
+    def _first_tenants(self) -> dict[int, object]:
+        """For each token that has begun a prompt."""
+        return {}
+
     def on_submitted(self, event: trace.Submitted) -> None:
-        others = (record.text for record in self.ledger.requests.values())
-        self.exercised = self.exercised or any(other.is_twin_of(event.text, 1) for other in others)
+        tenant = event.text.tenant
+        self.exercised |= self._first_tenants.setdefault(event.text.tokens[0], tenant) != tenant
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
         if event.is_another_tenants:

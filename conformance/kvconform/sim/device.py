@@ -1,7 +1,6 @@
 """The devices `sim` and `sim-npu`."""
 
 import contextlib
-import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ import torch
 
 from kvconform.protocols import Mismatch, Run
 from kvconform.sim import cuda, npu, sockets, tensors, threads
+from kvconform.sim.memory import MEMORY
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
 from kvconform.trace import LiveThread, Role, Span, Trace
@@ -44,14 +44,14 @@ class SimSession:
     def write(self, label: str, runs: Sequence[Run]) -> None:
         def run() -> None:
             for address, data in runs:
-                ctypes.memmove(address, data, len(data))
+                MEMORY[address : address + len(data)] = data
 
         self._kernel(label, run, [], _spans(runs))
 
     def compare(self, label: str, runs: Sequence[Run], report: Callable[[Mismatch], None]) -> None:
         def run() -> None:
             for index, (address, expected) in enumerate(runs):
-                found = ctypes.string_at(address, len(expected))
+                found = MEMORY[address : address + len(expected)].tobytes()
                 if found != expected:
                     offset = next(i for i, byte in enumerate(found) if byte != expected[i])
                     writer = self._simulation.detector.last_writer(address + offset)
@@ -63,7 +63,7 @@ class SimSession:
     def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None:
         def run() -> None:
             for origin, target in pairs:
-                ctypes.memmove(target, origin, size)
+                MEMORY[target : target + size] = MEMORY[origin : origin + size]
 
         reads = [(origin, origin + size) for origin, _ in pairs]
         self._kernel(label, run, reads, [(target, target + size) for _, target in pairs])
@@ -75,7 +75,7 @@ class SimSession:
         """Each operation is reported as it runs."""
 
     def peek(self, address: int, size: int) -> bytes:
-        return ctypes.string_at(address, size)
+        return MEMORY[address : address + size].tobytes()
 
     def hold(self, role: Role) -> None:
         self._scheduler.holds[role] = False

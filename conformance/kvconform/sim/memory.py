@@ -1,6 +1,12 @@
 """Which addresses are device memory and which are pinned, for copies made by raw pointer."""
 
+import ctypes
+import sys
 from bisect import bisect_right, insort
+
+_everything = (ctypes.c_ubyte * (sys.maxsize // 2)).from_address(0)
+MEMORY = memoryview(_everything).cast("B")
+"""This process's memory, by address. Slicing it is several times faster than a ctypes call."""
 
 
 class AddressRanges:

@@ -1,7 +1,6 @@
 """A vector-clock race detector over exact byte ranges."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvconform.trace import Operation
@@ -61,17 +60,15 @@ class RaceDetector:
         first, last = self._split(start), self._split(end)
         # Rewriting the same bytes is harmless in any order, and vLLM does it on purpose: after a
         # hit on a whole prompt it recomputes the last token.
-        rivals = list(self._unordered(clock, first, last)) if touch.changes else []
+        rivals = []
+        for index in range(first, last) if touch.changes else ():
+            for earlier in (self._writes[index], *self._reads[index].values()):
+                if earlier and earlier.tick > clock.get(earlier.actor, 0):
+                    rivals.append((earlier, self._starts[index]))
         self._starts[first:last] = [start]
         self._writes[first:last] = [touch]
         self._reads[first:last] = [{}]
         return rivals
-
-    def _unordered(self, clock: Clock, first: int, last: int) -> Iterator[tuple[Touch, int]]:
-        for index in range(first, last):
-            for earlier in (self._writes[index], *self._reads[index].values()):
-                if earlier and earlier.tick > clock.get(earlier.actor, 0):
-                    yield earlier, self._starts[index]
 
     def last_writer(self, address: int) -> Operation | None:
         write = self._writes[bisect_right(self._starts, address) - 1]

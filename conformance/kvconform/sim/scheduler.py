@@ -230,18 +230,21 @@ class Scheduler:
             choice = next(self._choices)
 
     def _free_to_run(self) -> list[Task | StreamQueue]:
-        tasks = [task for task in self.background if task.ready(self.now)]
-        if tasks and self._stopped_by_hold(("thread",)):
-            tasks = []
+        """The current thread comes first. This runs for every operation, so it is kept lean."""
+        free: list[Task | StreamQueue] = []
+        if self.background:
+            free += [task for task in self.background if task.ready(self.now)]
+            if free and self._stopped_by_hold(("thread",)):
+                free.clear()
         if self.engine.ready(self.now):
-            tasks.insert(0, self.engine)
-        tasks.sort(key=lambda task: task is not self.current)
-        streams = [
-            s
-            for s in self.streams
-            if s.done < s.issued and s.ready() and not self._stopped_by_hold(s.roles())
-        ]
-        return [*tasks, *streams]
+            free.insert(0, self.engine)
+        if len(free) > 1:
+            free.sort(key=lambda task: task is not self.current)
+        for stream in self.streams:
+            is_ready = stream.done < stream.issued and stream.ready()
+            if is_ready and not (self.holds and self._stopped_by_hold(stream.roles())):
+                free.append(stream)
+        return free
 
     def _stopped_by_hold(self, roles: tuple[Role, ...]) -> bool:
         held = [role for role in roles if role in self.holds]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import threading
 import traceback
@@ -11,7 +10,7 @@ from typing import Any
 
 from kvconform import source
 from kvconform.errors import Unmodelled
-from kvconform.sim.memory import AddressRanges
+from kvconform.sim.memory import MEMORY, AddressRanges
 from kvconform.sim.races import Clock, RaceDetector, Touch, merge
 from kvconform.sim.scheduler import Scheduler
 from kvconform.sim.streams import Mark, StreamQueue
@@ -205,18 +204,17 @@ class Simulation:
         footprint: Footprint,
     ) -> Any:
         reads, writes = footprint()
-        before = [ctypes.string_at(start, end - start) for start, end in writes]
+        before = [MEMORY[start:end].tobytes() for start, end in writes]
         result = run()
-        changed = [
-            ctypes.string_at(start, end - start) != old
-            for (start, end), old in zip(writes, before, strict=True)
-        ]
-        reader = Touch(operation, actor, clock[actor], writes=False, changes=False)
-        for start, end in reads:
-            if rivals := self.detector.read(reader, read_clock, start, end):
-                self._report(reader, rivals)
-        for (start, end), changes in zip(writes, changed, strict=True):
-            writer = Touch(operation, actor, clock[actor], True, changes)
+        if reads:
+            reader = Touch(operation, actor, clock[actor], False, False)
+            for start, end in reads:
+                if rivals := self.detector.read(reader, read_clock, start, end):
+                    self._report(reader, rivals)
+        changed = []
+        for (start, end), old in zip(writes, before, strict=True):
+            changed.append(MEMORY[start:end].tobytes() != old)
+            writer = Touch(operation, actor, clock[actor], True, changed[-1])
             if rivals := self.detector.write(writer, clock, start, end):
                 self._report(writer, rivals)
         if operation.site:
@@ -259,7 +257,7 @@ class Simulation:
 
         def run() -> None:
             for src, dst, size in copies:
-                ctypes.memmove(dst, src, size)
+                MEMORY[dst : dst + size] = MEMORY[src : src + size]
 
         spans = (
             [(src, src + size) for src, _, size in copies],

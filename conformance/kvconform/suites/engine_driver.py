@@ -99,7 +99,8 @@ class EngineDriver(Driver):
             raise NotApplicable("the name is taken")
         if action.tokens >= length:
             raise NotApplicable(f"the prompt leaves no room in max_model_len {length}")
-        text = self.bench.model.texts[action.request] = self._text_of(action)
+        text = self._text_of(action)
+        self.bench.model.add_text(text)
         max_tokens = min(action.max_tokens, length - action.tokens)
         self.requests[action.request] = Request(action)
         self.bench.trace.emit(
