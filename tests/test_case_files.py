@@ -135,7 +135,24 @@ def test_settings_come_from_the_nearest_file_and_yield_to_flags(tmp_path, name, 
     assert chosen.cases == tmp_path / "mine"
 
 
-def test_a_misspelt_setting_is_named(tmp_path):
-    (tmp_path / "kvconform.toml").write_text("second = 5")
-    with pytest.raises(UsageError, match=r"kvconform\.toml: second: .*did you mean 'seconds'"):
+SERVICE = '[[service]]\ncommand = "a {port}"\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("kvconform", "# second = 1\nseed = 1\nsecond = 5", ":3: second: .*mean 'seconds'"),
+        ("kvconform", "seed = 1\r\nno-case = true", ":2: no_case: .*mean 'no_cases'"),
+        ("kvconform", "\nvllm = 0.30", ":2: vllm: write the version in quotes"),
+        ("kvconform", '\nclaims = ["prompt-relase"]', ":2: claims.*mean 'prompt-release'"),
+        ("kvconform", "seed = 1\nmodel = {layer = 2}", ":2: model.layer: .*mean 'layers'"),
+        ("kvconform", f"{SERVICE}timeout = 1\n{SERVICE}timeout = 0", r":6: service\[1\].timeout"),
+        ("kvconform", "a = " + "[" * 5000, ": not valid TOML"),
+        ("pyproject", "[a]\nsede = 1\n[tool.kvconform]\nsede = 1", ":4: sede: .*mean 'seed'"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_setting_is_named_with_its_line(tmp_path, name, text, message):
+    (tmp_path / f"{name}.toml").write_text(text)
+    with pytest.raises(UsageError, match=rf"{name}\.toml{message}"):
         settings.from_file(tmp_path)

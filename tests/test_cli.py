@@ -44,7 +44,8 @@ def test_a_finding_is_replayed_promoted_and_then_runs_as_a_case(kvconform):
     assert {
         "file": f"kvconform_cases/{case.name}",
         "verdict": "fail",
-        "reason": "",
+        "reason": "it breaks slot-ownership",
+        "baselined": False,
     } in rerun.report["cases"]
     assert {finding["origin"] for finding in rerun.report["findings"]} == {"case"}
 
@@ -91,6 +92,8 @@ def test_a_replay_that_did_not_happen_as_written_is_inconclusive(
         ("run --suite rings", "did you mean 'ring'"),
         ("run --device tpu", "there is no device 'tpu'"),
         ("run --shard 3/2", "expected I/N"),
+        ("run -n many", "expected auto, or a number"),
+        ("merge absent", "absent: No such file"),
         ("run --kv-transfer-config {", "not valid JSON"),
         ("run --kv-transfer-config @absent.json", "absent.json: No such file"),
         ("run vllm:prefetch --vllm nowhere", "neither a version nor a folder"),

@@ -57,7 +57,7 @@ class Budget:
             if suite in suites and settings.search in (strategy, "both")
         }
         self._shares = {p: n / sum(shares.values()) for p, n in shares.items() if p.suite in chosen}
-        self._seconds = DEFAULT_SECONDS if settings.seconds is None else settings.seconds
+        self.seconds = DEFAULT_SECONDS if settings.seconds is None else settings.seconds
         self._examples: dict[Part, int] | None = None
         if settings.examples is not None:
             own = _split(settings.examples, [1] * worker[1])[worker[0] - 1]
@@ -69,7 +69,7 @@ class Budget:
 
     def turns(self) -> Iterator[Turn]:
         """A part is given turns until what it has `spent` reaches its share."""
-        ends = _ends_of_rounds(self._seconds) if self._examples is None else [0.0]
+        ends = _ends_of_rounds(self.seconds) if self._examples is None else [0.0]
         for end, part in ((end, part) for end in ends for part in self._shares):
             while (left := self._left(part, end)) > 0:
                 yield (
@@ -89,5 +89,5 @@ class Budget:
         self._dropped.add(suite)
 
     def __str__(self) -> str:
-        left = round(sum(self._left(part, self._seconds) for part in self._shares))
+        left = round(sum(self._left(part, self.seconds) for part in self._shares))
         return f"{left} s of search left" if self._examples is None else f"{left} examples left"

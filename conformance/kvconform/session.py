@@ -215,6 +215,7 @@ class Session:
                 seed=zlib.crc32(repr(origin).encode()),
                 seconds=seconds,
                 examples=examples,
+                seconds_in_all=budget.seconds if seconds else None,
                 known=[*known, *dict(self._excused)],
                 goals=unmet,
                 kept=self._kept_cases.read(part.suite) if resumes else [],

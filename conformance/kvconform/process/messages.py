@@ -30,6 +30,7 @@ class Search(BaseModel):
     seed: int
     seconds: float | None = None
     examples: int | None = None
+    seconds_in_all: float | None = None
     known: list[Signature]
     goals: list[Signature] | None = None
     """If given, other violations are passed over, and the turn ends when one is met."""

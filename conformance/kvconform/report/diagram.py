@@ -10,7 +10,7 @@ ROW = 22
 _GUTTER = 16
 _STEP_COLUMN = 64
 _CHARACTER = 7.3  # of a 12-pixel monospace font
-_WIDEST_TEXT = 44
+_WIDEST_TEXT = 38
 _STEPS_SHOWN = 14
 
 
@@ -71,7 +71,7 @@ class Diagram:
         shown = {index: mark for index, mark in enumerate(timeline.marks) if mark.step in steps}
         owners = [timeline.owners[step] for step in steps]
         if any(owners):
-            heading = f"block {timeline.block} is" if timeline.block else "blocks in use"
+            heading = f"block {timeline.block}'s owner" if timeline.block else "blocks in use"
             diagram._add_column("", heading, owners)
         for lane in timeline.lanes:
             if texts := [mark.text for mark in shown.values() if mark.lane == lane]:
@@ -94,7 +94,9 @@ class Diagram:
     def _add_step(self, step: int, marks: dict[int, Mark], owners: str) -> None:
         top = self.height
         for index, mark in marks.items():
-            column = self.columns[mark.lane]
+            column, previous = self.columns[mark.lane], marks.get(index - 1)
+            if previous and mark.awaits == index - 1 and previous.lane != mark.lane:
+                self.height -= ROW  # beside its record
             self.boxes[index] = Box(
                 column.x, self.height + 2, column.width, _clipped(mark.text), mark
             )

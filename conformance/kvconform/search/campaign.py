@@ -1,5 +1,6 @@
 """One search, turn by turn: counts what ran, and reduces and reports each finding that is new."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from kvconform.signature import Signature, disturbances
 
 # One place can break one rule for several reasons, but each further try costs a reduction.
 _REDUCTIONS, _REDUCTIONS_IF_DISTURBED = 3, 2
+_REDUCTION_SECONDS, _HASTY_REDUCTION_SECONDS = 8, 3
 _TALLY_EVERY_SECONDS = 0.5
 
 
@@ -40,6 +42,15 @@ class Campaign:
         self._known: list[Signature] = []
         self._reductions: Counter[tuple[Place, frozenset[str]]] = Counter()
         self._unsent = Tally()
+        self._seconds_reducing = 0.0
+
+    @property
+    def _allowance(self) -> float:
+        """For one reduction. Together they add about half to a timed search, and no more."""
+        if (total := self._search.seconds_in_all) is None:
+            return math.inf
+        left = max(total / 2, 2 * _REDUCTION_SECONDS) - self._seconds_reducing
+        return max(_HASTY_REDUCTION_SECONDS, min(left, max(_REDUCTION_SECONDS, total / 30)))
 
     def _start(self, search: Search) -> Strategy:
         if search.strategy == "machine":
@@ -88,6 +99,7 @@ class Campaign:
                 self._pursue(violation, outcome)
                 if any(map(self._meets_a_goal, self._known)):
                     return False
+        self._seconds_reducing += time.monotonic() - self._since[0] - seconds
         self._restart_clocks()  # reducing is not search time
         if search.examples is not None:
             return self._examples < search.examples
@@ -120,7 +132,9 @@ class Campaign:
         self._reductions[signature.place, signature.needs] += 1
         self._send_tally()
         self._send(Message(reducing=Found(violation=violation, case=case.to_data())))
-        case, violation = reduce(interpreter, replace(outcome, case=case), violation)
+        case, violation = reduce(
+            interpreter, replace(outcome, case=case), violation, self._allowance
+        )
         signature = Signature.of(violation, case, disturbances(case))
         if not self._is_known(signature):
             self._known.append(signature)

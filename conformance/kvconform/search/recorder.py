@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from kvconform import trace
 from kvconform.actions import Step
 from kvconform.cases.format import Case
 from kvconform.interpreter import Example, Interpreter
+from kvconform.model import Model
 from kvconform.report.timeline import SCHEDULER, Kind, Mark, Timeline
 from kvconform.rules.checker import Violation
 
@@ -53,19 +55,27 @@ def _in_words(event: trace.Event) -> str | None:
 
 
 class _Ownership:
-    """Which blocks the engine has given to which request."""
+    """Which blocks each request has a use for. The worker's tables also list those that a window
+    or a state has left behind, which the scheduler has freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self.blocks: dict[str, set[int]] = {}
         self._loading: set[str] = set()
         self._finished: set[str] = set()
 
     def follow(self, event: trace.Event) -> None:
         match event:
-            case trace.Granted() | trace.Forwarded():
+            case trace.Granted():
                 self.blocks[event.request] = set().union(*event.block_tables)
-                if isinstance(event, trace.Granted) and event.is_async:
+                if event.is_async:
                     self._loading.add(event.request)
+            case trace.Forwarded():
+                self.blocks[event.request] = blocks = set[int]()
+                for layer in self._model.layers:
+                    reach = 2 if layer.is_state else layer.window or event.start + 1
+                    first = max(0, event.start - reach + 1) // layer.block_size
+                    blocks.update(event.block_tables[layer.group][first:])
             case trace.Preempted():
                 self.blocks.pop(event.request, None)
             case trace.Finished():
@@ -93,11 +103,11 @@ class _Recorder:
         self._operations: dict[trace.Operation, _Entry] = {}
         self._records: dict[int, _Entry] = {}
         self._writers: dict[int, _Entry] = {}
-        self._ownership = _Ownership()
+        self._ownership = _Ownership(example.bench.model)
         self._owned: dict[int, dict[str, set[int]]] = {}
         self._step_ends: list[int] = []
         self._block: int | None = None
-        self._has_failed = False
+        self._has_failed, self._is_a_new_step = False, True
         self._trace.listen_to_all(self._hear)
 
     def add(
@@ -117,7 +127,8 @@ class _Recorder:
             thread, label, site = f"thread {operation.thread}", operation.label, operation.site
             if site and operation.stream:
                 self.add(thread, "note", f"launch {label}", site, operation.launched_at)
-            text = f"{label}: block {ranges}" if site and (ranges := _ranges(blocks)) else label
+            ranges = _ranges(blocks) if site else ""
+            text = f"{label.removeprefix('a ').removesuffix(' copy')} {ranges}" if ranges else label
             kind: Kind = "copy" if site else "compute"
             self._operations[operation] = self.add(operation.stream or thread, kind, text, site)
         return self._operations[operation]
@@ -126,8 +137,9 @@ class _Recorder:
         if self._has_failed:
             return
         self._ownership.follow(event)
-        owned = self._owned.setdefault(len(self._step_ends) + 1, {})
-        owned.update(self._ownership.blocks)
+        if isinstance(event, trace.Granted | trace.Forwarded) or self._is_a_new_step:
+            self._owned[len(self._step_ends) + 1] = dict(self._ownership.blocks)
+        self._is_a_new_step = isinstance(event, trace.StepEnded)
         entry = self._draw(event)
         if self._example.has_broken(self._violation.place):
             for culprit in self._culprits(event, entry):
@@ -170,7 +182,11 @@ class _Recorder:
         match event:
             case trace.CacheRace() | trace.BufferRace():
                 blocks = [event.block] if isinstance(event, trace.CacheRace) else []
-                return [self._operation(a.operation, blocks) for a in (event.first, event.second)]
+                operations = [event.first.operation, event.second.operation]
+                for kernel in (operation for operation in operations if not operation.site):
+                    thread = f"thread {kernel.thread}"
+                    self.add(thread, "note", f"launch {kernel.label}", time=kernel.launched_at)
+                return [self._operation(operation, blocks) for operation in operations]
             case trace.WrongKV() | trace.WrongWeights():
                 writer = [self._operation(event.last_writer)] if event.last_writer else []
                 return [*writer, self.add("the compute stream", "compute", "reads the wrong bytes")]
@@ -198,9 +214,10 @@ class _Recorder:
         awaited = {entry.awaits for entry in self._entries}
         shown: list[_Entry] = []
         last_in_lane: dict[str, Mark] = {}
-        for entry in self._entries:
+        end = max((e.time for e in self._entries if e.mark.conflicts), default=self._trace.now)
+        for entry in (e for e in self._entries if e.time <= end or e.mark.kind == "failure"):
             mark = entry.mark
-            mark.step = 1 + sum(end < entry.time for end in self._step_ends)
+            mark.step = 1 + bisect_left(self._step_ends, entry.time)
             if mark.kind == "compute" and _LAYER_KERNEL.search(mark.text) and not mark.conflicts:
                 mark.text = _FORWARD_PASS
             repeats = mark.text == _FORWARD_PASS and mark == last_in_lane.get(mark.lane)
@@ -213,7 +230,9 @@ class _Recorder:
         owned = self._owned.get(step, {})
         if self._block is None:
             return "; ".join(f"{request}: {_ranges(blocks)}" for request, blocks in owned.items())
-        return ", ".join(name for name, blocks in owned.items() if self._block in blocks) or "free"
+        return (
+            ", ".join(name for name, blocks in owned.items() if self._block in blocks) or "nobody"
+        )
 
     def timeline(self) -> Timeline:
         self._put_in_stream_order()

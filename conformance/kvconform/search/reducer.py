@@ -1,6 +1,8 @@
 """Shrinks a failing case while it goes on breaking the same rule in the same place."""
 
 import itertools
+import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +13,13 @@ from kvconform.cases.format import Case
 from kvconform.interpreter import Interpreter, Outcome, resolve_setup
 from kvconform.rules.checker import Violation
 from kvconform.search.triage import fails_again
-from kvconform.signature import disturbances, without
+from kvconform.signature import disturbances, features, without
 from kvconform.suites.moves import nth_name
 
-# A count rather than a time, so that a seed gives the same case on any machine.
+# A count, so that a search for a number of examples gives the same case on any machine.
 _MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
+_MANY = 3
 _FEW = 12
 _SHORT = 5
 _NAMES = ("request", "prefix", "job", "source")
@@ -50,7 +53,10 @@ def _simpler_settings(value: Any, default: Any) -> list[Any]:
 
 
 class _Reducer:
-    def __init__(self, interpreter: Interpreter, outcome: Outcome, violation: Violation) -> None:
+    def __init__(
+        self, interpreter: Interpreter, outcome: Outcome, violation: Violation, seconds: float
+    ) -> None:
+        self.deadline = time.monotonic() + seconds
         self.interpreter = interpreter
         self.case, self.violation = outcome.case, violation
         self.needs_audit = violation not in outcome.before_audit
@@ -65,7 +71,11 @@ class _Reducer:
         """Adopt the changed case if it still fails in the same way."""
         case = self.case.model_copy(update=changes)
         key = repr((case.setup, case.actions, case.schedule))
-        if key in self.tried or len(self.tried) >= self.max_runs:
+        if (
+            key in self.tried
+            or len(self.tried) >= self.max_runs
+            or time.monotonic() > self.deadline
+        ):
             return False
         self.tried.add(key)
         try:
@@ -96,9 +106,9 @@ class _Reducer:
         if schedule and not self.attempt(schedule=()):
             self.attempt(schedule=(1,))
 
-    def drop_actions(self) -> None:
+    def drop_actions(self, least: int = 1) -> None:
         size = max(1, len(self.case.actions) // 2)
-        while size:
+        while size >= least:
             end = len(self.case.actions)
             while end > 0:
                 self.replace(max(0, end - size), end)
@@ -135,6 +145,12 @@ class _Reducer:
                     if Step in map(type, self.case.actions[index + 2 : index + 3]):
                         self.replace(index, index + 2, other, step)
 
+    def drop_features(self) -> None:
+        keys = sorted(features(self.case) & self.case.setup.keys())
+        for dropped in (keys, *([key] for key in keys)) if keys else ():
+            if self.case.setup.keys() & dropped:
+                self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
+
     def simplify_setup(self) -> None:
         defaults = resolve_setup(self.interpreter.subject, self.case.suite, {})
         # Some keys can only go together, such as a ring's group size and the number in it.
@@ -167,13 +183,18 @@ class _Reducer:
             return action.model_copy(update=new)
 
         self.tried.clear()
+        self.deadline = math.inf
         self.attempt(actions=tuple(map(renamed, self.case.actions)))
 
 
 def reduce(
-    interpreter: Interpreter, outcome: Outcome, violation: Violation
+    interpreter: Interpreter, outcome: Outcome, violation: Violation, seconds: float = math.inf
 ) -> tuple[Case, Violation]:
-    reducer = _Reducer(interpreter, outcome, violation)
+    reducer = _Reducer(interpreter, outcome, violation, seconds)
+    # First what makes each further run cheaper, and what tells this finding from others.
+    reducer.drop_schedule()
+    reducer.drop_actions(least=_MANY)
+    reducer.drop_features()
     previous = None
     while reducer.case != previous:
         previous = reducer.case

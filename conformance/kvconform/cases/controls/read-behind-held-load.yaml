@@ -14,4 +14,5 @@ actions:
   - poll: {}
 known_failures:
   - {subject: "reference:load-done-when-launched", rule: recv-after-data}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

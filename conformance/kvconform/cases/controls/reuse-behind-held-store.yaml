@@ -9,4 +9,5 @@ actions:
   - store: {job: B}
 known_failures:
   - {subject: "reference:early-free", rule: source-kept-until-read}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

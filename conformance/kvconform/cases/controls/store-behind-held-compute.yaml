@@ -7,4 +7,5 @@ actions:
   - poll: {}
 known_failures:
   - {subject: "reference:store-without-wait", rule: store-after-write}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

@@ -6,5 +6,6 @@ actions:
   - submit: {request: A, tokens: 4}
   - abort: {request: A}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: no-crash-on-legal-input}

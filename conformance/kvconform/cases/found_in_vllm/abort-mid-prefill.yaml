@@ -7,4 +7,6 @@ actions:
   - step: {times: 2}
   - abort: {request: A}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: store-only-valid-kv}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: store-only-valid-kv}

@@ -7,3 +7,5 @@ actions:
   - step: {times: 12}
   - reset: {}
   - submit: {request: B, tokens: 17, prefix: A}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}

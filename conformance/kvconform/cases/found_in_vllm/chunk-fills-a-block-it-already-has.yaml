@@ -6,4 +6,5 @@ setup: {token_budget: 7}
 actions:
   - submit: {request: A, tokens: 8}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.29.*", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}

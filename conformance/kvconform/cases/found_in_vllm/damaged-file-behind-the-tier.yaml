@@ -11,3 +11,7 @@ actions:
   - step: {times: 4}
   - damage: {}
   - submit: {request: B, tokens: 9, prefix: A}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: "<0.28", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.28", rule: eventually-completes}

@@ -8,3 +8,6 @@ setup:
   token_budget: 64
 actions:
   - submit: {request: A, tokens: 50}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.30", rule: stores-are-reusable}

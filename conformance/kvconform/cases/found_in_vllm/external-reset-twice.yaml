@@ -7,4 +7,5 @@ actions:
   - reset: {external: true}
   - reset: {external: true}
 known_failures:
+  - {subject: "vllm:MultiConnector", vllm: "<0.34", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.34", rule: no-crash-on-legal-input}

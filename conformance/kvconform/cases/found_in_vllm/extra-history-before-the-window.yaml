@@ -9,3 +9,7 @@ setup:
   token_budget: 64
 actions:
   - submit: {request: A, tokens: 33}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.31", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: stores-are-reusable}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.30,<0.31", rule: no-crash-on-legal-input}

@@ -8,3 +8,6 @@ actions:
   - fail_load: {}
   - submit: {request: A, tokens: 9}
   - step: {times: 4}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: failure-in-time}

@@ -12,3 +12,5 @@ actions:
   - fail_load: {}
   - submit: {request: B, tokens: 9, max_tokens: 4, prefix: A}
   - step: {times: 4}
+known_failures:
+  - {subject: "vllm:reference", rule: loaded-kv-correct}

@@ -9,5 +9,6 @@ actions:
   - abort: {request: A, mid_step: true}
   - submit: {request: B, tokens: 1}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.30,<0.35", rule: store-only-valid-kv}

@@ -6,5 +6,6 @@ actions:
   - step: {times: 3}
   - reset: {running: true}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: no-crash-on-legal-input}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.35", rule: recv-exactly-once}
+  - {subject: "vllm:MultiConnector", vllm: "<0.33", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: no-crash-on-legal-input}

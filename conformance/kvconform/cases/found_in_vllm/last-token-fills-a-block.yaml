@@ -5,4 +5,5 @@ setup: {offload_decode: true}
 actions:
   - submit: {request: A, tokens: 2, max_tokens: 2}
 known_failures:
+  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: loaded-kv-correct}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.30", rule: store-only-valid-kv}

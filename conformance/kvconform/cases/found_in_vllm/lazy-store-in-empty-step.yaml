@@ -7,4 +7,4 @@ actions:
   - step: {times: 6}
   - submit: {request: B, tokens: 1, max_tokens: 3}
 known_failures:
-  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "==0.29.*", rule: loaded-kv-correct}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.29,<0.30", rule: loaded-kv-correct}

@@ -11,7 +11,12 @@ actions:
   - step: {}
   - submit: {request: C, tokens: 29}
 known_failures:
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.31", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.30,<0.31", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: "<0.31", rule: eventually-completes}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.31", rule: eventually-completes}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.31", rule: eventually-completes}
+  - {subject: "vllm:reference", vllm: "<0.31", rule: eventually-completes}
   - {subject: "ascend:simple", vllm: "<0.27", rule: eventually-completes}
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.31", rule: eventually-completes}

@@ -10,3 +10,5 @@ actions:
   - fail_load: {}
   - submit: {request: A, tokens: 9}
   - step: {times: 8}
+known_failures:
+  - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: recv-after-data}

@@ -11,3 +11,7 @@ actions:
   - submit: {request: B, tokens: 17, prefix: A}
   - submit: {request: C, tokens: 15, prefix: A}
   - submit: {request: D, tokens: 1}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}

@@ -8,3 +8,6 @@ setup:
   draft_tokens: 2
 actions:
   - submit: {request: A, tokens: 29}
+known_failures:
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}

@@ -9,3 +9,7 @@ actions:
   - step: {times: 4}
   - reset: {}
   - submit: {request: B, tokens: 5, prefix: A}
+known_failures:
+  - {subject: "vllm:MultiConnector", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", rule: loaded-kv-correct}
+  - {subject: "vllm:reference", rule: loaded-kv-correct}

@@ -8,3 +8,6 @@ actions:
   - hold: {role: compute}
   - submit: {request: A, tokens: 9, max_tokens: 8}
   - step: {times: 6}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}

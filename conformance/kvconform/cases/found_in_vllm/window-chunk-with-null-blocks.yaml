@@ -11,4 +11,7 @@ actions:
   - submit: {request: C, tokens: 20, prefix: A}
   - submit: {request: D, tokens: 21, max_tokens: 3, prefix: C}
 known_failures:
+  - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.30,<0.33", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: loaded-kv-correct}

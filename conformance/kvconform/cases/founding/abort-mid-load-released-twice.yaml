@@ -10,7 +10,9 @@ actions:
   - step: {}
   - abort: {request: B}
 known_failures:
-  # This release cannot abort a request that has fewer blocks than its prompt needs.
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
   - {subject: "reference:double-release", rule: one-release-per-request}
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: one-release-per-request}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: one-release-per-request}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.27,<0.28", rule: one-release-per-request}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: no-crash-on-legal-input}

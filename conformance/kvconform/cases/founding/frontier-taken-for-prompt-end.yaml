@@ -13,8 +13,10 @@ actions:
   - step: {times: 4}
   - abort: {request: B}
 known_failures:
-  # This release cannot abort a request that has fewer blocks than its prompt needs.
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.26.*", rule: no-crash-on-legal-input}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.30", rule: stores-are-reachable}
   - {subject: "reference:frontier-as-horizon", rule: stores-are-reachable}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.30", rule: stores-are-reachable}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: no-leak-at-rest}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: no-leak-at-rest}

@@ -6,6 +6,6 @@ setup: {modules: 3, prefetch_step: 2}
 actions:
   - forward: {}
 known_failures:
-  - {subject: "vllm:prefetch", vllm: "<0.30", rule: slot-ownership}
   - {subject: "reference:wrapping-ring", rule: slot-ownership}
+  - {subject: "vllm:prefetch", vllm: "<0.30", rule: slot-ownership}
   - {subject: "ascend:prefetch", vllm: "<0.27", rule: slot-ownership}

@@ -13,6 +13,8 @@ actions:
   - submit: {request: B, tokens: 25, prefix: A}
   - step: {times: 4}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.29.*", rule: no-crash-on-legal-input}
   - {subject: "reference:save-without-block-table", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "==0.21.*", rule: failure-in-time}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: failure-in-time}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.28,<0.29", rule: eventually-completes}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}

@@ -7,7 +7,8 @@ actions:
   - store: {job: A}
   - store: {job: B}
 known_failures:
-  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.24", rule: distinct-event-per-store}
   - {subject: "reference:shared-event", rule: distinct-event-per-store}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.24", rule: distinct-event-per-store}
   - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
   - {subject: "ascend:simple", vllm: ">=0.24,<0.27", rule: distinct-event-per-store}
