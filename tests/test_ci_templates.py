@@ -24,9 +24,12 @@ def test_actionlint_accepts_the_workflow():
 
 
 def test_the_commands_run_and_leave_junit(pytester):
-    commands = [["7" if "$" in word else word for word in words] for words in pytest_commands()]
+    commands = [
+        ["7" if "$" in word or word == "kvconform-corpus" else word for word in words]
+        for words in pytest_commands()
+    ]
     pull_request, nightly = commands[:2]
     assert commands[2:] == [pull_request, nightly]
     assert pytester.runpytest_subprocess(*nightly, "--collect-only").ret == 0
     assert pytester.runpytest_subprocess(*pull_request, "--kvconform-suite=ring").ret == 0
-    assert "search[ring]" in (pytester.path / "kvconform-out" / "junit.xml").read_text()
+    assert "slot-ownership" in (pytester.path / "kvconform-out" / "junit.xml").read_text()

@@ -10,7 +10,7 @@ steps:
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
       - >-
-        .kvconform-venv/bin/pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
+        .kvconform-venv/bin/pytest --kvconform -k kvconform -n 2
         --kvconform-seed 0 --kvconform-examples 400
     artifact_paths: ["kvconform-out/**/*"]
 
@@ -22,6 +22,7 @@ steps:
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
       - >-
-        .kvconform-venv/bin/pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
-        --kvconform-seed "$$BUILDKITE_BUILD_NUMBER" --kvconform-seconds 3000 --kvconform-vllm latest
+        .kvconform-venv/bin/pytest --kvconform -k kvconform -n auto
+        --kvconform-corpus "$$HOME/.cache/kvconform/corpus"
+        --kvconform-seed "$$BUILDKITE_BUILD_NUMBER" --kvconform-seconds 2400 --kvconform-vllm latest
     artifact_paths: ["kvconform-out/**/*"]

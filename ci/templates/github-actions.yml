@@ -35,16 +35,29 @@ jobs:
 
       - name: The same examples on every pull request
         if: github.event_name == 'pull_request'
-        run: >-
-          pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
-          --kvconform-seed 0 --kvconform-examples 400
+        run: pytest --kvconform -k kvconform -n 2 --kvconform-seed 0 --kvconform-examples 400
 
+      - name: The cases that earlier nights have kept
+        if: github.event_name != 'pull_request'
+        uses: actions/cache/restore@v4
+        with:
+          path: kvconform-corpus
+          key: kvconform-corpus-${{ github.run_id }}
+          restore-keys: kvconform-corpus-
       - name: A deep search on the newest vLLM
         if: github.event_name != 'pull_request'
         run: >-
-          pytest --kvconform -k kvconform --junitxml kvconform-out/junit.xml
-          --kvconform-seed "$GITHUB_RUN_NUMBER" --kvconform-seconds 3000 --kvconform-vllm latest
+          pytest --kvconform -k kvconform -n auto --kvconform-corpus kvconform-corpus
+          --kvconform-seed "$GITHUB_RUN_NUMBER" --kvconform-seconds 2400 --kvconform-vllm latest
+      - uses: actions/cache/save@v4
+        if: always() && github.event_name != 'pull_request'
+        with:
+          path: kvconform-corpus
+          key: kvconform-corpus-${{ github.run_id }}
 
+      - name: Summary
+        if: always() && hashFiles('kvconform-out/summary.md') != ''
+        run: cat kvconform-out/summary.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: always()
         with:
