@@ -43,7 +43,7 @@ def out(supervisor, tmp_path_factory):
     """A store of the first request's block is still held when a second one overwrites it."""
     out = tmp_path_factory.mktemp("out")
     text = (files.CONTROLS / "reuse-behind-held-store.yaml").read_text()
-    (out / "case.yaml").write_text(text.replace("request: A", f"request: '{NAME}'"))
+    (out / "case.yaml").write_text(re.sub(r"(?<=job: )A", f"'{NAME}'", text))
     case = Case.model_validate(files.load(out / "case.yaml").to_data() | {"title": TITLE})
     session = Session(Settings(subject=case.known_failures[0].subject, out=out), supervisor)
     session.run_case(out / f"{NAME}.yaml", case, optional=False)

@@ -167,7 +167,7 @@ def _line_of(text: str, location: Location) -> int:
         if isinstance(part, str):
             name = "[-_]".join(map(re.escape, re.split("[-_]", part)))
             key = re.compile(
-                rf"^(?:[^#\n]*?[\s\[{{,.])??[\"']?{name}[\"']?[ \t]*[=.\]]", re.MULTILINE
+                rf"^(?:[^#\n]*?[ \t\[{{,.])??[\"']?{name}[\"']?[ \t]*[=.\]]", re.MULTILINE
             )
             starts = [match.start() for match in key.finditer(text, position)]
             earlier_tables = index if isinstance(index, int) else 0
