@@ -15,19 +15,19 @@ from kvconform.budget import Budget, Part
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
+from kvconform.excuses import Excuses
 from kvconform.kept_cases import KeptCases
 from kvconform.process.messages import Found, Message, Search, SubjectInfo, Tally
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report import folder, perfetto
 from kvconform.report.findings import describe
+from kvconform.report.gaps import gaps
 from kvconform.report.model import CaseResult, Finding, Report, Stats
 from kvconform.settings import Settings
 from kvconform.signature import Signature
 
 _MAX_LOSSES = 3
-# Before a known failure is called fixed, in case it depends on real time.
-_BASELINE_TRIES = 3
 
 
 def regression_cases(settings: Settings) -> dict[Path, Case]:
@@ -126,30 +126,12 @@ class Session:
         return [path.stem for path, case in controls.items() if not self.shows_fault(case)]
 
     @cached_property
-    def _excused(self) -> list[tuple[Signature, baseline.Entry]]:
-        """The baseline's failures that are still there, as their cases show them now."""
-        excused = []
-        for entry, case in self._known_failures:
-            if entry.covers(self.subject.name, self.subject.vllm_version):
-                same, tally = self._replay_quietly(entry, case)
-                excused += [(Signature.of(f.violation, case, f.needs), entry) for f in same]
-                if not (same or tally.unjudged or tally.refusals):
-                    self.report.fixed.append(entry.case)
-        return excused
-
-    def _replay_quietly(self, entry: baseline.Entry, case: Case) -> tuple[list[Found], Tally]:
-        tally = Tally()
-        for _ in range(_BASELINE_TRIES):
-            try:
-                messages = list(self._ask(replay=case.to_data()))
-            except ChildLost as lost:
-                messages = [Message(found=lost.found)]
-            tally = next((message.tally for message in messages if message.tally), tally)
-            if same := [
-                m.found for m in messages if m.found and entry.describes(m.found.violation)
-            ]:
-                return same, tally
-        return [], tally
+    def _excuses(self) -> Excuses:
+        excuses = Excuses(
+            self._known_failures, self.subject, lambda case: self._ask(replay=case.to_data())
+        )
+        self.report.fixed += excuses.fixed
+        return excuses
 
     def _doubt(self, reason: str) -> None:
         if reason not in self.report.inconclusive:
@@ -216,7 +198,7 @@ class Session:
                 seconds=seconds,
                 examples=examples,
                 seconds_in_all=budget.seconds if seconds else None,
-                known=[*known, *dict(self._excused)],
+                known=[*known, *self._excuses.entries],
                 goals=unmet,
                 kept=self._kept_cases.read(part.suite) if resumes else [],
             )
@@ -229,7 +211,7 @@ class Session:
             elif not tally.stats["examples"]:
                 budget.drop(part.suite)
         self._budget = None
-        self._note_gaps(tallies)
+        self.report.absorb(gaps(tallies, self.subject))
         return sum((tally.stats for tally in tallies.values()), Counter[str]())
 
     def run_all(self, cases: Mapping[Path, Case]) -> None:
@@ -239,32 +221,11 @@ class Session:
         self.search(*self.suites)
         self.report.doubt_if_empty()
 
-    def _note_gaps(self, tallies: Mapping[str, Tally]) -> None:
-        for suite, tally in tallies.items():
-            examples, refused = tally.stats["examples"], tally.refusals.total()
-            if refused:
-                reason = tally.refusals.most_common(1)[0][0]
-                text = f"{suite}: the subject did not start in {refused} of {examples} set-ups"
-                note = self._doubt if refused == examples else self.report.notes.append
-                note(f"{text}: {reason}")
-        if "lifecycle" in tallies and "load-failure" not in self.subject.capabilities:
-            self.report.notes.append("no load was made to fail: the subject declares no way to")
-        is_on_one_rank = self.subject.vllm_version and "ranks" not in self.subject.capabilities
-        if "lifecycle" in tallies and is_on_one_rank and self.subject.detects_races:
-            self.report.notes.append("only one rank ran: `ranks` under [model] asks for more")
-        # A connector that always misses breaks no rule, and has proved nothing.
-        stats = [
-            tally.stats for suite, tally in tallies.items() if SUITES[suite].drives == "engine"
-        ]
-        engine = sum(stats, Counter[str]())
-        if engine["examples"] and not engine["loads"]:
-            self._doubt(f"the connector never loaded anything in {engine['examples']} examples")
-
     def _run(
         self, suite: str, case: Case | None, part: Part | None = None, **work: Any
     ) -> tuple[Tally, list[Finding]]:
         tally, findings, unreduced = Tally(), [], None
-        subject, excused = self.subject, self._excused
+        subject, _ = self.subject, self._excuses  # whose replays cannot wait until mid-job
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
         described.loaded, described.notes = subject.loaded, list(subject.notes)
@@ -280,7 +241,7 @@ class Session:
                 if message.kept:
                     self._kept_cases.add(suite, message.kept)
                 if message.found:
-                    findings.append(self._record(message.found, case, excused))
+                    findings.append(self._record(message.found, case))
         except ChildLost as lost:
             # Each further try costs another import, and after a hang another wait as well.
             died = lost.found and lost.found.violation.consequence == "crash"
@@ -289,13 +250,13 @@ class Session:
                 cause = str(lost).partition("\n")[0]
                 self.report.notes.append(f"{suite}: the rest was left out, because {cause}")
             if lost.found:
-                findings.append(self._record(lost.found, case, excused))
+                findings.append(self._record(lost.found, case))
             else:
                 tally.unjudged.add(str(lost))
                 self._doubt(str(lost))
         finally:
             if unreduced:
-                self._record(unreduced, case, excused)
+                self._record(unreduced, case)
         return tally, findings
 
     def _count(self, tally: Tally, part: Part | None) -> None:
@@ -312,16 +273,10 @@ class Session:
             self._budget.spend(part, tally.seconds, tally.stats["examples"])
             self.on_progress(self.report, str(self._budget))
 
-    def _record(
-        self,
-        found: Found,
-        replayed: Case | None,
-        excused: Sequence[tuple[Signature, baseline.Entry]],
-    ) -> Finding:
+    def _record(self, found: Found, replayed: Case | None) -> Finding:
         after = self._searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
-        signature = finding.signature
-        if entry := next((entry for known, entry in excused if known.explains(signature)), None):
+        if entry := self._excuses.of(finding.signature):
             finding.baselined, finding.link = not finding.warning, entry.link
         if not any(other.makes_needless(finding) for other in self.report.findings):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
