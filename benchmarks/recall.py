@@ -12,7 +12,7 @@ import contextlib
 import tempfile
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from kvconform.process.supervisor import Supervisor
 from kvconform.report.model import Finding
 from kvconform.session import Session
 from kvconform.settings import Settings
+from kvconform.signature import Signature
 
 
 @dataclass
@@ -31,10 +32,18 @@ class Bug:
     first_good: str | None = None
     case: str | None = None
     no_case: str = ""
+    incidental: Sequence[str] = ()
+    """What the case uses to be short, and the bug does not need."""
 
     @property
     def path(self) -> Path:
         return next(files.BUNDLED.rglob(f"{self.case}.yaml"))
+
+    def goal(self, failure: Finding) -> Signature:
+        needs, features = (
+            {*names} - {*self.incidental} for names in (failure.needs, failure.features)
+        )
+        return Signature(place=failure.signature.place, needs=needs, features=features)
 
 
 class Trial:
@@ -62,21 +71,28 @@ class Trial:
         found = (f for f in self._replay(bug.path, bug.last_bad) if f.rule in rules)
         return next((finding for finding in found if self._is_gone(bug, finding)), None)
 
+    def _times_to_find(self, goals: dict[str, Signature]) -> dict[str, float]:
+        """A goal can also be met by another bug, and then the search goes on from a new seed."""
+        session, times, spent = self._session(self._bugs[0].last_bad), {}, 0.0
+        while spent < self._settings.seconds - 1 and times.keys() < goals.keys():
+            again = Settings(seed=session.settings.seed + 1, seconds=self._settings.seconds - spent)
+            if spent:
+                session.settings = session.settings.overridden_by(again)
+            session.search(*session.suites, goals=[g for n, g in goals.items() if n not in times])
+            spent = session.searched_seconds
+            for finding in session.take_report().findings:
+                for bug in (b for b in self._bugs if b.name in goals.keys() - times.keys()):
+                    if goals[bug.name].is_met_by(finding.signature) and self._is_gone(bug, finding):
+                        times[bug.name] = finding.found_after_s
+        return times
+
     def rows(self) -> Iterator[str]:
-        failures = {bug.name: self._failure_of(bug) for bug in self._bugs}
-        session = self._session(self._bugs[0].last_bad)
-        if goals := [failure.signature for failure in failures.values() if failure]:
-            session.search(*session.suites, goals=goals)
+        failures = ((bug, self._failure_of(bug)) for bug in self._bugs)
+        goals = {bug.name: bug.goal(failure) for bug, failure in failures if failure}
+        times = self._times_to_find(goals)
         for bug in self._bugs:
-            failure = failures[bug.name]
-            times = (
-                f"{finding.found_after_s:.0f} s"
-                for finding in session.report.findings
-                if failure
-                and failure.signature.is_met_by(finding.signature)
-                and self._is_gone(bug, finding)
-            )
-            yield row(bug, failure.rule if failure else "none", next(times, "no"))
+            rule = goals[bug.name].place[0] if bug.name in goals else "none"
+            yield row(bug, rule, f"{times[bug.name]:.0f} s" if bug.name in times else "no")
 
 
 def row(bug: Bug, rule: str, found: str) -> str:

@@ -61,7 +61,7 @@ class Session:
         self._kept_cases = KeptCases(settings)
         self._budget: Budget | None = None
         self._known_failures = known_failures
-        self._searched_seconds = 0.0
+        self.searched_seconds = 0.0
         self._losses: Counter[str] = Counter()
         folder.make(settings.out)
 
@@ -260,7 +260,7 @@ class Session:
         return tally, findings
 
     def _count(self, tally: Tally, part: Part | None) -> None:
-        self._searched_seconds += tally.seconds
+        self.searched_seconds += tally.seconds
         news = Report(
             stats=Stats(**tally.stats, search_cpu_s=tally.cpu_seconds),
             rules=dict.fromkeys(tally.exercised, "held"),
@@ -274,7 +274,7 @@ class Session:
             self.on_progress(self.report, str(self._budget))
 
     def _record(self, found: Found, replayed: Case | None) -> Finding:
-        after = self._searched_seconds
+        after = self.searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
         if entry := self._excuses.of(finding.signature):
             finding.baselined, finding.link = not finding.warning, entry.link

@@ -31,6 +31,8 @@ def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker] | None:
     # A block that is only partly filled may be stored while its request goes on filling it. If the
     # store offers those later slots as well, a load shows it.
     appends = any(a.operation.label.startswith(trace.KV_APPEND) for a in (race.first, race.second))
+    if appends and rule is StoreAfterWrite and not ledger.stores_whole_pages:
+        return None
     # And a lease may run out under a read whose result nobody wants any more.
     is_leased = "prefill-decode" in ledger.subject.capabilities
     return None if (appends or is_leased) and rule is SourceKeptUntilRead else rule
