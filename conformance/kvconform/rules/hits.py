@@ -29,11 +29,19 @@ class StoresAreReusable(Checker):
             if (end == boundary if layer.is_state else end > boundary - (layer.window or boundary))
         )
 
+    def _has_a_fork(self, record: RequestRecord) -> bool:
+        """With a drafter, a fork's last shared page has the same bytes here, but another key."""
+        tokens = record.text.tokens
+        others = (other.text.tokens for other in self.ledger.requests.values())
+        return any(other[0] == tokens[0] and other != tokens for other in others)
+
     def on_looked_up(self, event: trace.LookedUp) -> None:
         setup = self.ledger.undisturbed_tier() if self._audit_began_at else None
         if setup is None or event.local_tokens or not isinstance(event.hit_tokens, int):
             return
         record, step = self.ledger.requests[event.request], setup.alignment
+        if setup.draft_tokens and self._has_a_fork(record):
+            return
         # A drafter's KV at a block's end depends on what follows, so vLLM backs off from there.
         slack = step if setup.draft_tokens else 0
         for expected in range((event.num_tokens - 1) // step * step - slack, 0, -step):

@@ -1,0 +1,14 @@
+format: 1
+title: Lazy stores that evict each other always pin a free block, so a prompt that needs them all waits
+suite: lifecycle
+setup:
+  max_model_len: 32
+  spare_blocks: 0
+  host_blocks: 8
+  chunk_limit: 5
+  lazy: true
+actions:
+  - submit: {request: A, tokens: 5, max_tokens: 4}
+  - submit: {request: B, tokens: 29}
+  - submit: {request: C, tokens: 9, max_tokens: 4}
+  - submit: {request: D, tokens: 29, prefix: A}
