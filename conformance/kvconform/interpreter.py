@@ -17,6 +17,7 @@ from kvconform.protocols import Bench, Device, Subject
 from kvconform.reach import Reach
 from kvconform.rules import RULES
 from kvconform.rules.checker import Place, Violation
+from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
 from kvconform.setups import OPTIONS, EngineSetup, Strict
 from kvconform.suites.driver import Driver, NotApplicable
@@ -233,6 +234,8 @@ def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:
     if not grave:
         return list(violations)
     earlier = violations[: violations.index(grave[0])]
+    if grave[0].rule == NoCrashOnLegalInput.name:  # in a thread or a kernel; the rest is its echo
+        return [*earlier, grave[0]]
     return [*earlier, min(grave, key=lambda violation: _SPECIFICITY[violation.rule])]
 
 

@@ -187,4 +187,4 @@ def reference_subject(variant: str, version: str) -> Subject:
     }
     subject = connector_subject(reference_connector.ReferenceConnector.__name__, config, version)
     name = f"vllm:reference:{variant}".removesuffix(":")
-    return dataclasses.replace(subject, name=name, claims=tuple(RULES), answers_for_engine=True)
+    return dataclasses.replace(subject, name=name, claims=tuple(RULES))

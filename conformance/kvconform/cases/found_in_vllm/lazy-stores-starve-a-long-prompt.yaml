@@ -12,3 +12,7 @@ actions:
   - submit: {request: B, tokens: 29}
   - submit: {request: C, tokens: 9, max_tokens: 4}
   - submit: {request: D, tokens: 29, prefix: A}
+known_failures:
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.29", rule: keeps-engine-awake}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.29,<0.30", rule: eventually-completes}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.34", rule: eventually-completes}

@@ -10,3 +10,9 @@ actions:
   - submit: {request: A, tokens: 9}
   - step: {times: 4}
   - submit: {request: B, tokens: 17, prefix: A}
+known_failures:
+  - {subject: "vllm:MooncakeStoreConnector", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", rule: eventually-completes}
+  - {subject: "vllm:OffloadingConnector", rule: eventually-completes}
+  - {subject: "vllm:SimpleCPUOffloadConnector", rule: eventually-completes}
+  - {subject: "vllm:reference", rule: eventually-completes}

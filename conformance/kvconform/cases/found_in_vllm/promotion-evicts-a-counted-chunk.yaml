@@ -15,3 +15,7 @@ actions:
   - submit: {request: D, tokens: 7, max_tokens: 3, prefix: C, shared: 4}
   - step: {times: 4}
   - reset: {running: true}
+known_failures:
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.30,<0.31", rule: keeps-engine-awake}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: no-crash-on-legal-input}
