@@ -130,11 +130,14 @@ class Campaign:
         if not self._is_new(signature):
             return
         self._reductions[signature.place, signature.needs] += 1
+        if case != outcome.case:  # the failure may now come at another time, such as in the audit
+            outcome = replace(interpreter.run(case), case=case)
+            violation = next(
+                (v for v in outcome.violations if v.place == violation.place), violation
+            )
         self._send_tally()
         self._send(Message(reducing=Found(violation=violation, case=case.to_data())))
-        case, violation = reduce(
-            interpreter, replace(outcome, case=case), violation, self._allowance
-        )
+        case, violation = reduce(interpreter, outcome, violation, self._allowance)
         signature = Signature.of(violation, case, disturbances(case))
         if not self._is_known(signature):
             self._known.append(signature)
