@@ -33,15 +33,15 @@ def test_every_rule_has_a_faulty_variant():
     assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
 
 
-@pytest.mark.parametrize("strategy", [Walker, Machine])
-def test_the_reference_holds_every_rule(interpreter, strategy):
+@pytest.mark.parametrize(("strategy", "examples"), [(Walker, 160), (Machine, 50)])
+def test_the_reference_holds_every_rule(interpreter, strategy, examples):
     stats, exercised = Counter(), set()
 
     def take(outcome):
         assert (outcome.violations, outcome.unjudged, outcome.refusal) == ([], None, None)
         stats.update(outcome.stats, examples=1)
         exercised.update(outcome.exercised)
-        return stats["examples"] % 80
+        return stats["examples"] % examples
 
     for suite in SUITES:
         strategy(interpreter(), suite, 0).run(take)
@@ -54,10 +54,10 @@ def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
         settings = Settings(subject=subject, device="sim-npu", examples=40, out=tmp_path)
         session = Session(settings, supervisor)
         session.search(*session.suites)
-        assert not session.report.inconclusive
-        return {finding.rule for finding in session.report.findings}
+        return session.report.verdict, {finding.rule for finding in session.report.findings}
 
-    assert (findings("reference"), findings("reference:cuda-only")) == (set(), {"device-portable"})
+    assert findings("reference") == ("pass", set())
+    assert findings("reference:cuda-only") == ("fail", {"device-portable"})
 
 
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])

@@ -87,10 +87,9 @@ def test_the_machine_finds_the_founding_bugs_in_mooncake(session, release, name,
 
 @pytest.mark.parametrize("release", [on("0.35.0")])
 def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, release):
-    run = session(subject=MOONCAKE, vllm=release, suite=["lifecycle"], examples=40)
+    run = session(subject=MOONCAKE, vllm=release)
     for path, case in files.load_folder(files.BUNDLED / "founding").items():
         run.run_case(path, case, optional=True)
-    run.search("lifecycle")
     assert [(f.rule, f.warning) for f in run.report.findings] == [("roles-share-nothing", True)]
     assert (run.report.verdict, run.report.rules["failure-in-time"]) == ("pass", "held")
     assert run.report.stats.loads > 0

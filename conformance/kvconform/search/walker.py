@@ -28,7 +28,9 @@ class Walker:
         self.corpus = Corpus()
         self._interpreter, self._suite = interpreter, suite
         self._dice = _Dice(seed)
-        self._small_setups = MOVES[suite].small_setups()
+        small_setups = list(MOVES[suite].small_setups())
+        self._dice.shuffle(small_setups)  # so that workers begin on different ones
+        self._small_setups = iter(small_setups)
 
     def run(self, take: Callable[[Outcome], bool]) -> None:
         while True:

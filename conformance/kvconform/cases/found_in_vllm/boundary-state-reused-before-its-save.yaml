@@ -13,10 +13,11 @@ actions:
   - submit: {request: F, tokens: 14, max_tokens: 12, prefix: E, adapter: "y"}
   - submit: {request: G, tokens: 8, max_tokens: 12, prefix: C, salt: "y"}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.34", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:MultiConnector", vllm: ">=0.34", rule: source-kept-until-read}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: source-kept-until-read}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: source-kept-until-read}

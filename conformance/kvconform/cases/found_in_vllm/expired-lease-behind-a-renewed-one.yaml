@@ -11,6 +11,7 @@ actions:
   - wait: {seconds: 60}
 known_failures:
   - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:NixlConnector", vllm: "<0.31", rule: prompt-release}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: no-crash-on-legal-input}

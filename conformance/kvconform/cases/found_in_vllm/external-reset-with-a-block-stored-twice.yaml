@@ -14,3 +14,4 @@ actions:
   - reset: {external: true}
 known_failures:
   - {subject: "vllm:OffloadingConnector", rule: no-crash-on-legal-input}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: no-crash-on-legal-input}

@@ -14,8 +14,8 @@ actions:
   - step: {times: 5}
   - submit: {request: E, tokens: 25, prefix: D}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.28", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.22,<0.28", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: failure-in-time}
   - {subject: "vllm:NixlConnector", vllm: ">=0.30", rule: loaded-kv-correct}
   - {subject: "vllm:reference", vllm: "<0.30", rule: no-crash-on-legal-input}

@@ -13,7 +13,7 @@ actions:
   - submit: {request: B, tokens: 9, prefix: A}
   - step: {times: 4}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.22,<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: failure-in-time}
   - {subject: "vllm:reference", vllm: "<0.30", rule: no-crash-on-legal-input}

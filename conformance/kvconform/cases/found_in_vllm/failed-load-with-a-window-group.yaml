@@ -13,8 +13,8 @@ actions:
   - submit: {request: D, tokens: 33, prefix: A}
   - step: {times: 4}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.28,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.30,<0.35", rule: eventually-completes}
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:MultiConnector", vllm: ">=0.34,<0.35", rule: eventually-completes}
   - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: failure-in-time}

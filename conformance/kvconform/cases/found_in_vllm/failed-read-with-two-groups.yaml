@@ -9,5 +9,5 @@ actions:
   - submit: {request: A, tokens: 9}
   - step: {times: 4}
 known_failures:
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: failure-in-time}

@@ -16,3 +16,4 @@ known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.29", rule: keeps-engine-awake}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.29,<0.30", rule: eventually-completes}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.34", rule: eventually-completes}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: keeps-engine-awake}

@@ -20,7 +20,7 @@ actions:
   - abort: {request: C}
   - submit: {request: G, tokens: 24, max_tokens: 2, prefix: C, shared: 19}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: load-after-prior-access}
   - {subject: "vllm:MultiConnector", vllm: ">=0.27,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}

@@ -11,4 +11,4 @@ actions:
   - submit: {request: A, tokens: 9}
   - step: {times: 8}
 known_failures:
-  - {subject: "vllm:NixlConnector", vllm: "<0.30", rule: recv-after-data}
+  - {subject: "vllm:NixlConnector", vllm: ">=0.29,<0.30", rule: recv-after-data}

@@ -11,3 +11,4 @@ known_failures:
   - {subject: "vllm:MultiConnector", vllm: "<0.31", rule: honours-cache-opt-out}
   - {subject: "vllm:NixlConnector", vllm: "<0.31", rule: honours-cache-opt-out}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.30", rule: honours-cache-opt-out}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: honours-cache-opt-out}

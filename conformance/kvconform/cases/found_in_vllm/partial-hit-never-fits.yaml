@@ -11,8 +11,9 @@ actions:
   - step: {times: 4}
   - submit: {request: B, tokens: 17, prefix: A}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", rule: eventually-completes}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26", rule: eventually-completes}
   - {subject: "vllm:MultiConnector", rule: eventually-completes}
   - {subject: "vllm:OffloadingConnector", rule: eventually-completes}
-  - {subject: "vllm:SimpleCPUOffloadConnector", rule: eventually-completes}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.26", rule: eventually-completes}
   - {subject: "vllm:reference", rule: eventually-completes}
+  - {subject: "ascend:simple", vllm: ">=0.26", rule: eventually-completes}

@@ -15,3 +15,4 @@ known_failures:
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:NixlConnector", vllm: "<0.27", rule: no-crash-on-legal-input}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

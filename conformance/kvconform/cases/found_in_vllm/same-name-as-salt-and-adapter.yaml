@@ -15,3 +15,4 @@ known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "<0.31", rule: keys-isolate-tenants}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.31", rule: keys-isolate-tenants}
   - {subject: "vllm:reference", vllm: "<0.31", rule: keys-isolate-tenants}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: keys-isolate-tenants}

@@ -9,5 +9,5 @@ setup:
 actions:
   - submit: {request: A, tokens: 29}
 known_failures:
-  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}

@@ -11,3 +11,4 @@ actions:
 known_failures:
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}

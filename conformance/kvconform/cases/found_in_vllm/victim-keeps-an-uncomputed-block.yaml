@@ -14,3 +14,4 @@ actions:
   - submit: {request: C, tokens: 7, max_tokens: 3}
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", rule: store-only-valid-kv}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: store-only-valid-kv}

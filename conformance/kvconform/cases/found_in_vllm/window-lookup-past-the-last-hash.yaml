@@ -10,3 +10,4 @@ actions:
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: no-crash-on-legal-input}
   - {subject: "vllm:reference", vllm: ">=0.35", rule: no-crash-on-legal-input}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: no-crash-on-legal-input}

@@ -17,4 +17,4 @@ known_failures:
   - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: failure-in-time}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.28,<0.29", rule: eventually-completes}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: "<0.30", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}

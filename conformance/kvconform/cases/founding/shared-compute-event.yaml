@@ -10,5 +10,5 @@ known_failures:
   - {subject: "reference:shared-event", rule: distinct-event-per-store}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.24", rule: distinct-event-per-store}
-  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
   - {subject: "ascend:simple", vllm: ">=0.24,<0.27", rule: distinct-event-per-store}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
