@@ -101,7 +101,8 @@ class _Fitter:
             "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
         }
         for capability, changes in needs.items():
-            if self.space.fixed.get("mla") and "groups" in changes:
+            lacks_ranks = "ranks" in changes and "ranks" not in self.capabilities
+            if lacks_ranks or (self.space.fixed.get("mla") and "groups" in changes):
                 self.capabilities.discard(capability)
             elif capability in self.capabilities and self._refuses(capability, **changes):
                 self.capabilities.remove(capability)

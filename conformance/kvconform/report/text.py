@@ -84,7 +84,9 @@ def summarise(report: Report) -> str:
         reached = [f"{situation} ({n})" for situation, n in report.reach.items() if n]
         lines += _listed("reached", reached)
         lines += _listed("never reached", [name for name, n in report.reach.items() if not n])
-    lines += _listed("not exercised", [r for r, s in report.rules.items() if s == "not exercised"])
+    if rules["held"] or rules["broken"]:  # otherwise nothing ran, and the reason is above
+        idle = [rule for rule, state in report.rules.items() if state == "not exercised"]
+        lines += _listed("not exercised", idle)
     if cases:
         lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
     lines += [
