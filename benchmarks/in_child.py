@@ -18,7 +18,6 @@ _RULES_AND_TRACING = {
     "kvconform.model.Model._recur": lambda *arguments: None,
     "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
     "kvconform.source.caller": lambda: None,
-    "kvconform.source.definition": lambda hook: None,
     "kvconform_adapters.vllm.engine._decisions": lambda step: None,
 }
 
@@ -41,17 +40,27 @@ def _timed(interpreter, case):
     return steps, time.process_time() - began
 
 
+def _rate(runs):
+    return sum(steps for steps, _ in runs) / sum(seconds for _, seconds in runs)
+
+
 def steps_per_second(interpreter, examples):
     """Each case runs with the checks and then without, so that a noisy machine slows both."""
-    checked, bare = [], []
+    checked, bare, plain = [], [], []
     for case in _walk(interpreter, examples):
         checked.append(_timed(interpreter, case))
+        if case.setup.get("ranks", 1) == 1 and not case.setup.get("disk_tier"):
+            plain.append(checked[-1])
         with contextlib.ExitStack() as patches:
             for name, replacement in _RULES_AND_TRACING.items():
                 patches.enter_context(mock.patch(name, replacement))
             bare.append(_timed(interpreter, case))
-    rate, limit = (sum(n for n, _ in runs) / sum(s for _, s in runs) for runs in (checked, bare))
-    return {"steps per CPU second": rate, "without rules and tracing": limit, "ratio": rate / limit}
+    return {
+        "steps per CPU second": _rate(checked),
+        "without rules and tracing": _rate(bare),
+        "ratio": _rate(checked) / _rate(bare),
+        "with them, on one rank and with no disk tier": _rate(plain),
+    }
 
 
 def memory_growth(interpreter, examples):

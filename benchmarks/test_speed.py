@@ -54,10 +54,10 @@ def test_time_to_a_founding_bug(measure, session, rule):
     goal = Signature(place=place, needs=(), features=())
 
     def search(seed):
-        run, last_progress = session(**subject, seed=seed, seconds=60), [0.0]
-        run.on_progress = lambda report, left: last_progress.append(time.monotonic())
-        run.search(*run.suites, goals=[goal])
-        reducing = time.monotonic() - last_progress[-1]
+        run = session(**subject, seed=seed, seconds=60)
+        suites, began = run.suites, time.monotonic()
+        run.search(*suites, goals=[goal])
+        reducing = time.monotonic() - began - run.searched_seconds  # with blame and timeline
         return run.report.findings and (run.report.stats.search_cpu_s, reducing)
 
     def figures():

@@ -52,10 +52,14 @@ class CacheLayer:
         runs = []
         while first < last:
             column, offset = divmod(first, size)
-            stop, block = min(last, first - offset + size), table[column]
-            address, data = self.pages[block] + offset * slot, slots[first * slot : stop * slot]
-            for piece in self._pieces:
-                runs.append(((address + piece, data), block))
+            stop, block = first - offset + size, table[column]
+            if not offset and stop <= last:  # a whole page is one run, however many heads it has
+                data = slots[first * slot : stop * slot] * len(self._pieces)
+                runs.append(((self.pages[block], data), block))
+            else:
+                address = self.pages[block] + offset * slot
+                data = slots[first * slot : min(stop, last) * slot]
+                runs += [((address + piece, data), block) for piece in self._pieces]
             first = stop
         return runs
 
@@ -67,6 +71,6 @@ class CacheLayer:
     def page_ending_at(self, text: Text, epoch: int, position: int) -> bytes:
         if self.is_state:
             return self.state(text, epoch, position + 1)
-        start = position - position % self.block_size
-        runs = self.runs(text, epoch, [0] * (position + 1), start, start + self.block_size)
-        return b"".join(data for (_, data), _ in runs)
+        slots = text.slots(self.number, epoch, self._slot_bytes, self._shard, self.shards)
+        start = position // self.block_size * self._piece_bytes
+        return slots[start : start + self._piece_bytes] * len(self._pieces)

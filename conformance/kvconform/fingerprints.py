@@ -7,7 +7,7 @@ bits 31-24  weights epoch                         bits 15-0   position
 import functools
 import zlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,11 +44,14 @@ class Text:
     ) -> bytes:
         """The KV of every `step`-th position, end to end."""
         key = (layer, epoch, slot_bytes, first, step)
-        if key not in self._slots:
-            words = np.array(self.hashes, dtype="<i8") << 32 | np.arange(len(self.hashes))
-            words |= (epoch & 0xFF) << 24 | layer << 16
-            self._slots[key] = np.repeat(words[first::step], slot_bytes // WORD_BYTES).tobytes()
-        return self._slots[key]
+        if (slots := self._slots.get(key)) is None:
+            words = self._words[first::step] | ((epoch & 0xFF) << 24 | layer << 16)
+            slots = self._slots[key] = words.repeat(slot_bytes // WORD_BYTES).tobytes()
+        return slots
+
+    @functools.cached_property
+    def _words(self) -> Any:
+        return np.array(self.hashes, dtype="<i8") << 32 | np.arange(len(self.hashes))
 
 
 @functools.lru_cache(maxsize=256)

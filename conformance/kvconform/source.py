@@ -74,9 +74,12 @@ def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site 
 def caller(frame: FrameType | None = None) -> Site | None:
     """The subject's line on whose behalf `frame` runs, or None if it runs for the harness."""
     frame = frame or sys._getframe(1)
-    while frame.f_back and _owner(frame.f_globals.get("__name__", "builtins")) is _Owner.PLUMBING:
-        frame = frame.f_back  # not walk_stack, which works out a line number for each frame
-    return _first_in_subject([(frame, frame.f_lineno)])
+    while frame:  # not walk_stack, which works out a line number for each frame
+        owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
+        if owner is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, frame.f_lineno) if owner is _Owner.SUBJECT else None
+        frame = frame.f_back
+    return None
 
 
 def library_call(frame: FrameType) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -36,9 +37,9 @@ class Trace:
 
     def subscribe(self, observer: object) -> None:
         """Call `observer.on_step_ended(event)` for each `StepEnded`, and so on."""
-        for name, event_type in _HANDLERS.items():
-            if handler := getattr(observer, name, None):
-                self.listen(event_type, handler)
+        kind: type = type(observer)
+        for name in _handlers_of(kind):
+            self.listen(_HANDLERS[name], getattr(observer, name))
 
     def listen_to_all(self, listener: Callable[[Any], None]) -> None:
         for event_type in _HANDLERS.values():
@@ -61,6 +62,11 @@ class Trace:
 
 
 _HANDLERS: dict[str, type] = {}
+
+
+@functools.cache
+def _handlers_of(observer: type) -> list[str]:
+    return [name for name in _HANDLERS if hasattr(observer, name)]
 
 
 class Event:

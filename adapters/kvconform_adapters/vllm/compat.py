@@ -21,6 +21,7 @@ from vllm.v1.worker import utils as worker_utils
 from kvconform.setups import EngineSetup, Group
 
 
+@functools.cache
 def has_field(cls: type, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(cls))
 

@@ -38,6 +38,8 @@ class _Watcher:
         self._lookups: dict[str, trace.LookedUp] = {}
         self._report_site = source.definition(compat.report_hook(worker_connector))
         connector = scheduler.connector
+        self._lookup_site = source.definition(connector.get_num_new_matched_tokens)
+        self._metadata_site = source.definition(connector.build_connector_meta)
         tap(connector, "get_num_new_matched_tokens", self._lookup)
         tap(connector, "update_state_after_alloc", self._grant)
         tap(connector, "build_connector_meta", self._build_metadata)
@@ -51,7 +53,7 @@ class _Watcher:
         answer = hook(request, num_computed_tokens)
         is_pair = isinstance(answer, tuple | list) and len(answer) == 2
         hit, is_async = answer if is_pair else (repr(answer), False)
-        name, site = request.request_id, source.definition(hook)
+        name, site = request.request_id, self._lookup_site
         event = trace.LookedUp(name, request.num_tokens, num_computed_tokens, hit, is_async, site)
         self._lookups[name] = event
         self._emit(event)
@@ -70,7 +72,7 @@ class _Watcher:
         before = _decisions(scheduler_output)
         metadata = hook(scheduler_output)
         changed = _decisions(scheduler_output) != before
-        self._emit(trace.MetadataBuilt(metadata, changed, source.definition(hook)))
+        self._emit(trace.MetadataBuilt(metadata, changed, self._metadata_site))
         return metadata
 
     def _report(self, hook: Hook, output: Any) -> Any:

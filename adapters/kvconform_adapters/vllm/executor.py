@@ -24,13 +24,17 @@ class _Collected(Future[Any]):
 
     def __init__(self, collect: Callable[[], Any]) -> None:
         super().__init__()
-        self._collect = functools.cache(collect)
+        self._collect = collect
+
+    @functools.cached_property
+    def _output(self) -> Any:
+        return self._collect()
 
     def done(self) -> bool:
         return True
 
     def result(self, timeout: float | None = None) -> Any:
-        return self._collect()
+        return self._output
 
 
 class InProcessExecutor(Executor):  # type: ignore[misc]

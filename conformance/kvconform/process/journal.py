@@ -3,16 +3,20 @@
 import json
 import os
 from pathlib import Path
+from time import monotonic as real_clock
 from typing import Any
 
 from kvconform.actions import Action
 from kvconform.cases.format import Case
 from kvconform.process.leftovers import Leftovers
 
+_SIGN_OF_LIFE_SECONDS = 0.05
+
 
 class JournalWriter:
     def __init__(self, path: Path, leftovers: Leftovers) -> None:
         self._leftovers = leftovers
+        self._next_sign_at = 0.0
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def _write(self, data: Any) -> None:
@@ -27,7 +31,9 @@ class JournalWriter:
         self._write({action.name: action.arguments()})
 
     def alive(self) -> None:
-        os.write(self._file, b"\n")
+        if (now := real_clock()) > self._next_sign_at:
+            self._next_sign_at = now + _SIGN_OF_LIFE_SECONDS
+            os.write(self._file, b"\n")
 
 
 def last_case(path: Path) -> dict[str, Any] | None:

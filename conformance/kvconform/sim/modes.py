@@ -65,7 +65,7 @@ def _pin_memory(tensor: torch.Tensor) -> torch.Tensor:
 def _numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     if on_device(tensor) and not force:
         raise TypeError(f"can't convert {tensors.DEVICE} device type tensor to numpy")
-    host = _to(tensor, "cpu")
+    host = _to(tensor, "cpu") if force else tensor
     with raw():
         return host.numpy(force=force)
 

@@ -1,9 +1,10 @@
 """A vector-clock race detector over exact byte ranges."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from kvconform.trace import Operation
+from kvconform.trace import Operation, Span
 
 Clock = dict[int, int]
 """For each actor (a stream, or the host), how many of its operations are known to be over."""
@@ -15,7 +16,8 @@ def merge(into: Clock, other: Clock) -> None:
             into[actor] = tick
 
 
-class Touch(NamedTuple):
+@dataclass(slots=True)
+class Touch:
     operation: Operation
     actor: int
     tick: int
@@ -45,14 +47,19 @@ class RaceDetector:
         self._reads.insert(index, self._reads[index - 1].copy())
         return index
 
-    def read(self, touch: Touch, clock: Clock, start: int, end: int) -> list[tuple[Touch, int]]:
+    def read(self, touch: Touch, clock: Clock, spans: Iterable[Span]) -> list[tuple[Touch, int]]:
         """Note a read. Returns each access that it races with, and where."""
         rivals = []
-        for index in range(self._split(start), self._split(end)):
-            write = self._writes[index]
-            if write and write.changes and write.tick > clock.get(write.actor, 0):
-                rivals.append((write, self._starts[index]))
-            self._reads[index][touch.actor] = touch
+        starts, writes, reads, actor = self._starts, self._writes, self._reads, touch.actor
+        for start, end in spans:
+            index = bisect_right(starts, start) - 1
+            # Attention reads the same pages in every step, so they are mostly runs already.
+            is_one_run = starts[index : index + 2] == [start, end]
+            for run in (index,) if is_one_run else range(self._split(start), self._split(end)):
+                write = writes[run]
+                if write and write.changes and write.tick > clock.get(write.actor, 0):
+                    rivals.append((write, starts[run]))
+                reads[run][actor] = touch
         return rivals
 
     def write(self, touch: Touch, clock: Clock, start: int, end: int) -> list[tuple[Touch, int]]:

@@ -204,15 +204,14 @@ class Simulation:
         footprint: Footprint,
     ) -> Any:
         reads, writes = footprint()
-        before = [MEMORY[start:end].tobytes() for start, end in writes]
+        before = [MEMORY[start:end].tobytes() for start, end in writes] if writes else ()
         result = run()
         if reads:
             reader = Touch(operation, actor, clock[actor], False, False)
-            for start, end in reads:
-                if rivals := self.detector.read(reader, read_clock, start, end):
-                    self._report(reader, rivals)
+            if rivals := self.detector.read(reader, read_clock, reads):
+                self._report(reader, rivals)
         changed = []
-        for (start, end), old in zip(writes, before, strict=True):
+        for (start, end), old in zip(writes, before, strict=True) if writes else ():
             changed.append(MEMORY[start:end].tobytes() != old)
             writer = Touch(operation, actor, clock[actor], True, changed[-1])
             if rivals := self.detector.write(writer, clock, start, end):
