@@ -43,8 +43,9 @@ class _Follower:
         self._console = console
 
     def merged(self) -> Report:
+        """Of two findings that say the same, the one that was shown stays."""
         report = Report()
-        for part in self.parts.values():
+        for part in (self.shown, *self.parts.values()):
             report.absorb(part)
         return report
 
