@@ -84,6 +84,11 @@ class ComputedIsStored(Checker):
         of it could have been under way."""
         return {}
 
+    @cached_property
+    def _ran_in_step(self) -> dict[str, RequestRecord]:
+        """These need room in the tier even if the step finished them."""
+        return {}
+
     @property
     def _setup(self) -> EngineSetup | None:
         setup = self.ledger.tiered
@@ -102,7 +107,7 @@ class ComputedIsStored(Checker):
 
     def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:
         ledger, since = self.ledger, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
-        running = [record for record in ledger.unfinished.values() if record.computed]
+        running = [r for r in (ledger.unfinished | self._ran_in_step).values() if r.computed]
         lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in running)
         others = {
             (page.last.prefix_hash, page.end)
@@ -116,6 +121,7 @@ class ComputedIsStored(Checker):
         setup, record = self._setup, self.ledger.requests.get(event.request)
         if setup is None or record is None or event.request in self.ledger.finished:
             return
+        self._ran_in_step[event.request] = record
         due = self._due.setdefault(event.request, [])
         for item in due:
             item.passes += not self._is_holding
@@ -133,6 +139,7 @@ class ComputedIsStored(Checker):
         is_crowded = setup and not self.ledger.undisturbed_tier()
         if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
             self._due.clear()
+        self._ran_in_step.clear()
 
     def on_preempted(self, event: trace.Preempted) -> None:
         self._due.pop(event.request, None)
