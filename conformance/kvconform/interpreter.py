@@ -96,7 +96,8 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
 class Example:
     """One run of a case, fed an action at a time."""
 
-    def __init__(self, subject: Subject, device: Device, journal: Journal, case: Case) -> None:
+    def __init__(self, interpreter: "Interpreter", case: Case) -> None:
+        subject, device, journal = interpreter.subject, interpreter.device, interpreter.journal
         journal.begin(case)
         self.driver: Driver | None = None
         self._journal = journal
@@ -116,7 +117,8 @@ class Example:
         self._checkers = [
             checker(ledger, self._violations)
             for name, checker in RULES.items()
-            if (name in subject.claims or not checker.only_if_claimed)
+            if name not in interpreter.overlooked_rules
+            and (name in subject.claims or not checker.only_if_claimed)
             and (device.detects_races or not checker.needs_race_detector)
         ]
         self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
@@ -244,9 +246,10 @@ class Interpreter:
     subject: Subject
     device: Device
     journal: Journal
+    overlooked_rules: frozenset[str] = frozenset()
 
     def start(self, case: Case) -> Example:
-        return Example(self.subject, self.device, self.journal, case)
+        return Example(self, case)
 
     def run(self, case: Case, audit: bool = True) -> Outcome:
         example = self.start(case)

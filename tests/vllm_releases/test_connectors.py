@@ -1,10 +1,12 @@
 """Connectors that kvconform knows nothing of, the reference connector, and blame."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from kvconform.cases import files
+from kvconform.cases.format import Case
 from kvconform.doctor import examine
 from kvconform_reference.faulty import VARIANTS
 
@@ -126,6 +128,47 @@ def test_a_fault_in_the_scheduler_is_blamed_on_the_engine(session):
     assert [(f.rule, f.suspect) for f in run.report.findings] == [
         ("eventually-completes", "engine")
     ]
+
+
+def replayed_on_offloading(session, setup, *actions):
+    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    setup |= {"max_model_len": 32, "spare_blocks": 0}
+    case = Case.model_validate(
+        {"format": 1, "suite": "lifecycle", "setup": setup, "actions": actions}
+    )
+    run.run_case(Path("inline.yaml"), case, optional=False)
+    return run.report
+
+
+def submit(request, tokens, **more):
+    return {"submit": {"request": request, "tokens": tokens, **more}}
+
+
+def test_the_engine_is_blamed_when_the_control_breaks_another_rule_first(session):
+    """The victim reads a block that it never computed. The control has stored it by then."""
+    report = replayed_on_offloading(
+        session,
+        {"token_budget": 12, "chunk_limit": 6, "priority": True},
+        submit("A", 26, priority=1),
+        {"step": {}},
+        submit("B", 12),
+    )
+    assert [(f.rule, f.suspect) for f in report.findings] == [("loaded-kv-correct", "engine")]
+
+
+def test_a_prompt_that_finishes_at_once_need_not_be_stored_in_too_small_a_tier(session):
+    report = replayed_on_offloading(
+        session,
+        {"host_blocks": 4, "chunk_limit": 5},
+        submit("B", 1, prefix="A"),
+        submit("C", 6, prefix="B"),
+        submit("D", 17, prefix="C"),
+        submit("E", 19, max_tokens=3, prefix="A"),
+        submit("F", 4),
+        submit("G", 29, prefix="D"),
+    )
+    assert report.stats.stores
+    assert not report.findings
 
 
 def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_load(

@@ -13,7 +13,7 @@ _EVIDENCE_LINES = 40
 SUSPECTS = {
     "connector": "the connector (the reference connector passes this case)",
     "engine": "the engine (the reference connector breaks the same rule in this case)",
-    "unknown": "unknown (the reference connector gives no answer in this case)",
+    "unknown": "unknown (the reference connector neither passes nor breaks the same rule)",
 }
 
 

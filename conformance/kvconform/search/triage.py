@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from kvconform.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter
+from kvconform.interpreter import Interpreter, Outcome
 from kvconform.process.messages import Found
 from kvconform.report.model import Suspect
 from kvconform.rules.checker import Violation
@@ -29,6 +29,19 @@ def without_needless_disturbances(
     return case
 
 
+def _breaks_in_the_end(interpreter: Interpreter, case: Case, outcome: Outcome, rule: str) -> bool:
+    """A run stops at its first corruption. The control may store a block that the engine spoilt
+    before anyone reads it, so the case is run again without the rule that stopped it."""
+    if any(other.rule == rule for other in outcome.violations):
+        return True
+    stoppers = {v.rule for v in outcome.violations if v.consequence == "corruption" and not v.mild}
+    if not stoppers:
+        return False
+    overlooked = interpreter.overlooked_rules | stoppers
+    lenient = dataclasses.replace(interpreter, overlooked_rules=overlooked)
+    return _breaks_in_the_end(lenient, case, lenient.run(case), rule)
+
+
 def _suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
     """A correct connector that breaks the same rule in the same case clears this one."""
     if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
@@ -37,8 +50,9 @@ def _suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Susp
     setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in control.options}
     setup = interpreter.subject.space.defaults() | setup
     with_control = dataclasses.replace(interpreter, subject=control)
-    outcome = with_control.run(case.model_copy(update={"setup": setup}))
-    if violation.rule in [other.rule for other in outcome.violations]:
+    case = case.model_copy(update={"setup": setup})
+    outcome = with_control.run(case)
+    if _breaks_in_the_end(with_control, case, outcome, violation.rule):
         return "engine"
     return "unknown" if outcome.failed or outcome.refusal or outcome.unjudged else "connector"
 
