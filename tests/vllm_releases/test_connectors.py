@@ -130,9 +130,9 @@ def test_a_fault_in_the_scheduler_is_blamed_on_the_engine(session):
     ]
 
 
-def replayed_on_offloading(session, setup, *actions):
-    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
-    setup |= {"max_model_len": 32, "spare_blocks": 0}
+def replayed(session, setup, *actions, subject="vllm:OffloadingConnector"):
+    run = session(subject=subject, vllm="0.35.0")
+    setup = {"max_model_len": 32, "spare_blocks": 0} | setup
     case = Case.model_validate(
         {"format": 1, "suite": "lifecycle", "setup": setup, "actions": actions}
     )
@@ -146,7 +146,7 @@ def submit(request, tokens, **more):
 
 def test_the_engine_is_blamed_when_the_control_breaks_another_rule_first(session):
     """The victim reads a block that it never computed. The control has stored it by then."""
-    report = replayed_on_offloading(
+    report = replayed(
         session,
         {"token_budget": 12, "chunk_limit": 6, "priority": True},
         submit("A", 26, priority=1),
@@ -157,7 +157,7 @@ def test_the_engine_is_blamed_when_the_control_breaks_another_rule_first(session
 
 
 def test_a_prompt_that_finishes_at_once_need_not_be_stored_in_too_small_a_tier(session):
-    report = replayed_on_offloading(
+    report = replayed(
         session,
         {"host_blocks": 4, "chunk_limit": 5},
         submit("B", 1, prefix="A"),
@@ -168,6 +168,26 @@ def test_a_prompt_that_finishes_at_once_need_not_be_stored_in_too_small_a_tier(s
         submit("G", 29, prefix="D"),
     )
     assert report.stats.stores
+    assert not report.findings
+
+
+def test_the_control_loads_the_history_that_a_drafter_keeps_before_the_window(session):
+    report = replayed(
+        session,
+        {
+            "groups": [{"block_size": 4}, {"block_size": 4, "window": 5}],
+            "spare_blocks": 2,
+            "priority": True,
+            "draft_tokens": 2,
+            "multi_module_draft": True,
+            "retention": True,
+        },
+        submit("B", 26, prefix="A"),
+        submit("C", 22, prefix="A", priority=1),
+        submit("D", 25, prefix="C"),
+        subject="vllm:reference",
+    )
+    assert report.stats.loads
     assert not report.findings
 
 

@@ -119,13 +119,19 @@ def layer_spec(setup: EngineSetup, group: Group) -> Any:
 
 
 def group_shape(group: Any) -> tuple[int, int | None, bool]:
-    """A KV cache group's block size, its window, and whether it holds states."""
+    """A KV cache group's block size, the window that it keeps, and whether it holds states."""
     if hasattr(group, "manager_config"):
-        window = getattr(group.manager_config.params, "sliding_window", None)
-        return group.block_size, window, issubclass(group.manager_cls, managers.MambaManager)
+        is_state = issubclass(group.manager_cls, managers.MambaManager)
+        return group.block_size, _kept_window(group.manager_config.params), is_state
     spec = group.kv_cache_spec
-    is_state = isinstance(spec, kv_cache_interface.MambaSpec)
-    return spec.block_size, getattr(spec, "sliding_window", None), is_state
+    return spec.block_size, _kept_window(spec), isinstance(spec, kv_cache_interface.MambaSpec)
+
+
+def _kept_window(spec: Any) -> int | None:
+    """With a multi-module drafter, vLLM allocates and caches some history before the window. A
+    connector that does not load it leaves those blocks to be hit with whatever they held."""
+    window: int | None = getattr(spec, "sliding_window", None)
+    return window and window + getattr(spec, "extra_retained_tokens", 0)
 
 
 def as_pages(cache: Any) -> torch.Tensor:
