@@ -13,7 +13,8 @@ from kvconform.search.corpus import Corpus
 from kvconform.search.strategy import MOVES, start_example
 from kvconform.suites.moves import Moves
 
-_SHARE_OF_VARIATIONS = 0.4
+_HIGHEST_SHARE_OF_VARIATIONS = 0.4
+_RECENT_WALKS = 100
 _EDITS = 3
 _KEYS_CHANGED = (0, 0, 1, 1, 2, 3)
 
@@ -28,6 +29,8 @@ class Walker:
         self.corpus = Corpus()
         self._interpreter, self._suite = interpreter, suite
         self._dice = _Dice(seed)
+        self._staleness = 0.0
+        """The share of recent walks that did nothing new."""
         small_setups = list(MOVES[suite].small_setups())
         self._dice.shuffle(small_setups)  # so that workers begin on different ones
         self._small_setups = iter(small_setups)
@@ -35,10 +38,14 @@ class Walker:
     def run(self, take: Callable[[Outcome], bool]) -> None:
         while True:
             moves = MOVES[self._suite](self._dice, self._interpreter.subject)
-            varies = self.corpus and self._dice.random() < _SHARE_OF_VARIATIONS
+            # While most walks do something new, they find more than variations do.
+            share = _HIGHEST_SHARE_OF_VARIATIONS * self._staleness**2
+            varies = self.corpus and self._dice.random() < share
             outcome = (varies and self._vary(moves)) or self._walk(moves)
             if not (outcome.failed or outcome.refusal or outcome.unjudged):
                 outcome.is_novel = self.corpus.offer(outcome.case, outcome.behaviours)
+                if not varies:
+                    self._staleness += ((not outcome.is_novel) - self._staleness) / _RECENT_WALKS
             if not take(outcome):
                 return
 
