@@ -204,3 +204,8 @@ def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_
     edges = {(row["first_bad"], row["first_good"]) for row in matrix["rows"] if row["first_bad"]}
     assert edges == {("0.29", "0.30")}
     assert "no such luck" in run.stdout
+
+
+def test_a_release_on_which_nothing_ran_is_no_pass_in_the_matrix(kvconform):
+    run = kvconform("matrix", "vllm:prefetch", "--vllm", "0.35.0", "--no-cases", "--seconds", 0)
+    assert (run.status, "nothing was run" in run.stdout) == (3, True)
