@@ -75,6 +75,8 @@ class SchedulerSide:
 
     def build_plan(self, output: Any) -> Plan:
         step = Step(new_blocks={b for load in self.planner.plan.loads for b in load.blocks})
+        for copy in getattr(output, "kv_cache_block_copies", None) or ():
+            step.new_blocks.add(copy.dst_block_id)  # a copy on write, which no block table names
         for name in output.preempted_req_ids or ():
             if name in self.ours:  # its blocks are gone, so nothing may be stored when it ends
                 self.ours[name].num_computed = 0
