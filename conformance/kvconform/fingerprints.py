@@ -25,16 +25,28 @@ Tenant = tuple[str | None, str | None]
 class Text:
     """A request's prompt followed by all that the model would generate after it."""
 
-    def __init__(self, owner: str, tokens: list[int], tenant: Tenant = (None, None)) -> None:
+    def __init__(
+        self,
+        owner: str,
+        tokens: list[int],
+        tenant: Tenant = (None, None),
+        plain: "Text | None" = None,
+    ) -> None:
         self.owner = owner
         self.tokens = tokens
         self.tenant = tenant
+        self.plain = plain
+        """What it would be if this example's tokens did not have to differ from all others'."""
         self.hashes: list[int] = []
         running = zlib.crc32(repr(tenant).encode())
         for token in tokens:
             running = hash((running, token)) & 0x7FFF_FFFF
             self.hashes.append(running)
         self._slots: dict[tuple[int, ...], bytes] = {}
+
+    def luck(self, position: int) -> int:
+        """Decides how many drafts are accepted there, alike in each run of a case."""
+        return (self.plain or self).hashes[position] >> 8
 
     def is_twin_of(self, other: "Text", length: int) -> bool:
         return self.tenant != other.tenant and self.tokens[:length] == other.tokens[:length]

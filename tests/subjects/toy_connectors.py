@@ -176,12 +176,17 @@ def empty_the_store():
     STORE.clear()
 
 
-class HidesFailedLoads(DictConnector):
+class NeedsAnEmptyStore(DictConnector):
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self.was_empty = not STORE
 
     def start_load_kv(self, forward_context, **kwargs):
         assert self.was_empty
+        super().start_load_kv(forward_context)
+
+
+class HidesFailedLoads(DictConnector):
+    def start_load_kv(self, forward_context, **kwargs):
         if not LOADS_FAIL:
             super().start_load_kv(forward_context)

@@ -82,7 +82,8 @@ def test_the_model_config_agrees_with_the_cache(searched, model):
 
 def test_hooks_reset_the_store_and_make_loads_fail(searched):
     hooks = {"reset_hook": "toy_connectors:empty_the_store"}
-    assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
+    # In this suite no engine is restarted, over a store that would rightly be full.
+    assert searched("NeedsAnEmptyStore", 6, suite="stores", **hooks).verdict == "pass"
     report = searched(
         "HidesFailedLoads", 12, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
     )
@@ -189,6 +190,20 @@ def test_the_control_loads_the_history_that_a_drafter_keeps_before_the_window(se
     )
     assert report.stats.loads
     assert not report.findings
+
+
+def test_drafts_are_accepted_alike_though_each_run_has_tokens_of_its_own(session):
+    config = {"kv_connector": "DictConnector", "kv_connector_module_path": "toy_connectors"}
+    run = session(kv_transfer_config=config, vllm="0.35.0")
+    actions = [submit("A", 5, max_tokens=40), submit("B", 9, max_tokens=40, prefix="A", shared=4)]
+    case = Case.model_validate(
+        {"format": 1, "suite": "lifecycle", "setup": {"draft_tokens": 3}, "actions": actions}
+    )
+    steps = set()
+    for _ in range(6):
+        assert run.run_case(Path("inline.yaml"), case, optional=False).verdict == "pass"
+        steps.add(run.take_report().stats.steps)
+    assert len(steps) == 1
 
 
 def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_load(

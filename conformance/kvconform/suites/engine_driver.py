@@ -82,16 +82,23 @@ class EngineDriver(Driver):
     def on_preempted(self, event: trace.Preempted) -> None:
         self.stats["preemptions"] += 1
 
-    def _text_of(self, action: Submit) -> Text:
+    def _tokens_of(self, action: Submit, salt: str, known: Text | None) -> list[int]:
         length = self.setup.max_model_len + 1 + self.setup.draft_tokens
-        tokens = own_tokens(self._salt + action.request, length)
-        if action.prefix is not None:
-            known = self.bench.model.texts.get(action.prefix)
-            base = known.tokens if known else own_tokens(self._salt + action.prefix, length)
-            shared = length if action.shared is None else action.shared
-            rejoins = length if action.differs_for is None else shared + action.differs_for
-            tokens = base[:shared] + tokens[shared:rejoins] + base[rejoins:]
-        return Text(action.request, tokens, (action.salt, action.adapter))
+        tokens = own_tokens(salt + action.request, length)
+        if action.prefix is None:
+            return tokens
+        base = known.tokens if known else own_tokens(salt + action.prefix, length)
+        shared = length if action.shared is None else action.shared
+        rejoins = length if action.differs_for is None else shared + action.differs_for
+        return base[:shared] + tokens[shared:rejoins] + base[rejoins:]
+
+    def _text_of(self, action: Submit) -> Text:
+        name, tenant = action.request, (action.salt, action.adapter)
+        known = None if action.prefix is None else self.bench.model.texts.get(action.prefix)
+        plain = None
+        if self._salt:
+            plain = Text(name, self._tokens_of(action, "", known and known.plain), tenant)
+        return Text(name, self._tokens_of(action, self._salt, known), tenant, plain)
 
     def submit(self, action: Submit) -> None:
         length = self.setup.max_model_len
