@@ -36,7 +36,7 @@ class Text:
         self.tokens = tokens
         self.tenant = tenant
         self.plain = plain
-        """What it would be if this example's tokens did not have to differ from all others'."""
+        """For `luck`: what it would be if an example's tokens need not differ from all others'."""
         self.hashes: list[int] = []
         running = zlib.crc32(repr(tenant).encode())
         for token in tokens:

@@ -38,7 +38,7 @@ class Walker:
     def run(self, take: Callable[[Outcome], bool]) -> None:
         while True:
             moves = MOVES[self._suite](self._dice, self._interpreter.subject)
-            # While most walks do something new, they find more than variations do.
+            # While most walks do something new, variations find no more than they do.
             share = _HIGHEST_SHARE_OF_VARIATIONS * self._staleness**2
             varies = self.corpus and self._dice.random() < share
             outcome = (varies and self._vary(moves)) or self._walk(moves)

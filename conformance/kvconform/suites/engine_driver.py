@@ -96,7 +96,7 @@ class EngineDriver(Driver):
         name, tenant = action.request, (action.salt, action.adapter)
         known = None if action.prefix is None else self.bench.model.texts.get(action.prefix)
         plain = None
-        if self._salt:
+        if self._salt and self.setup.draft_tokens:
             plain = Text(name, self._tokens_of(action, "", known and known.plain), tenant)
         return Text(name, self._tokens_of(action, self._salt, known), tenant, plain)
 
