@@ -84,6 +84,7 @@ def test_hooks_reset_the_store_and_make_loads_fail(searched):
     hooks = {"reset_hook": "toy_connectors:empty_the_store"}
     # In this suite no engine is restarted, over a store that would rightly be full.
     assert searched("NeedsAnEmptyStore", 6, suite="stores", **hooks).verdict == "pass"
+    assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
     report = searched(
         "HidesFailedLoads", 12, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
     )
@@ -131,13 +132,16 @@ def test_a_fault_in_the_scheduler_is_blamed_on_the_engine(session):
     ]
 
 
-def replayed(session, setup, *actions, subject="vllm:OffloadingConnector"):
-    run = session(subject=subject, vllm="0.35.0")
-    setup = {"max_model_len": 32, "spare_blocks": 0} | setup
+def run_inline(run, setup, actions):
     case = Case.model_validate(
         {"format": 1, "suite": "lifecycle", "setup": setup, "actions": actions}
     )
-    run.run_case(Path("inline.yaml"), case, optional=False)
+    return run.run_case(Path("inline.yaml"), case, optional=False)
+
+
+def replayed(session, setup, *actions, subject="vllm:OffloadingConnector"):
+    run = session(subject=subject, vllm="0.35.0")
+    run_inline(run, {"max_model_len": 32, "spare_blocks": 0} | setup, actions)
     return run.report
 
 
@@ -196,12 +200,9 @@ def test_drafts_are_accepted_alike_though_each_run_has_tokens_of_its_own(session
     config = {"kv_connector": "DictConnector", "kv_connector_module_path": "toy_connectors"}
     run = session(kv_transfer_config=config, vllm="0.35.0")
     actions = [submit("A", 5, max_tokens=40), submit("B", 9, max_tokens=40, prefix="A", shared=4)]
-    case = Case.model_validate(
-        {"format": 1, "suite": "lifecycle", "setup": {"draft_tokens": 3}, "actions": actions}
-    )
     steps = set()
     for _ in range(6):
-        assert run.run_case(Path("inline.yaml"), case, optional=False).verdict == "pass"
+        assert run_inline(run, {"draft_tokens": 3}, actions).verdict == "pass"
         steps.add(run.take_report().stats.steps)
     assert len(steps) == 1
 
