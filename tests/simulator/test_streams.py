@@ -165,3 +165,21 @@ def test_an_unmodelled_call_is_named(simulate, call, name):
         call()
     [lost] = sim.lost
     assert name in lost.reason
+
+
+@pytest.mark.parametrize("schedule", [(1,), (0, 0, 0, 0, 1)])
+def test_a_finaliser_within_an_operation_does_not_let_the_next_one_overtake(simulate, schedule):
+    def finaliser(mismatch):
+        for _ in range(5):
+            event.query()  # like a shared lock, a moment at which something else may run
+
+    with simulate(schedule) as sim:
+        block = filled(1)
+        event = torch.cuda.current_stream().record_event()
+        sim.hold("compute")
+        sim.compare("a read", [(block.data_ptr(), bytes(8))], finaliser)
+        block.fill_(2)
+        sim.release("compute")
+        sim.settle(0)
+    assert unseen(block) == [2] * 4
+    assert not sim.races

@@ -99,6 +99,7 @@ class Scheduler:
         self._settling_until: float | None = None
         self._deadlock: Deadlock | None = None
         self._closing = False
+        self._in_operation = False
         self._reset_patience()
 
     def _reset_patience(self) -> None:
@@ -109,7 +110,9 @@ class Scheduler:
 
     def point(self) -> None:
         """A moment at which something else may run first."""
-        if self._closing:
+        # Amid a stream's operation the garbage collector may run a finaliser that takes a lock,
+        # as a thread pool's does. The stream's next operation must not overtake that one.
+        if self._closing or self._in_operation:
             return
         choice = next(self._choices)
         if choice or (self.current is not self.engine and "thread" in self.holds):
@@ -226,7 +229,11 @@ class Scheduler:
             if isinstance(actor, Task):
                 return actor
             if actor:
-                actor.step()
+                self._in_operation = True
+                try:
+                    actor.step()
+                finally:
+                    self._in_operation = False
             choice = next(self._choices)
 
     def _free_to_run(self) -> list[Task | StreamQueue]:
