@@ -9,6 +9,7 @@ class CacheWatcher:
 
     def __init__(self, bench: Bench) -> None:
         self._model, self._trace, self._device = bench.model, bench.trace, bench.device
+        self._heeds_races = bench.detects_races
 
     def on_executed(self, event: Executed) -> None:
         model = self._model
@@ -25,6 +26,8 @@ class CacheWatcher:
                     self._trace.emit(Loaded(event.operation, block, max(address, span[0]), changed))
 
     def on_race(self, race: Race) -> None:
+        if not self._heeds_races:  # the simulator is standing in for a real device
+            return
         page = next(self._model.pages_in((race.address, race.address + 1)), None)
         if page is None:
             self._trace.emit(BufferRace(race.first, race.second, race.on_device))

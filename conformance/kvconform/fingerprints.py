@@ -31,22 +31,25 @@ class Text:
         tokens: list[int],
         tenant: Tenant = (None, None),
         plain: "Text | None" = None,
+        nonce: int = 0,
     ) -> None:
         self.owner = owner
         self.tokens = tokens
         self.tenant = tenant
         self.plain = plain
         """For `luck`: what it would be if an example's tokens need not differ from all others'."""
+        self.nonce = nonce
         self.hashes: list[int] = []
         running = zlib.crc32(repr(tenant).encode())
         for token in tokens:
             running = hash((running, token)) & 0x7FFF_FFFF
-            self.hashes.append(running)
+            self.hashes.append(running ^ nonce)
         self._slots: dict[tuple[int, ...], bytes] = {}
 
     def luck(self, position: int) -> int:
         """Decides how many drafts are accepted there, alike in each run of a case."""
-        return (self.plain or self).hashes[position] >> 8
+        text = self.plain or self
+        return (text.hashes[position] ^ text.nonce) >> 8
 
     def is_twin_of(self, other: "Text", length: int) -> bool:
         return self.tenant != other.tenant and self.tokens[:length] == other.tokens[:length]

@@ -1,5 +1,6 @@
 """Runs a case. The machines, the walker, the reducer and fixtures all come through here."""
 
+import itertools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,7 @@ _DRIVERS: dict[str, Callable[..., Driver]] = {
     "ring": RingDriver,
 }
 _SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
+_nonces = itertools.count(1)
 
 
 class Journal(Protocol):
@@ -108,7 +110,8 @@ class Example:
         events = trace.Trace()
         events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
-        self.bench = bench = Bench(session, events, Model(session, events), device.detects_races)
+        model = Model(session, events, 0 if device.detects_races else next(_nonces))
+        self.bench = bench = Bench(session, events, model, device.detects_races)
         if subject.keeps_state:
             session.expect_outsiders()
         events.listen(trace.ShutDown, self._note_threads)

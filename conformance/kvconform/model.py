@@ -45,7 +45,10 @@ def _rejected(size: int) -> bytes:
 
 
 class Model:
-    def __init__(self, device: DeviceSession, trace: Trace) -> None:
+    def __init__(self, device: DeviceSession, trace: Trace, nonce: int = 0) -> None:
+        self.nonce = nonce
+        """Part of every fingerprint. A real device hands out memory that still holds an earlier
+        example's bytes, and those must not pass for the right ones."""
         self.texts: dict[str, Text] = {}
         self.layers: Sequence[CacheLayer] = ()
         self.epoch = 0

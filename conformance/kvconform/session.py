@@ -17,7 +17,7 @@ from kvconform.cases.format import Case
 from kvconform.errors import UsageError
 from kvconform.excuses import Excuses
 from kvconform.kept_cases import KeptCases
-from kvconform.process.messages import Found, Message, Search, SubjectInfo, Tally
+from kvconform.process.messages import ForcedRace, Found, Message, Search, SubjectInfo, Tally
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report import folder, perfetto
@@ -27,6 +27,8 @@ from kvconform.report.model import CaseResult, Finding, Report, Stats
 from kvconform.settings import Settings
 from kvconform.signature import Signature
 
+NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
+_FORCE_RACE = "kvconform.search.forcing:force_race"
 _MAX_LOSSES = 3
 
 
@@ -115,7 +117,7 @@ class Session:
             variant = control.known_failures[0].subject
             changes = Settings(subject=variant, device=self.settings.device_name, out=Path(scratch))
             session = Session(self.settings.overridden_by(changes), self._supervisor)
-            session._failed_controls = []
+            session._failed_controls, session._simulator = [], None
             session.run_case(Path(scratch), control, optional=False)
         return "corruption" in [finding.consequence for finding in session.report.findings]
 
@@ -152,6 +154,8 @@ class Session:
             result.reason = reason
         else:
             tally, findings = self._run(case.suite, case, replay=case.to_data())
+            if not (tally.refusals or tally.unjudged or any(f.is_grave for f in findings)):
+                findings += self._force_race(path, case, tally)
             misfits = [
                 *(f"the subject did not start: {r}" for r in tally.refusals),
                 *tally.unapplied,
@@ -170,6 +174,36 @@ class Session:
         self.report.cases.append(result)
         self.on_progress(self.report, "")
         return result
+
+    def _force_race(self, path: Path, case: Case, tally: Tally) -> list[Finding]:
+        """A real device passes a case that has a race, unless holds bring about the bad order.
+        So the simulator looks for one, and the case is run again with the holds that it derives."""
+        if not self._simulator:
+            return []
+        try:
+            messages = list(self._simulator.ask(call=(_FORCE_RACE, case.to_data())))
+        except (UsageError, ChildLost) as error:
+            cause = str(error).partition("\n")[0]
+            self.report.notes.append(f"cases ran only as written; on the simulator, {cause}")
+            self._simulator = None
+            return []
+        tally.unjudged.update(m.harness_error for m in messages if m.harness_error)
+        for race in (ForcedRace(**m.returned) for m in messages if m.returned):
+            for held in race.cases:
+                findings = self._run(case.suite, Case(**held), replay=held)[1]
+                if any(finding.is_grave for finding in findings):
+                    return findings
+            tally.unjudged.add(f"{NOT_REPRODUCED} ({race.rule})")
+        for reason in sorted(tally.unjudged):
+            self._doubt(f"{path}: {reason}")
+        return []
+
+    @cached_property
+    def _simulator(self) -> SubjectProcess | None:
+        if self.subject.detects_races:
+            return None
+        simulated = Settings(device=self.settings.simulator_name)
+        return SubjectProcess(self.settings.overridden_by(simulated), self._supervisor)
 
     def search(
         self, *suites: str, worker: tuple[int, int] = (1, 1), goals: list[Signature] | None = None

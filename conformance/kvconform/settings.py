@@ -122,6 +122,11 @@ class Settings(Surroundings):
         return self.device or ("sim-npu" if self.family == "ascend" else "sim")
 
     @property
+    def simulator_name(self) -> str:
+        """The simulator of the same kind of accelerator as the device."""
+        return "sim-npu" if "npu" in self.device_name else "sim"
+
+    @property
     def family(self) -> str:
         return self.subject_name.partition(":")[0]
 

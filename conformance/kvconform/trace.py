@@ -6,6 +6,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -59,6 +60,17 @@ class Trace:
 
     def close(self) -> None:
         self._listeners.clear()
+
+    def guard_with(self, lock: AbstractContextManager[object]) -> None:
+        """For a device whose threads really run at once. Listeners then hear one event at a time.
+        The simulator runs one thread at a time, and so is spared the lock."""
+
+        def guarded(method: Callable[..., Any], *args: Any) -> Any:
+            with lock:
+                return method(*args)
+
+        for name in ("tick", "emit", "close"):
+            setattr(self, name, functools.partial(guarded, getattr(self, name)))
 
 
 _HANDLERS: dict[str, type] = {}
@@ -159,6 +171,14 @@ class CopyFailed(Event):
     """The device refused a load because the case said so."""
 
     writes: Sequence[Span]
+
+
+@dataclass
+class HoldLifted(Event):
+    """A real device let held work go although nobody was seen to wait for it."""
+
+    role: Role
+    reason: str
 
 
 @dataclass

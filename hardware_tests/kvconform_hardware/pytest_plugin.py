@@ -17,7 +17,7 @@ def pytest_configure(config: pytest.Config) -> None:
     ]
     if not any(path.is_relative_to(TESTS) for path in given):  # the user has not picked among them
         config.args.append(str(TESTS))
-    if config.getoption("kvconform_device"):
+    if config.getoption("kvconform_device") and not hasattr(config, "workerinput"):
         from kvconform_hardware.evidence import Evidence
 
         config.pluginmanager.register(Evidence(config), "kvconform-evidence")

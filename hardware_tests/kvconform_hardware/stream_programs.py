@@ -9,7 +9,7 @@ import torch
 
 from kvconform.interpreter import Interpreter
 from kvconform.trace import Role
-from kvconform_hardware.probes import workbench
+from kvconform_hardware.probes.workbench import workbench
 
 _STREAMS, _OBJECTS = 3, 2
 _KINDS = ("write", "write", "read", "read", "record", "wait")
@@ -37,7 +37,7 @@ def _run(interpreter: Interpreter, seed: int, schedule: tuple[int, ...] | None) 
     with workbench(interpreter, (0,) * _LENGTH + schedule if schedule else ()) as bench:
         module, session = bench.module, bench.session
         streams = [module.current_stream(), bench.side, module.Stream()]
-        cells = [bench.on_device, bench.device_byte()]
+        cells = [bench.on_device, bench.device_bytes()]
         events = [module.Event() for _ in range(_OBJECTS)]
         seen = torch.zeros(_LENGTH, dtype=torch.uint8, pin_memory=True)
         hold = None if schedule else _HOLDS[seed % len(_HOLDS)]

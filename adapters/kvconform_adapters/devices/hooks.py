@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from kvconform import source, trace
-from kvconform.sim.libraries import cover_operators
+from kvconform.sim.libraries import batch_copy_type, cover_operators
 from kvconform.trace import Role, Span
-from kvconform_adapters.devices.session import HardwareSession
+from kvconform_adapters.devices import generic
+from kvconform_adapters.devices.session import HardwareSession, InjectedFault
 
 Wrapper = Callable[..., Any]
-_BATCH_COPY = ctypes.CFUNCTYPE(ctypes.c_uint, *[ctypes.c_size_t] * 9)
 _CUDA_ERROR_INVALID_VALUE = 1
 
 
@@ -38,28 +38,39 @@ def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
 
 
 def _record(session: HardwareSession, record: Wrapper, event: Any, stream: Any = None) -> None:
-    session.recording(event, stream or session.module.current_stream())
-    record(event, stream)
+    with session.recording(event, stream or session.module.current_stream()):
+        record(event, stream)
 
 
 def _wait(session: HardwareSession, wait: Wrapper, event: Any, stream: Any = None) -> None:
-    session.waiting(event, stream or session.module.current_stream())
-    wait(event, stream)
+    with session.stream_waiting(event, stream or session.module.current_stream()):
+        wait(event, stream)
+
+
+def _query(session: HardwareSession, query: Wrapper, polled: Any) -> bool:
+    if not (is_complete := bool(query(polled))):
+        session.polled_in_vain(polled)
+    return is_complete
 
 
 def _synchronize_event(session: HardwareSession, synchronize: Wrapper, event: Any) -> None:
-    session.waiting(event, None)
+    session.before_host_wait(event)
     synchronize(event)
 
 
 def _synchronize_stream(session: HardwareSession, synchronize: Wrapper, stream: Any) -> None:
-    session.draining(stream)
+    session.before_drain(stream)
     synchronize(stream)
 
 
 def _synchronize_device(session: HardwareSession, synchronize: Wrapper, device: Any = None) -> None:
-    session.draining(None)
+    session.before_drain(None)
     synchronize(device)
+
+
+def _wait_for_threads(session: HardwareSession, wait: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    with session.untraced(), session.waiting_for_threads():
+        return wait(*args, **kwargs)
 
 
 def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -> None:
@@ -74,8 +85,9 @@ def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -
             session.trace.emit(trace.Crashed(error, site) if site else lost)
 
     thread.run = run_and_report  # type: ignore[method-assign]
-    session.threads.append(thread)
-    start(thread)
+    session.threads.add(thread)
+    with session.untraced():  # it waits for the new thread to come up, and for no held one
+        start(thread)
 
 
 def _span(tensor: torch.Tensor) -> list[Span]:
@@ -91,11 +103,11 @@ def _copy(
     if not any(on_device):
         return copy(target, src, non_blocking)
     direction: Role | None = None if all(on_device) else "store" if on_device[0] else "load"
-    # The call itself may wait for a copy that blocks or is pageable, so it cannot be held back.
-    may_wait = direction and not (non_blocking and (target if on_device[0] else src).is_pinned())
-    with session.copying(None if may_wait else direction, _span(src), _span(target)):
-        if may_wait:
-            session.draining(session.module.current_stream())
+    # With pageable memory CUDA stages a load and returns, while a store, and torch_npu, wait.
+    is_pageable = direction and not (target if on_device[0] else src).is_pinned()
+    waits_anyway = is_pageable and (direction == "store" or session.torch_device.type != "cuda")
+    blocks = bool(direction and (waits_anyway or not non_blocking))
+    with session.copying(direction, _span(src), _span(target), blocks=blocks):
         return copy(target, src, non_blocking)
 
 
@@ -105,7 +117,7 @@ def _batch(
     sources, targets, sizes = columns
     reads = [(start, start + size) for start, size in zip(sources, sizes, strict=True)]
     writes = [(start, start + size) for start, size in zip(targets, sizes, strict=True)]
-    is_store = any(session.memory.view(start, 1) is not None for start in sources[:1])
+    is_store = any(session.memory.storage_of(*span) for span in reads[:1])
     return session.copying("store" if is_store else "load", reads, writes, stream)
 
 
@@ -115,12 +127,12 @@ def _swap_blocks_batch(session: HardwareSession, swap: Wrapper, *args: Any) -> N
 
 
 @functools.cache  # the caller keeps only the address, so the callback must live on
-def _traced_batch_copy(address: int) -> Any:
-    real = _BATCH_COPY(address)
+def _traced_batch_copy(address: int, version: int) -> Any:
+    real = batch_copy_type(version)(address)
 
     def copy(targets: int, sources: int, sizes: int, count: int, *rest: int) -> int:
         session = HardwareSession.current
-        if session is None:
+        if session is None or not session.is_tracing:
             return int(real(targets, sources, sizes, count, *rest))
         columns = [
             list((ctypes.c_uint64 * count).from_address(a)) for a in (sources, targets, sizes)
@@ -128,17 +140,21 @@ def _traced_batch_copy(address: int) -> Any:
         try:
             with _batch(session, columns, session.module.ExternalStream(rest[-1])):
                 return int(real(targets, sources, sizes, count, *rest))
+        except InjectedFault:
+            return _CUDA_ERROR_INVALID_VALUE
         except Exception as error:  # ctypes would swallow it
             session.refuse(f"this call of cuMemcpyBatchAsync ({error})")
             return _CUDA_ERROR_INVALID_VALUE
 
-    return _BATCH_COPY(copy)
+    return batch_copy_type(version)(copy)
 
 
-def _get_proc_address(session: HardwareSession, find: Wrapper, symbol: bytes, *args: Any) -> Any:
-    status, address, *rest = find(symbol, *args)
+def _get_proc_address(
+    session: HardwareSession, find: Wrapper, symbol: bytes, version: int, *args: Any
+) -> Any:
+    status, address, *rest = find(symbol, version, *args)
     if symbol == b"cuMemcpyBatchAsync" and address:
-        address = ctypes.cast(_traced_batch_copy(int(address)), ctypes.c_void_p).value
+        address = ctypes.cast(_traced_batch_copy(int(address), version), ctypes.c_void_p).value
     return status, address, *rest
 
 
@@ -158,7 +174,7 @@ def _missing_operator(name: str) -> Wrapper | None:
         raise session.give_up(f"{name} is missing: this needs an installed vLLM with its kernels")
 
     session = HardwareSession.current
-    if session and name.endswith("_C_cache_ops.swap_blocks_batch") and torch.version.cuda:
+    if session and name.endswith("_C_cache_ops.swap_blocks_batch") and not torch.version.hip:
         return functools.partial(_swap_blocks_batch, session, _copy_one_by_one)
     return refuse if session else None
 
@@ -169,13 +185,17 @@ def install(module: Any) -> None:
     cover_operators(_missing_operator)
     _wrap(module.Event, "record", _record)
     _wrap(module.Event, "wait", _wait)
+    _wrap(module.Event, "query", _query)
     _wrap(module.Event, "synchronize", _synchronize_event)
+    _wrap(module.Stream, "query", _query)
     _wrap(module.Stream, "synchronize", _synchronize_stream)
     _wrap(module, "synchronize", _synchronize_device)
+    _wrap(torch.accelerator, "synchronize", _synchronize_device)
     _wrap(torch.Tensor, "copy_", _copy)
     _wrap(threading.Thread, "start", _start)
-    # The generic class is built in and takes no wrappers. vllm-ascend replaces it in the same way.
-    vars(torch).update(Event=module.Event)
+    _wrap(threading.Thread, "join", _wait_for_threads)
+    _wrap(threading.Condition, "wait", _wait_for_threads)  # and so events, queues and futures
+    generic.install(module)
     with contextlib.suppress(ImportError):
         _wrap(
             importlib.import_module("cuda.bindings.driver"), "cuGetProcAddress", _get_proc_address

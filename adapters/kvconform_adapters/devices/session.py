@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import threading
 import time
-import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,21 +17,34 @@ from kvconform import source, trace
 from kvconform.errors import Unmodelled
 from kvconform.protocols import Mismatch, Run
 from kvconform.trace import Role, Span
+from kvconform_adapters.devices import memory
 from kvconform_adapters.devices.gates import Gate, Gates, Opener, closed
-from kvconform_adapters.devices.holds import Holds
-from kvconform_adapters.devices.memory import DeviceMemory, Snapshot
+from kvconform_adapters.devices.holds import Holds, open_all
+from kvconform_adapters.devices.threads import SubjectThreads
 
-# torch hands out streams from a pool per priority. In a pool of our own, a subject's 33rd stream
-# cannot turn out to be the compute stream.
-_OWN_PRIORITY = -1
-# A real thread cannot be asked whether it is idle. One that makes no device call for this long is
-# taken to be.
-_QUIET_SECONDS = 0.003
+# A thread that has just been woken takes a moment to show as running.
+_QUIET_SECONDS = 0.001
 _MAX_PAUSE_SECONDS = 0.02
-_STUCK_SECONDS = 5.0
+_STALL_SECONDS = 0.5
+# The engine's thread is waiting for what it polls in vain this often within one call.
+_MAX_VAIN_POLLS = 20
 
 
-@dataclass
+class InjectedFault(RuntimeError):
+    """The load fails because the case said so."""
+
+
+class Rig(NamedTuple):
+    """What all the examples on one device share."""
+
+    device: torch.device
+    compute_stream: Any
+    arena: memory.PinnedArena
+    close_gate: Callable[[Any], Opener]
+    why_gates_leak: str
+
+
+@dataclass(eq=False)
 class _Pending:
     """Something launched, whose result is looked at once it has completed."""
 
@@ -50,30 +62,33 @@ class _Record:
 
 
 class HardwareSession:
+    """The subject's threads really run at once. `_lock` keeps the trace, the gates and the arena
+    in step with what is put on the streams, and is never held while a call waits for them."""
+
     current: HardwareSession | None = None
     used_real_time = True
 
-    def __init__(
-        self,
-        device: torch.device,
-        events: trace.Trace,
-        close_gate: Callable[[HardwareSession, Any], Opener],
-    ) -> None:
-        self.torch_device = device
-        self.module = torch.get_device_module(device)
+    def __init__(self, rig: Rig, events: trace.Trace) -> None:
+        self.torch_device = rig.device
+        self.module = torch.get_device_module(rig.device)
         self.trace = events
-        self.threads: list[threading.Thread] = []
-        self.memory = DeviceMemory(device)
-        self.idle_stream = self.module.Stream(priority=_OWN_PRIORITY)
-        self._compute = self.module.Stream(priority=_OWN_PRIORITY)
-        self._gates = Gates(device.type, functools.partial(close_gate, self))
-        self._holds = Holds(self._gates, lambda: self.module.set_device(device))
+        self.threads = SubjectThreads()
+        self.memory = memory.DeviceMemory(rig.device, rig.arena)
+        self._rig = rig
+        self._lock = threading.RLock()
+        events.guard_with(self._lock)
+        self._gates = Gates(rig.device.type, self._close_gate)
+        self._holds = Holds(self._gates, self.threads, lambda: self.module.set_device(rig.device))
         self._engine_thread = threading.current_thread()
-        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+        self._compute = self._gates.handle(rig.compute_stream)
+        self._stream_names = {self._compute: "the compute stream"}
+        # Not weak: torch 2.10 to 2.12 leave a dead event's weak references dangling.
+        self._records: dict[Any, _Record] = {}
         self._event_ids = itertools.count()
         self._pending: list[_Pending] = []
-        self._snapshots: Sequence[Snapshot] = ()
+        self._snapshots: Sequence[memory.Snapshot] = ()
         self._calls = 0
+        self._vain_polls: Counter[Any] = Counter()
         self._load_fault_armed = False
         self._own_call = threading.local()
         HardwareSession.current = self
@@ -82,7 +97,7 @@ class HardwareSession:
     def running(self) -> Iterator[None]:
         self._holds.begin_call()
         try:
-            with self.module.stream(self._compute):
+            with self.module.stream(self._rig.compute_stream):
                 yield
         finally:
             self._holds.end_call()
@@ -94,57 +109,114 @@ class HardwareSession:
         self.trace.emit(trace.LostTrack(reason))
         return Unmodelled(reason)
 
-    # What the hooks in torch report.
-
-    def _enter(self) -> str:
-        """The start of any device call: a held thread stops here. Returns the thread's name."""
-        thread = threading.current_thread()
-        if thread is not self._engine_thread:
-            self._holds.before_background_call()
-        self._calls += 1
-        return trace.ENGINE_THREAD if thread is self._engine_thread else thread.name
+    def _close_gate(self, stream: Any) -> Opener:
+        try:
+            return self._rig.close_gate(stream)
+        except OSError as error:
+            raise self.give_up(f"this device cannot hold a stream: {error}") from None
 
     @property
     def is_tracing(self) -> bool:
         return not getattr(self._own_call, "active", False)
 
-    def recording(self, event: Any, stream: Any) -> None:
-        self._enter()
-        known = self._records.get(event)
-        event_id = known.event_id if known else next(self._event_ids)
-        name, gates = self._name(stream), self._gates.note_record(stream)
-        self._records[event] = _Record(event_id, self.trace.tick(), gates, name)
-        self.trace.emit(trace.Recorded(event_id, source.caller(), name))
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        outer, self._own_call.active = not self.is_tracing, True
+        try:
+            yield
+        finally:
+            self._own_call.active = outer
+
+    @contextlib.contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        with self.untraced(), self._lock:
+            yield
+
+    # What the hooks in torch report.
+
+    @property
+    def _on_engine_thread(self) -> bool:
+        return threading.current_thread() is self._engine_thread
+
+    def _enter(self) -> str:
+        """The start of a device call: a held thread stops here. Returns the thread's name."""
+        if self._on_engine_thread:
+            return trace.ENGINE_THREAD
+        self.threads.note_awaited([])
+        self._holds.before_background_call()
+        self._calls += 1
+        return threading.current_thread().name
 
     def _name(self, stream: Any) -> str:
-        return "the compute stream" if stream == self._compute else f"stream {stream.stream_id}"
+        names = self._stream_names
+        return names.setdefault(self._gates.handle(stream), f"stream {len(names) + 1}")
 
-    def waiting(self, event: Any, stream: Any | None) -> None:
-        """`stream` is about to wait for `event`, or the host is if there is none."""
+    def _host_waits_for(self, gates: list[Gate]) -> None:
+        if not self._on_engine_thread:
+            self.threads.note_awaited(gates)
+        elif closed(gates):
+            self._let_unheld_work_finish()  # or it would only be in a race with the held work
+            open_all(gates)
+
+    @contextlib.contextmanager
+    def recording(self, event: Any, stream: Any) -> Iterator[None]:
+        self._enter()
+        with self._bookkeeping():
+            known = self._records.get(event)
+            event_id = known.event_id if known else next(self._event_ids)
+            self._holds.before_launch(stream, 1)
+            name, gates = self._name(stream), self._gates.note_record(stream)
+            self._records[event] = _Record(event_id, self.trace.tick(), gates, name)
+            self.trace.emit(trace.Recorded(event_id, source.caller(), name))
+            yield
+
+    def _note_wait(self, event: Any, thread: str, waiter: str | None) -> list[Gate]:
+        if not (record := self._records.get(event)):
+            return []
+        site = source.caller()
+        self.trace.emit(
+            trace.Waited(record.event_id, record.recorded_at, thread, waiter, site, record.stream)
+        )
+        return record.gates
+
+    @contextlib.contextmanager
+    def stream_waiting(self, event: Any, stream: Any) -> Iterator[None]:
         thread = self._enter()
-        if record := self._records.get(event):
-            waiter, site = None if stream is None else self._name(stream), source.caller()
-            self.trace.emit(
-                trace.Waited(
-                    record.event_id, record.recorded_at, thread, waiter, site, record.stream
-                )
-            )
-            if stream is not None:
-                self._gates.note_wait(stream, record.gates)
-            elif thread == trace.ENGINE_THREAD:
-                for gate in record.gates:
-                    gate.open()
+        with self._bookkeeping():
+            self._gates.note_wait(stream, self._note_wait(event, thread, self._name(stream)))
+            self._holds.before_launch(stream, 1)
+            yield
 
-    def draining(self, stream: Any | None) -> None:
+    def before_host_wait(self, event: Any) -> None:
+        thread = self._enter()
+        with self._bookkeeping():
+            gates = self._note_wait(event, thread, None)
+        self._host_waits_for(gates)
+
+    def before_drain(self, stream: Any | None) -> None:
         """The host is about to wait for a stream, or for the whole device."""
-        thread = self._enter()
-        awaited = "the device" if stream is None else self._name(stream)
-        self.trace.emit(trace.Waited(None, self.trace.now, thread, None, source.caller(), awaited))
-        if thread == trace.ENGINE_THREAD and stream is None:
-            self._gates.open()
-        elif thread == trace.ENGINE_THREAD:
-            for gate in self._gates.before(stream):
-                gate.open()
+        thread, site = self._enter(), source.caller()
+        with self._bookkeeping():
+            awaited = "the device" if stream is None else self._name(stream)
+            self.trace.emit(trace.Waited(None, self.trace.now, thread, None, site, awaited))
+            gates = self._gates.all_closed() if stream is None else self._gates.before(stream)
+        self._host_waits_for(gates)
+
+    def polled_in_vain(self, polled: Any) -> None:
+        """`polled` is an event or a stream."""
+        with self._bookkeeping():
+            record = self._records.get(polled)
+            gates = record.gates if record else []
+            if isinstance(polled, self.module.Stream):
+                gates = self._gates.before(polled)
+            self._vain_polls[polled] += self._on_engine_thread
+        if self._vain_polls[polled] > _MAX_VAIN_POLLS or not self._on_engine_thread:
+            self._host_waits_for(gates)
+
+    def waiting_for_threads(self) -> contextlib.AbstractContextManager[None]:
+        if self._on_engine_thread:
+            return self._holds.engine_waiting_for_threads()
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def copying(
@@ -153,135 +225,155 @@ class HardwareSession:
         reads: Sequence[Span],
         writes: Sequence[Span],
         stream: Any = None,
+        blocks: bool = False,
     ) -> Iterator[None]:
-        """Around the launch of one of the subject's copies."""
+        """Around the launch of one of the subject's copies, which `blocks` until it has run."""
         thread, stream = self._enter(), stream or self.module.current_stream()
-        if direction == "load" and self._load_fault_armed:
-            self._load_fault_armed = False
-            self.trace.emit(trace.CopyFailed(writes))
-            raise RuntimeError("the copy was refused (a fault injected by kvconform)")
-        label, name = f"a {direction or 'device'} copy", self._name(stream)
-        operation = trace.Operation(label, source.caller(), name, thread, self.trace.tick())
-        self._holds.before_launch(stream, direction, "compute" if stream == self._compute else None)
-        before = self._snapshot(stream, writes)
-        with self._untraced():  # a torch mode would pass the same call through the hook again
+        sources, targets = self.memory.covering(reads), self.memory.covering(writes)
+        with self._bookkeeping():
+            if direction == "load" and self._load_fault_armed:
+                self._load_fault_armed = False
+                self.trace.emit(trace.CopyFailed(writes))
+                raise InjectedFault("the copy was refused (a fault injected by kvconform)")
+            label, name = f"a {direction or 'device'} copy", self._name(stream)
+            operation = trace.Operation(label, source.caller(), name, thread, self.trace.tick())
+            launches = max(1, len(reads)) + len(sources) + 2 * len(targets)
+            self._before_launch(stream, launches, direction)
+            before = self._snapshot(stream, targets)
+        if blocks:
+            self.before_drain(stream)
+        with self.untraced():  # a torch mode would pass the same call through the hook again
             yield
-        found, after = self._snapshot(stream, reads), self._snapshot(stream, writes)
 
         def report() -> None:
-            self._snapshots = [snapshot for snapshot in found if snapshot]
-            pairs = zip(before, after, strict=True)
-            changed = [not (old and new and old.read() == new.read()) for old, new in pairs]
+            self._snapshots = found
+            contents = [(memory.read(before, *span), memory.read(after, *span)) for span in writes]
+            changed = [old is None or old != new for old, new in contents]
             self.trace.emit(trace.Executed(operation, reads, writes, changed))
 
-        self._when_done(stream, report)
+        with self._bookkeeping():
+            found, after = self._snapshot(stream, sources), self._snapshot(stream, targets)
+            self._when_done(stream, report)
+            done = self._pending[-1].done
+        if blocks:  # the caller takes both ends to be free again, so our own reads must be over too
+            with self.untraced():
+                done.synchronize()
 
-    def _snapshot(self, stream: Any, spans: Sequence[Span]) -> list[Snapshot | None]:
+    def _before_launch(self, stream: Any, launches: int, direction: Role | None = None) -> None:
+        is_compute = self._gates.handle(stream) == self._compute
+        # One more launch for the event that says when it is done.
+        self._holds.before_launch(
+            stream, launches + 1, direction, "compute" if is_compute else None
+        )
+
+    def _snapshot(self, stream: Any, ranges: Sequence[Span]) -> list[memory.Snapshot]:
         with self.module.stream(stream):
-            return [self.memory.snapshot(start, end - start) for start, end in spans]
+            return self.memory.snapshots(ranges)
 
     def _when_done(self, stream: Any, on_done: Callable[[], None]) -> None:
-        with self._untraced():
-            done = stream.record_event()
-        self._pending.append(_Pending(done, self._gates.before(stream), on_done))
-
-    @contextlib.contextmanager
-    def _untraced(self) -> Iterator[None]:
-        self._own_call.active = True
-        try:
-            yield
-        finally:
-            self._own_call.active = False
+        self._pending.append(_Pending(stream.record_event(), self._gates.before(stream), on_done))
 
     # The model's kernels.
 
     def expose(self, tensor: torch.Tensor) -> None:
         self.memory.expose(tensor)
 
-    def _compute_stream(self) -> Any:
-        stream = self.module.current_stream()
-        self._holds.before_launch(stream, "compute" if stream == self._compute else None)
-        return stream
+    @contextlib.contextmanager
+    def _kernel(self, launches: int, on_done: Callable[[], None] = lambda: None) -> Iterator[None]:
+        with self._bookkeeping():
+            stream = self.module.current_stream()
+            self._before_launch(stream, launches)
+            yield
+            self._when_done(stream, on_done)
 
     def write(self, label: str, runs: Sequence[Run]) -> None:
-        stream = self._compute_stream()
-        for address, data in runs:
-            self.memory.write(address, data)
-        self._when_done(stream, lambda: None)
+        with self._kernel(len(runs)):
+            for address, data in runs:
+                self.memory.write(address, data)
 
     def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None:
-        stream = self._compute_stream()
-        for origin, target in pairs:
-            self.memory.move(origin, target, size)
-        self._when_done(stream, lambda: None)
+        with self._kernel(len(pairs)):
+            for origin, target in pairs:
+                self.memory.move(origin, target, size)
 
     def compare(self, label: str, runs: Sequence[Run], report: Callable[[Mismatch], None]) -> None:
-        stream = self._compute_stream()
-        snapshots = self._snapshot(stream, [(a, a + len(expected)) for a, expected in runs])
-
         def check() -> None:
-            for index, (snapshot, (_, expected)) in enumerate(zip(snapshots, runs, strict=True)):
-                assert snapshot, "the tensor was never exposed"
-                if (found := snapshot.read()) != expected:
+            for index, (address, expected) in enumerate(runs):
+                found = memory.read(snapshots, address, address + len(expected))
+                assert found is not None, "the tensor was never exposed"
+                if found != expected:
                     return report(Mismatch(index, found, None))
             return None
 
-        self._when_done(stream, check)
+        ranges = self.memory.covering([(address, address + len(data)) for address, data in runs])
+        with self._kernel(len(ranges), check):
+            snapshots = self.memory.snapshots(ranges)
 
     def peek(self, address: int, size: int) -> bytes:
-        for snapshot in self._snapshots:
-            if 0 <= (offset := address - snapshot.address) <= snapshot.buffer.numel() - size:
-                return snapshot.read()[offset : offset + size]
-        return bytes(size)  # the operation read only a part of this range
+        """Zeros if the operation read only a part of this range."""
+        return memory.read(self._snapshots, address, address + size) or bytes(size)
 
     # Order.
 
     def hold(self, role: Role) -> None:
-        self._holds.hold(role)
+        with self._bookkeeping():
+            self._holds.hold(role)
 
     def release(self, role: Role) -> bool:
-        return self._holds.release(role)
+        with self._bookkeeping():
+            was_met = self._holds.release(role)
+            if reason := self._holds.lifted.pop(role, None):
+                self.trace.emit(trace.HoldLifted(role, reason))
+        return was_met
 
     def fail_next_load(self, armed: bool) -> bool:
-        was_armed, self._load_fault_armed = self._load_fault_armed, armed
+        with self._bookkeeping():
+            was_armed, self._load_fault_armed = self._load_fault_armed, armed
         return was_armed
 
     def observe(self) -> None:
-        for pending in list(self._pending):
-            if pending.done.query():
+        with self._bookkeeping():
+            # Newest first, so that whatever came before a completed operation is seen as well.
+            completed = [pending for pending in self._pending[::-1] if pending.done.query()]
+            for pending in completed[::-1]:
                 # Asked after the query, so that a gate opened meanwhile is not taken for a leak.
                 if gates := closed(pending.gates):
-                    raise self.give_up(
-                        f"this device cannot hold {gates[0].role}: work passed its gate"
-                    )
+                    problem = f"cannot hold {gates[0].role}: work passed its gate"
+                    raise self.give_up(f"this device {problem}{self._rig.why_gates_leak}")
                 self._pending.remove(pending)
                 pending.on_done()
 
     def settle(self, seconds: float) -> None:
         self._holds.end_call()
-        give_up_at = time.monotonic() + _STUCK_SECONDS
-        pause = min(seconds, _MAX_PAUSE_SECONDS)
+        self._vain_polls.clear()
+        self._let_unheld_work_finish(min(seconds, _MAX_PAUSE_SECONDS))
+        self._holds.begin_call()
+
+    def _let_unheld_work_finish(self, pause: float = 0) -> None:
+        deadline = time.monotonic() + _STALL_SECONDS
         while True:
             calls = self._calls
             time.sleep(max(pause, _QUIET_SECONDS if self.live_threads() else 0))
+            pause, is_late, is_busy = 0, time.monotonic() > deadline, self.threads.busy()
             self.observe()
-            if calls == self._calls and all(closed(pending.gates) for pending in self._pending):
+            unheld = [pending for pending in list(self._pending) if not closed(pending.gates)]
+            if not unheld and not is_busy and (calls == self._calls or is_late):
                 break
-            if time.monotonic() > give_up_at and self._gates.any_closed:
+            if is_late:
+                self.threads.stop_waiting_for_the_busy()
                 # Streams share a few hardware queues, so one gate can stall another stream.
-                raise self.give_up(
-                    "this device cannot force the order: unheld work stalls behind a gate"
-                )
-            pause = 0
-        self._holds.begin_call()
+                gates = self._gates.all_closed() if unheld else []
+                self._holds.lift(gates, "work that was not held stalled behind it")
 
     def live_threads(self) -> list[trace.LiveThread]:
-        return [trace.LiveThread(t.name, t.daemon) for t in self.threads if t.is_alive()]
+        return self.threads.live()
 
     def expect_outsiders(self) -> None:
         """All time is real here."""
 
     def close(self) -> None:
         HardwareSession.current = None
-        self._holds.close()
-        self.module.synchronize()  # before the pinned memory that the streams use is freed
+        with self._lock:
+            self._holds.close()
+        self.module.synchronize()
+        self._rig.arena.reset()

@@ -6,7 +6,6 @@ import importlib.util
 import logging
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +32,9 @@ def claim_cuda() -> None:
     from vllm.platforms import current_platform
 
     type(current_platform).is_cuda_alike = lambda self: self.device_type == "cuda"
+    # The simulator is an NVIDIA GPU on any build of torch, and hides the real ones.
+    is_rocm = bool(torch.version.hip) and torch.cuda.is_available()
+    type(current_platform).is_rocm = lambda self: is_rocm
 
 
 def _platform(device_type: str) -> Any:
@@ -73,9 +75,8 @@ def install() -> str:
     import vllm.platforms
 
     vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
-    if not any(Path(vllm.__file__).parent.glob("_C*.so")):
-        # The Triton at hand was not chosen for this release, so vLLM takes its plain copies.
-        vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)
+    # No device traces or holds a Triton kernel, so vLLM is to take its plain copies.
+    vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)
     ranks.install()
     source.look_through("vllm._custom_ops")
     return str(vllm.__version__)

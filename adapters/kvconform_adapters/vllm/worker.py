@@ -122,6 +122,7 @@ class Worker:
             for fold, part in enumerate(compat.as_pages(caches[name]).chunk(folds, dim=1))
         ]
         self._runner = Runner(setup, self._bench, self.layers)
+        self._accelerator.synchronize()  # as vLLM's worker does: the cache's zeros must be there
 
     def compile_or_warm_up_model(self) -> Any:
         return SimpleNamespace(language_model=0.0, encoder=0.0)

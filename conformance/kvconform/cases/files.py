@@ -1,5 +1,6 @@
 """Reads and writes cases as YAML."""
 
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,13 @@ def load_as(
 def load_folder(folder: Path) -> dict[Path, Case]:
     paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".yaml", ".yml"))
     return {path: load(path) for path in paths if not path.name.startswith(".")}
+
+
+def name_of(path: Path) -> str:
+    """What a case is called wherever kvconform is installed, and wherever the project lies."""
+    if path.is_relative_to(BUNDLED):
+        return f"bundled/{path.relative_to(BUNDLED).as_posix()}"
+    return Path(os.path.relpath(path)).as_posix()
 
 
 def as_yaml(data: Any, inline: bool = True) -> str:

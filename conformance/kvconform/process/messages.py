@@ -74,6 +74,12 @@ class Found(BaseModel):
     rate: str | None = None
 
 
+class ForcedRace(BaseModel):
+    rule: str
+    cases: list[dict[str, Any]] = Field(default_factory=list)
+    """The case with each hold under which the race gives wrong bytes."""
+
+
 class Tally(BaseModel):
     """What has run since the last one was sent."""
 

@@ -12,6 +12,7 @@ from kvconform.cases.format import Case
 from kvconform.cases.trust import untrusted_parts
 from kvconform.process.messages import Found, SubjectInfo
 from kvconform.report.model import Finding
+from kvconform.rules import RULES
 from kvconform.settings import Settings
 from kvconform.signature import features
 from kvconform.validation import is_version
@@ -54,6 +55,9 @@ def describe(
     digest = hashlib.sha256(files.dumps(case).encode()).hexdigest()[:6]
     path = Path("cases", f"{violation.rule}-{digest}.yaml")
     known = [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
+    if not subject.detects_races and violation.consequence == "corruption":
+        # There a race shows under whichever rule first meets the wrong bytes.
+        known += [violation.rule for rule in known if RULES[rule].consequence == "corruption"]
     is_mild = violation.mild and violation.rule not in subject.claims
     is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
     finding = Finding(

@@ -50,6 +50,10 @@ class Finding(BaseModel):
         return not (self.warning or self.baselined)
 
     @property
+    def is_grave(self) -> bool:
+        return not self.warning and self.consequence not in MILD
+
+    @property
     def label(self) -> str:
         return "WARN" if self.warning else "KNOWN" if self.baselined else "FAIL"
 
@@ -88,6 +92,7 @@ class Stats(BaseModel):
     loads: int = 0
     stores: int = 0
     preemptions: int = 0
+    lifted_holds: int = 0
     search_cpu_s: float = 0.0
 
 

@@ -78,6 +78,8 @@ def outcome(report: Report) -> str:
 def summarise(report: Report) -> str:
     rules, cases = Counter(report.rules.values()), Counter(case.verdict for case in report.cases)
     lines = [f"note: {note}" for note in report.notes]
+    if lifted := report.stats.lifted_holds:
+        lines.append(f"note: the device had to lift {count(lifted, 'hold')} early")
     lines += [f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed]
     lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
     if any(report.reach.values()):

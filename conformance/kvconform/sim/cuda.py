@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,13 @@ import torch
 
 from kvconform import source
 from kvconform.sim import face
-from kvconform.sim.libraries import Library, cover_cuda_libraries, cover_operators, unmodelled
+from kvconform.sim.libraries import (
+    Library,
+    batch_copy_type,
+    cover_cuda_libraries,
+    cover_operators,
+    unmodelled,
+)
 from kvconform.sim.simulation import DEFAULT_STREAM, DeviceError, active, local
 from kvconform.sim.tensors import raw
 
@@ -20,15 +27,19 @@ _SOURCE_ACCESS_ORDER_ANY = 3
 class _Result(enum.IntEnum):
     CUDA_SUCCESS = 0
     CUDA_ERROR_INVALID_VALUE = 1
+    CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712
     CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED = 713
 
 
 def _integer(value: Any) -> int:
-    return int(getattr(value, "value", value))
+    return int(getattr(value, "value", value) or 0)  # ctypes gives a null pointer as None
 
 
 def _host_register(pointer: Any, size: Any, flags: Any = 0) -> _Result:
-    active().pinned_memory.add(_integer(pointer), _integer(size))
+    start, size, pinned = _integer(pointer), _integer(size), active().pinned_memory
+    if pinned.overlaps(start, size):
+        return _Result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+    pinned.add(start, size)
     return _Result.CUDA_SUCCESS
 
 
@@ -50,8 +61,15 @@ def _stream_wait_value(stream: Any, address: Any, value: Any, flags: Any) -> _Re
     return _Result.CUDA_SUCCESS
 
 
+def _memcpy_async(target: Any, origin: Any, size: Any, stream: Any) -> _Result:
+    active().scheduler.point()
+    active().copy([_integer(origin)], [_integer(target)], [_integer(size)], _integer(stream))
+    return _Result.CUDA_SUCCESS
+
+
 _LIBRARY = Library(
     "libcuda",
+    cuMemcpyAsync=_memcpy_async,
     cuStreamWaitValue32_v2=_stream_wait_value,
     cudaHostRegister=_host_register,
     cudaHostUnregister=_host_unregister,
@@ -68,11 +86,10 @@ def _memcpy_batch_async(
     attributes: int,
     attribute_indices: int,
     num_attributes: int,
-    failed_index: int,
-    stream: int,
+    *rest: int,
 ) -> int:
     """`cuMemcpyBatchAsync`. ctypes swallows exceptions, so none may leave this function."""
-    simulation = active()
+    simulation, stream = active(), rest[-1]
     order = ctypes.c_uint.from_address(attributes).value if num_attributes == 1 else None
     if order not in (_SOURCE_ACCESS_ORDER_STREAM, _SOURCE_ACCESS_ORDER_ANY):
         simulation.refuse("cuMemcpyBatchAsync with a source access order other than STREAM or ANY")
@@ -93,13 +110,15 @@ def _memcpy_batch_async(
     return _Result.CUDA_SUCCESS
 
 
-_MEMCPY_BATCH_ASYNC = ctypes.CFUNCTYPE(ctypes.c_uint, *[ctypes.c_size_t] * 9)(_memcpy_batch_async)
+@functools.cache  # the caller keeps only the address, so the callback must live on
+def _batch_copy_address(version: int) -> ctypes.c_void_p:
+    return ctypes.cast(batch_copy_type(version)(_memcpy_batch_async), ctypes.c_void_p)
 
 
 def _get_proc_address(symbol: bytes, version: int, flags: int) -> tuple[_Result, int | None, int]:
     if symbol != b"cuMemcpyBatchAsync":
         raise active().refuse(symbol.decode())
-    return _Result.CUDA_SUCCESS, ctypes.cast(_MEMCPY_BATCH_ASYNC, ctypes.c_void_p).value, 0
+    return _Result.CUDA_SUCCESS, _batch_copy_address(version).value, 0
 
 
 def swap_blocks_batch(

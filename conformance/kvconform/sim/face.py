@@ -34,7 +34,9 @@ class Stream:
         if handle is None:
             simulation = local.simulation
             handle = (
-                simulation.new_stream_handle() if simulation else next(_handles_outside_examples)
+                simulation.new_stream_handle(priority)
+                if simulation
+                else next(_handles_outside_examples)
             )
         self.stream_id = self.native_handle = handle
         self.device = tensors.DEVICE
@@ -89,7 +91,11 @@ class ExternalStream(Stream):
 
 
 class Event:
-    def __init__(self, *args: Any, interprocess: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, enable_timing: bool = False, interprocess: bool = False, **kwargs: Any
+    ) -> None:
+        """The first argument is `enable_timing` for CUDA's class, and a device for the generic."""
+        self._is_timed = enable_timing or any(arg is True for arg in args[:1])
         if interprocess:
             raise active().refuse("Event(interprocess=True)")
         self._id = next(_event_ids)
@@ -121,6 +127,8 @@ class Event:
 
     def elapsed_time(self, end_event: Event) -> float:
         """Operations take no virtual time. One millisecond keeps subjects' rates finite."""
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not all(mark and mark.reached() for mark in (self._mark(), end_event._mark())):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1.0

@@ -22,6 +22,7 @@ _SCATTERS = {
     "aten::index_fill_",
     "aten::scatter_",
 }
+_TAKE_HOST_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
 _SCATTERED_VALUES = {"values", "value", "source", "src"}
 _MAX_POISONED_BYTES = 1 << 26
 
@@ -54,7 +55,22 @@ class Call:
         self.arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, self._given)
         self._written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
         self.writes = _tensors([self.arguments.get(name) for name in self._written])
-        self.reads = _tensors([v for k, v in self.arguments.items() if k not in self._written])
+
+    @property
+    def reads(self) -> list[torch.Tensor]:
+        return _tensors([v for k, v in self.arguments.items() if k not in self._written])
+
+    def move_indices(self, simulation: Simulation) -> None:
+        """torch brings an index from the host by a blocking copy, before it launches anything."""
+
+        def moved(index: torch.Tensor) -> torch.Tensor:
+            if on_device(index):
+                return index
+            with raw():
+                target = place(torch.empty_like(index), "device")
+            return copy(simulation, target, index)
+
+        self.arguments["indices"] = tree_map_only(torch.Tensor, moved, self.arguments["indices"])
 
     def run(self, /, **replaced: Any) -> Any:
         with raw():
@@ -99,7 +115,9 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
         result = simulation.run_on_host(call.name, call.run, call.footprint)
         return call.in_place_result() if call.writes else result
     simulation.scheduler.point()
-    if call.name not in _GATHERS | _SCATTERS and any(t.dim() and not on_device(t) for t in used):
+    if call.name in _TAKE_HOST_INDICES and on_device(call.arguments["self"]):
+        call.move_indices(simulation)
+    if any(t.dim() and not on_device(t) for t in call.reads + call.writes):
         raise DeviceError(f"Expected all tensors of {call.name} to be on the same device")
     launch = functools.partial(simulation.launch, call.name, site=source.caller())
     if call.needs_values():
@@ -143,6 +161,11 @@ def _run_later(call: Call, launch: Launch) -> Any:
     return result
 
 
+def _is_pageable(host: torch.Tensor, its_spans: list[Span]) -> bool:
+    """torch gathers or scatters a strided tensor on the host, by way of a pageable temporary."""
+    return len(its_spans) > 1 or not is_pinned(host)
+
+
 def copy(
     simulation: Simulation, target: torch.Tensor, origin: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
@@ -155,7 +178,9 @@ def copy(
     if on_device(origin) != on_device(target):
         direction = "store" if on_device(origin) else "load"
     label = f"a {direction or 'device'} copy"
-    if direction == "load" and not is_pinned(origin):
+    host = (origin, reads) if direction == "load" else (target, writes)
+    is_pageable = direction and _is_pageable(*host)
+    if direction == "load" and is_pageable:
         # The driver stages pageable memory before it returns; only the write comes later.
         out_of = simulation.run_on_host(label, out_of.clone, lambda: (reads, ()))
         reads = []
@@ -167,8 +192,7 @@ def copy(
     footprint = reads, writes
     simulation.launch(label, run, lambda: footprint, site=source.caller(), direction=direction)
     # torch_npu waits for the stream after a pageable copy, which can hide a race that CUDA has.
-    host = origin if direction == "load" else target
-    waits_anyway = tensors.DEVICE.type == "npu" and not is_pinned(host)
+    waits_anyway = tensors.DEVICE.type == "npu" and is_pageable
     if direction and (waits_anyway or not non_blocking):
         simulation.synchronize(simulation.record(None))
     return target

@@ -15,6 +15,12 @@ from kvconform.sim.simulation import active, local
 _CUDA_LIBRARY = re.compile(r"libcuda(rt)?[.-]")
 
 
+def batch_copy_type(version: int) -> Any:
+    """`cuMemcpyBatchAsync` as that version of the driver's API has it. CUDA 13 dropped the last
+    argument but one, the index of the copy that failed."""
+    return ctypes.CFUNCTYPE(ctypes.c_uint, *[ctypes.c_size_t] * (9 if version < 13000 else 8))
+
+
 def unmodelled(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         raise active().refuse(name)

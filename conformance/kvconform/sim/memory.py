@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 
 _everything = (ctypes.c_ubyte * (sys.maxsize // 2)).from_address(0)
 MEMORY = memoryview(_everything).cast("B")
@@ -30,3 +30,7 @@ class AddressRanges:
     def covers(self, start: int, size: int = 1) -> bool:
         index = bisect_right(self._starts, start)
         return index > 0 and start + size <= self._ends[self._starts[index - 1]]
+
+    def overlaps(self, start: int, size: int) -> bool:
+        index = bisect_left(self._starts, start + size)
+        return index > 0 and start < self._ends[self._starts[index - 1]]

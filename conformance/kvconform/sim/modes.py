@@ -88,12 +88,10 @@ def _from_data(convert: Callable[..., Any], data: Any, **kwargs: Any) -> Any:
 _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.to: _to,
     torch.Tensor.cuda: _cuda,
-    torch.Tensor.cpu: lambda tensor: _to(tensor, "cpu"),
+    torch.Tensor.cpu: lambda tensor, **memory_format: _to(tensor, "cpu", **memory_format),
     torch.Tensor.pin_memory: _pin_memory,
     torch.Tensor.numpy: _numpy,
     torch.Tensor.tolist: _tolist,
-    # No memory is reused within an example, so there is nothing to protect.
-    torch.Tensor.record_stream: lambda tensor, stream: None,
     **{f: functools.partial(_from_data, f) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +35,9 @@ DEFAULT_STREAM = 0
 # vLLM computes on a stream of its own, which has no implicit order with the default stream
 # that a new thread starts on.
 COMPUTE_STREAM = 1
-STREAM_POOL = range(2, 34)
-NETWORK_STREAMS = range(34, 98)
+STREAM_POOLS = {-n: range(2 + 32 * n, 34 + 32 * n) for n in range(4)}
+"""For each priority."""
+NETWORK_STREAMS = range(130, 194)
 """For stand-ins of network cards, which reach device memory in no order with any kernel."""
 _HOST = -1
 
@@ -74,7 +76,7 @@ class Simulation:
         # is done" between them, unseen; a clock for each would report such code as racy.
         self._host: Clock = {_HOST: 0}
         self._streams: dict[int, StreamQueue] = {}
-        self._streams_created = 0
+        self._streams_created: Counter[int] = Counter()
 
     def _join(self) -> None:
         local.simulation = self
@@ -98,9 +100,11 @@ class Simulation:
         else:
             self.give_up("an error in the harness:\n" + "".join(traceback.format_exception(error)))
 
-    def new_stream_handle(self) -> int:
-        self._streams_created += 1
-        return STREAM_POOL[(self._streams_created - 1) % len(STREAM_POOL)]
+    def new_stream_handle(self, priority: int) -> int:
+        priority = max(min(STREAM_POOLS), min(priority, 0))
+        self._streams_created[priority] += 1
+        pool = STREAM_POOLS[priority]
+        return pool[(self._streams_created[priority] - 1) % len(pool)]
 
     def stream(self, handle: int | None = None) -> StreamQueue:
         if handle is None:

@@ -109,6 +109,8 @@ def install(device_type: str) -> None:
         "is_cpu": property(lambda tensor: _device(tensor).type == "cpu"),
         "get_device": lambda tensor: 0 if on_device(tensor) else -1,
         "is_pinned": is_pinned,
+        # No memory is reused within an example, so there is nothing to protect.
+        "record_stream": lambda tensor, stream: None,
     }
     for name, override in overrides.items():
         setattr(torch.Tensor, name, override)

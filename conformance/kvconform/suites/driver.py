@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvconform.actions import Action, Hold, Release
 from kvconform.protocols import Bench, Subject
-from kvconform.trace import Role, ShutDown, StepEnded
+from kvconform.trace import HoldLifted, Role, ShutDown, StepEnded
 
 STEP_SECONDS = 0.001
 
@@ -27,6 +27,11 @@ class Driver:
         """Holds and faults that never took effect."""
         self.is_shut_down = False
         self._checkpoint = checkpoint
+        bench.trace.listen(HoldLifted, self._note_lifted)
+
+    def _note_lifted(self, event: HoldLifted) -> None:
+        self.stats["lifted_holds"] += 1
+        self.unmet.append(f"hold {event.role} was lifted early, because {event.reason}")
 
     def apply(self, action: Action) -> None:
         getattr(self, action.name)(action)

@@ -98,7 +98,8 @@ class EngineDriver(Driver):
         plain = None
         if self._salt and self.setup.draft_tokens:
             plain = Text(name, self._tokens_of(action, "", known and known.plain), tenant)
-        return Text(name, self._tokens_of(action, self._salt, known), tenant, plain)
+        tokens = self._tokens_of(action, self._salt, known)
+        return Text(name, tokens, tenant, plain, self.bench.model.nonce)
 
     def submit(self, action: Submit) -> None:
         length = self.setup.max_model_len

@@ -85,8 +85,9 @@ class QueueDriver(Driver):
             self._free_slots += self.resident.pop(self._evictable()[0]).slots
         job = Job(action.job, blocks, [self._free_slots.pop() for _ in blocks])
         work = self._work(job.name, blocks)
-        self.bench.model.add_text(Text(job.name, own_tokens(job.name, work.end)))
-        self.bench.model.forward([work])
+        model = self.bench.model
+        model.add_text(Text(job.name, own_tokens(job.name, work.end), nonce=model.nonce))
+        model.forward([work])
         self._note_compute(blocks)
         self.bench.trace.emit(trace.Finished(job.name, work.end, work.end, held=True))
         self._submit("store", job, job.blocks, job.slots)

@@ -7,19 +7,23 @@ import torch
 from kvconform import trace
 from kvconform.actions import Forward
 from kvconform.protocols import Bench, Mismatch, Subject
-from kvconform.setups import RingSetup
+from kvconform.setups import MAX_MODULES, RingSetup
 from kvconform.suites.driver import Driver
+
+# As many as leave every value exact in a float32.
+_BASES = (1 << 24) // MAX_MODULES - 1
 
 
 class FingerprintModule(torch.nn.Module):
-    """Each element of its parameters holds the module's number, plus one."""
+    """Each element of its parameters holds the module's number, plus a base."""
 
     def __init__(self, number: int, rows: int, bench: Bench) -> None:
         super().__init__()
         self._number, self._bench = number, bench
+        self._base = 1 + bench.model.nonce % _BASES * MAX_MODULES
         self._expected: dict[str, bytes] = {}
         for name, shape in (("weight", (rows, 2)), ("bias", (2,))):
-            values = torch.full(shape, float(number + 1))
+            values = torch.full(shape, float(self._base + number))
             self._expected[name] = values.numpy().tobytes()
             on_device = values.to(bench.device.torch_device)
             self.register_parameter(name, torch.nn.Parameter(on_device, requires_grad=False))
@@ -40,8 +44,8 @@ class FingerprintModule(torch.nn.Module):
         return hidden_states
 
     def _report(self, mismatch: Mismatch) -> None:
-        value = memoryview(mismatch.found).cast("f")[0]
-        whose = f"module {value - 1:.0f}'s" if value.is_integer() and value >= 1 else "unloaded"
+        number = memoryview(mismatch.found).cast("f")[0] - self._base
+        whose = f"module {number:.0f}'s" if number in range(MAX_MODULES) else "unloaded"
         description = f"module {self._number} computed from {whose} weights"
         self._bench.trace.emit(trace.WrongWeights(description, mismatch.last_writer))
 

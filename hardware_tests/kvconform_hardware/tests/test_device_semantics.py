@@ -1,33 +1,41 @@
 """Does the device behave as the simulator assumes?"""
 
+import ast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 import pytest
 
 from kvconform.session import Session
 
 pytestmark = pytest.mark.hardware
 
-PROBES = (
-    "streams_are_unordered",
-    "a_stream_runs_in_order",
-    "a_wait_holds_back_later_work",
-    "a_record_after_a_wait_does_not_move_it",
-    "a_record_before_a_wait_replaces_the_last",
-    "an_unrecorded_event_is_complete",
-    "a_true_query_orders_what_follows",
-    "a_new_thread_starts_on_the_default_stream",
-    "the_default_stream_does_not_wait_for_others",
-    "the_stream_pool_has_32",
-    "a_pinned_source_is_read_when_the_copy_runs",
-    "a_pageable_source_is_read_before_the_call_returns",
-    "a_blocking_copy_waits_for_its_own_stream_only",
-)
+RUN_PROBE = "kvconform_hardware.probes.workbench:run"
 PROGRAMS = 60
 
 
-@pytest.mark.parametrize("probe", PROBES)
-def test_probe(reference: Session, simulator: Session, probe: str) -> None:
-    held = [s.call("kvconform_hardware.probes:run", probe) for s in (simulator, reference)]
-    assert held == [True, True], "on the simulator, and on the device"
+def _probes_in(module: str) -> list[str]:
+    """Read and not imported, since this process has no torch. A probe takes only the bench."""
+    tree = ast.parse((Path(__file__).parents[1] / "probes" / f"{module}.py").read_bytes())
+    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
+    return [f"{module}:{f.name}" for f in functions if len(f.args.args) == 1 and f.name[0] != "_"]
+
+
+PROBES = [probe for module in ("streams", "copies", "driver") for probe in _probes_in(module)]
+
+
+@pytest.mark.parametrize("probe", PROBES, ids=[probe.partition(":")[2] for probe in PROBES])
+def test_probe(
+    reference: Session, simulator: Session, probe: str, note: Callable[[str, Any], None]
+) -> None:
+    on_device = reference.call(RUN_PROBE, probe)
+    if "skipped" in on_device:
+        pytest.skip(on_device["skipped"])
+    if on_device["seen"]:
+        note("seen", on_device["seen"])
+    assert simulator.call(RUN_PROBE, probe)["holds"], "on the simulator"
+    assert on_device["holds"], "on the device"
 
 
 def test_random_programs_end_as_the_simulator_allows(

@@ -1,0 +1,63 @@
+"""Which subjects the hardware tests run, and which of their faults are listed already."""
+
+import importlib.util
+from functools import cached_property
+
+from kvconform.cases import files
+from kvconform.cases.format import Case
+from kvconform.report.model import Finding
+from kvconform.session import Session
+from kvconform.settings import Settings
+from kvconform.signature import Signature
+
+_BUNDLED_SUBJECTS = {
+    "vllm": ("vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:prefetch"),
+    "vllm_ascend": ("ascend:simple", "ascend:prefetch"),
+}
+
+
+def package_for(settings: Settings) -> str:
+    return "vllm_ascend" if settings.simulator_name == "sim-npu" else "vllm"
+
+
+def names_a_subject(settings: Settings) -> bool:
+    return bool(settings.subject or settings.kv_transfer_config)
+
+
+def subjects_to_test(settings: Settings) -> list[str]:
+    if names_a_subject(settings):
+        return list(dict.fromkeys(["reference", settings.subject_name]))
+    package = package_for(settings)
+    at_hand = settings.vllm or importlib.util.find_spec(package)
+    return ["reference", *(_BUNDLED_SUBJECTS[package] if at_hand else ())]
+
+
+def listed_rules(case: Case, session: Session) -> list[str]:
+    subject = session.subject
+    return [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
+
+
+class ListedFaults:
+    """Wrong bytes on a device say little of their cause. So the simulator replays both a finding
+    and the bundled cases that are known to fail, and it is their failures there that must match."""
+
+    def __init__(self, simulator: Session) -> None:
+        self._simulator = simulator
+
+    def _failures(self, case: Case) -> list[Finding]:
+        self._simulator.run_case(files.BUNDLED, case, optional=True)
+        return [finding for finding in self._simulator.take_report().findings if finding.fails]
+
+    @cached_property
+    def _listed(self) -> list[Signature]:
+        cases = files.load_folder(files.BUNDLED).values()
+        listed = (case for case in cases if listed_rules(case, self._simulator))
+        return [f.signature for case in listed for f in self._failures(case) if f.known]
+
+    def include(self, finding: Finding) -> bool:
+        failures = self._failures(files.load(self._simulator.settings.out / finding.case))
+        return any(
+            failure.consequence == finding.consequence and listed.is_met_by(failure.signature)
+            for failure in failures
+            for listed in self._listed
+        )
