@@ -2,6 +2,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import yaml
@@ -10,11 +11,11 @@ TEMPLATES = Path(__file__).parents[1] / "ci" / "templates"
 GITHUB = TEMPLATES / "github-actions.yml"
 
 
-def pytest_commands():
+def kvconform_commands():
     github = yaml.safe_load(GITHUB.read_text())["jobs"]["kvconform"]["steps"]
     buildkite = yaml.safe_load((TEMPLATES / "buildkite.yml").read_text())["steps"]
     lines = [step.get("run", "") for step in github] + [step["command"][-1] for step in buildkite]
-    return [shlex.split(line)[1:] for line in lines if "pytest " in line]
+    return [shlex.split(line)[1:] for line in lines if "kvconform run " in line]
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
@@ -23,13 +24,27 @@ def test_actionlint_accepts_the_workflow():
     assert result.returncode == 0, result.stdout
 
 
-def test_the_commands_run_and_leave_junit(pytester):
+def test_the_commands_run_beside_tests_that_cannot_be_imported(kvconform, user_folder):
     commands = [
         ["7" if "$" in word or word == "kvconform-corpus" else word for word in words]
-        for words in pytest_commands()
+        for words in kvconform_commands()
     ]
     pull_request, nightly = commands[:2]
     assert commands[2:] == [pull_request, nightly]
-    assert pytester.runpytest_subprocess(*nightly, "--collect-only").ret == 0
-    assert pytester.runpytest_subprocess(*pull_request, "--kvconform-suite=ring").ret == 0
-    assert "slot-ownership" in (pytester.path / "kvconform-out" / "junit.xml").read_text()
+    for name in ("test_mine.py", "conftest.py"):
+        (user_folder / name).write_text("import not_installed")
+    assert kvconform(*nightly, "--suite=ring", "--seconds=1").status == 0
+    assert kvconform(*pull_request, "--suite=ring").status == 0
+
+
+def test_junit_names_are_the_same_on_any_machine(kvconform, user_folder):
+    (user_folder / "kvconform.toml").write_text("format = 1")
+    (user_folder / "kvconform_cases").mkdir()
+    mine = user_folder / "kvconform_cases" / "mine.yaml"
+    mine.write_text("{format: 1, suite: ring, actions: [forward]}")
+    run = kvconform("run", "--suite=ring", "--seconds=0")
+    tests = ElementTree.parse(run.out / "junit.xml").findall("*/testcase")
+    names = [test.get("name") for test in tests if test.get("classname") == "kvconform.cases"]
+    assert "bundled/founding/ring-wraps-into-another-slot.yaml" in names
+    assert names[-1] == "kvconform_cases/mine.yaml"
+    assert all(test.get("time") for test in tests)

@@ -10,8 +10,8 @@ steps:
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
       - >-
-        .kvconform-venv/bin/pytest --kvconform -k kvconform -n 2
-        --kvconform-seed 0 --kvconform-examples 400
+        .kvconform-venv/bin/kvconform run -n 2
+        --seed 0 --examples 400
     artifact_paths: ["kvconform-out/**/*"]
 
   - label: "kvconform: a deep search on the newest vLLM"
@@ -22,7 +22,7 @@ steps:
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
       - >-
-        .kvconform-venv/bin/pytest --kvconform -k kvconform -n auto
-        --kvconform-corpus "$$HOME/.cache/kvconform/corpus"
-        --kvconform-seed "$$BUILDKITE_BUILD_NUMBER" --kvconform-seconds 2400 --kvconform-vllm latest
+        .kvconform-venv/bin/kvconform run -n auto
+        --corpus "$$HOME/.cache/kvconform/corpus"
+        --seed "$$BUILDKITE_BUILD_NUMBER" --seconds 2400 --vllm latest
     artifact_paths: ["kvconform-out/**/*"]

@@ -17,11 +17,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - uses: actions/cache@v4
+      - uses: actions/cache@v6
         with:
           path: ~/.cache/kvconform
           key: kvconform-${{ hashFiles('kvconform.toml') }}
@@ -35,11 +35,11 @@ jobs:
 
       - name: The same examples on every pull request
         if: github.event_name == 'pull_request'
-        run: pytest --kvconform -k kvconform -n 2 --kvconform-seed 0 --kvconform-examples 400
+        run: kvconform run -n 2 --seed 0 --examples 400
 
       - name: The cases that earlier nights have kept
         if: github.event_name != 'pull_request'
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: kvconform-corpus
           key: kvconform-corpus-${{ github.run_id }}
@@ -47,9 +47,9 @@ jobs:
       - name: A deep search on the newest vLLM
         if: github.event_name != 'pull_request'
         run: >-
-          pytest --kvconform -k kvconform -n auto --kvconform-corpus kvconform-corpus
-          --kvconform-seed "$GITHUB_RUN_NUMBER" --kvconform-seconds 2400 --kvconform-vllm latest
-      - uses: actions/cache/save@v4
+          kvconform run -n auto --corpus kvconform-corpus
+          --seed "$GITHUB_RUN_NUMBER" --seconds 2400 --vllm latest
+      - uses: actions/cache/save@v6
         if: always() && github.event_name != 'pull_request'
         with:
           path: kvconform-corpus
@@ -58,7 +58,7 @@ jobs:
       - name: Summary
         if: always() && hashFiles('kvconform-out/summary.md') != ''
         run: cat kvconform-out/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: kvconform

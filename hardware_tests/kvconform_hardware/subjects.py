@@ -10,7 +10,7 @@ from kvconform.session import Session
 from kvconform.settings import Settings
 from kvconform.signature import Signature
 
-_BUNDLED_SUBJECTS = {
+BUNDLED_SUBJECTS = {
     "vllm": ("vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:prefetch"),
     "vllm_ascend": ("ascend:simple", "ascend:prefetch"),
 }
@@ -29,7 +29,7 @@ def subjects_to_test(settings: Settings) -> list[str]:
         return list(dict.fromkeys(["reference", settings.subject_name]))
     package = package_for(settings)
     at_hand = settings.vllm or importlib.util.find_spec(package)
-    return ["reference", *(_BUNDLED_SUBJECTS[package] if at_hand else ())]
+    return ["reference", *(BUNDLED_SUBJECTS[package] if at_hand else ())]
 
 
 def listed_rules(case: Case, session: Session) -> list[str]:
@@ -38,8 +38,7 @@ def listed_rules(case: Case, session: Session) -> list[str]:
 
 
 class ListedFaults:
-    """Wrong bytes on a device say little of their cause. So the simulator replays both a finding
-    and the bundled cases that are known to fail, and it is their failures there that must match."""
+    """How the bundled cases that are known to fail do so on the simulator."""
 
     def __init__(self, simulator: Session) -> None:
         self._simulator = simulator
@@ -55,9 +54,8 @@ class ListedFaults:
         return [f.signature for case in listed for f in self._failures(case) if f.known]
 
     def include(self, finding: Finding) -> bool:
-        failures = self._failures(files.load(self._simulator.settings.out / finding.case))
-        return any(
-            failure.consequence == finding.consequence and listed.is_met_by(failure.signature)
-            for failure in failures
-            for listed in self._listed
-        )
+        failures = [finding]
+        if finding.consequence == "corruption":  # wrong bytes on a device do not say whose fault
+            case = files.load(self._simulator.settings.out / finding.case)
+            failures = [f for f in self._failures(case) if f.consequence == "corruption"]
+        return any(listed.is_met_by(f.signature) for f in failures for listed in self._listed)

@@ -46,6 +46,7 @@ def _simple(version: str) -> Subject:
     )
 
 
+@platform.refusing_an_older_torch()
 def subject(name: str, kv_transfer_config: object = None) -> Subject:
     makers = {"simple": _simple, "prefetch": _prefetch}
     if name not in makers:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -59,6 +61,26 @@ def _platform(device_type: str) -> Any:
         "get_device_total_memory": _answer(1 << 36),
     }
     return type("KVConformPlatform", (Platform,), members)()
+
+
+@contextlib.contextmanager
+def refusing_an_older_torch() -> Iterator[None]:
+    """A release pins one torch, but its offloaders mostly run on others too. So the pair is
+    refused only once vLLM has asked for something that this torch lacks."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        owner = error.name if isinstance(error, ImportError) else getattr(error.obj, "__name__", "")
+        if str(owner).partition(".")[0] != "torch":
+            raise
+        wheel = next(iter(importlib.metadata.distributions(name="vllm")), None)
+        pins = [r for r in (wheel and wheel.requires) or () if r.startswith("torch==")]
+        release = f"vLLM {wheel.version}" if wheel else "this vLLM"
+        built_for = f" It was built for {pins[0]}." if pins else ""
+        raise UsageError(
+            f"{release} cannot run on torch {torch.__version__}: {error}.{built_for} "
+            "Use a newer torch, or an older vLLM."
+        ) from None
 
 
 @functools.cache

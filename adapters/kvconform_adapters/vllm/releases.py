@@ -123,11 +123,11 @@ def _uv(what: str, command: str, folder: Path, *arguments: str, stdin: str = "")
         check=False,
     )
     if result.returncode:
-        raise UsageError(f"--vllm: cannot fetch {what}:\n{result.stderr.strip()}")
+        raise UsageError(f"cannot fetch {what}:\n{result.stderr.strip()}")
     return result.stdout
 
 
-def _install(what: str, target: Path, *arguments: str) -> None:
+def install(what: str, target: Path, *arguments: str) -> None:
     _uv(what, "install", target.parent, "--target", str(target), *arguments)
 
 
@@ -158,7 +158,7 @@ def packages(*requirements: str) -> Path:
     """Whole packages, native code and scripts included, without their own requirements."""
 
     def fill(target: Path) -> None:
-        _install(requirements[0], target, "--no-deps", *requirements)
+        install(requirements[0], target, "--no-deps", *requirements)
 
     return _once(f"packages-{_digest(requirements)}", requirements[0], fill)
 
@@ -170,7 +170,7 @@ def _digest(requirements: Iterable[str]) -> str:
 
 def python_files_of(name: str, what: str, requirement: str) -> Path:
     def fill(target: Path) -> None:
-        _install(what, target, *_linux_wheel(), "--no-cache", requirement)
+        install(what, target, *_linux_wheel(), "--no-cache", requirement)
         for library in list(target.rglob("*.so")):
             library.unlink()
 
@@ -185,6 +185,6 @@ def _dependencies(requirements: list[str]) -> Path:
         excludes.write_text("\n".join(_NEVER_INSTALLED))
         # One download cache for all releases, which then share their files through hard links.
         options = ["--excludes", str(excludes), "--cache-dir", str(cache_folder() / "downloads")]
-        _install(what, target, *options, *requirements)
+        install(what, target, *options, *requirements)
 
     return _once(f"dependencies-{_digest(requirements)}", what, fill)

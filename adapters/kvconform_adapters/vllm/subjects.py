@@ -7,6 +7,7 @@ from kvconform.protocols import Subject
 from kvconform_adapters.vllm import platform
 
 
+@platform.refusing_an_older_torch()
 def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
     if not name:
         raise UsageError("name what to test: vllm:<ConnectorName> or vllm:prefetch")

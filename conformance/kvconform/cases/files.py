@@ -1,6 +1,7 @@
 """Reads and writes cases as YAML."""
 
 import os
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -105,8 +106,9 @@ def load_folder(folder: Path) -> dict[Path, Case]:
 
 def name_of(path: Path) -> str:
     """What a case is called wherever kvconform is installed, and wherever the project lies."""
-    if path.is_relative_to(BUNDLED):
-        return f"bundled/{path.relative_to(BUNDLED).as_posix()}"
+    # Not `BUNDLED` itself: a shard's report may come from another installation.
+    if bundled := re.search(r"/kvconform/cases/(\w+/[^/]+)$", path.as_posix()):
+        return f"bundled/{bundled[1]}"
     return Path(os.path.relpath(path)).as_posix()
 
 

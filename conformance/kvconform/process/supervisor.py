@@ -28,7 +28,7 @@ from kvconform.surroundings import SET_BY_USER, Surroundings
 _IMPORT_SECONDS = 300
 _POLL_SECONDS = 0.25
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
     # vLLM and LMCache otherwise probe public addresses and report usage.
@@ -100,7 +100,7 @@ class Child:
             path = folder / "tmp" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(str(fill(text)), encoding="utf-8")
-        environment = os.environ | _ENVIRONMENT
+        environment = os.environ | ENVIRONMENT
         environment |= {key: str(fill(text)) for key, text in launch.surroundings.env.items()}
         paths = [*map(str, launch.import_paths), environment.get("PYTHONPATH", "")]
         return environment | {

@@ -1,7 +1,9 @@
 """`junit.xml`: a test for each case that was replayed, and one for each rule."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
+from kvconform.cases import files
 from kvconform.report.model import Finding, Report
 from kvconform.report.text import describe_finding, printable
 
@@ -32,7 +34,9 @@ def render(report: Report) -> str:
         if state == "not exercised":
             _add(test, "skipped", message=state)
     for case in report.cases:
-        test = _add(suite, "testcase", classname="kvconform.cases", name=case.file)
+        test = _add(
+            suite, "testcase", classname="kvconform.cases", name=files.name_of(Path(case.file))
+        )
         outcomes = {"fail": "failure", "inconclusive": "error", "skipped": "skipped"}
         if tag := "skipped" if case.baselined else outcomes.get(case.verdict):
             _add(test, tag, message=case.reason or case.verdict)
@@ -46,5 +50,7 @@ def render(report: Report) -> str:
         "skipped": "*/skipped",
     }
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
+    for element in (suite, *suite):  # strict readers want it, and a rule has no time of its own
+        element.set("time", "0")
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
