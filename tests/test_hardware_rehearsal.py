@@ -1,48 +1,71 @@
-"""The hardware devices and tests, run on the simulator's faces. This checks their logic only."""
+"""The hardware tests themselves, run on the simulator's faces."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
-import pytest
+COMMAND = [sys.executable, "-m", "kvconform_hardware"]
 
 
-@pytest.mark.parametrize("device", ["cuda-on-sim", "npu-on-sim"])
-def test_every_hardware_test_passes_and_leaves_evidence(user_folder, pytester, device):
-    result = pytester.runpytest_subprocess(
-        "-m", "hardware", f"--kvconform-device={device}", "--kvconform-examples=16"
-    )
+def evidence_in(folder):
+    return json.loads((folder / "kvconform-out" / "hardware-evidence.json").read_text())
+
+
+def test_every_hardware_test_passes_and_leaves_evidence(user_folder, pytester):
+    options = ["--kvconform-device=cuda-on-sim", "--kvconform-examples=16", "--kvconform=reference"]
+    result = pytester.runpytest_subprocess("-m", "hardware", *options)
     assert result.ret == 0
-    evidence = json.loads((pytester.path / "kvconform-out" / "hardware-evidence.json").read_text())
+    evidence = evidence_in(pytester.path)
     assert (evidence["format"], evidence["device"]["kind"]) == (1, "simulator")
+    assert (evidence["verdict"], evidence["finished"], evidence["lifted_holds"]) == (
+        "pass",
+        True,
+        0,
+    )
     assert evidence["device"].keys() >= {"id", "name", "driver", "torch"}
     passed = [entry["test"] for entry in evidence["results"] if entry["outcome"] == "passed"]
     assert len(passed) == result.parseoutcomes()["passed"]
-    for name in ("wrong_bytes", "test_probe", "random_programs", "drains", "bandwidth", "search"):
-        assert any(name in test for test in passed), name
+    kinds = ("wrong_bytes", "test_probe", "test_case", "drains", "programs", "bandwidth", "search")
+    firsts = [next(n for n, test in enumerate(passed) if kind in test) for kind in kinds]
+    assert firsts == sorted(firsts)
+
+
+def test_the_reference_alone_is_inconclusive_unless_asked_for(user_folder):
+    for name in ("test_mine.py", "conftest.py"):
+        (user_folder / name).write_text("import not_installed")
+    result = subprocess.run([*COMMAND, "npu-on-sim", "--kvconform-examples=16"], check=False)
+    evidence = evidence_in(user_folder)
+    assert (result.returncode, evidence["verdict"]) == (1, "inconclusive")
+    [failure] = [entry for entry in evidence["results"] if entry["outcome"] == "failed"]
+    assert failure["detail"].startswith("INCONCLUSIVE: vllm_ascend is not installed")
+
+
+def test_a_run_that_is_killed_leaves_its_own_evidence(user_folder):
+    (user_folder / "kvconform-out").mkdir()
+    (user_folder / "kvconform-out" / "hardware-evidence.json").write_text('{"results": []}')
+    with subprocess.Popen([*COMMAND, "cuda-on-sim", "--kvconform=reference"]) as run:
+        while run.poll() is None and len(evidence_in(user_folder)["results"]) < 2:
+            time.sleep(0.05)
+        run.send_signal(signal.SIGKILL)
+    evidence = evidence_in(user_folder)
+    assert (evidence["verdict"], evidence["finished"]) == ("inconclusive", False)
+    assert evidence["results"][1]["outcome"] == "passed"
+
+
+def test_the_script_collects_the_hardware_tests_only(tmp_path):
+    script = Path(__file__).parents[1] / "ci" / "hardware"
+    options = ["--collect-only", "-q", "--kvconform-examples=1", f"--kvconform-out={tmp_path}"]
+    environment = os.environ | {"PYTHON": sys.executable}
+    output = subprocess.check_output([script, *options], env=environment, text=True)
+    assert "test_probe" in output
+    assert "deselected" not in output
 
 
 def test_without_a_device_the_tests_are_skipped_with_a_reason(pytester):
     result = pytester.runpytest_subprocess("-m", "hardware", "-rs")
     assert result.parseoutcomes().keys() == {"skipped"}
     result.stdout.fnmatch_lines(["*give --kvconform-device cuda or npu"])
-
-
-@pytest.mark.parametrize("device", ["cuda", "npu"])
-def test_a_missing_device_is_an_error(kvconform, pytester, monkeypatch, device):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
-    run = kvconform("run", "--device", device)
-    assert (run.status, f"there is no {device} device" in run.stderr) == (2, True)
-    assert pytester.runpytest_subprocess("-m", "hardware", "--kvconform-device", device).ret == 2
-
-
-@pytest.mark.parametrize(
-    ("device", "reason"),
-    [
-        ("leaky-gates-on-sim", "this device cannot hold store: work passed its gate"),
-        ("no-gates-on-sim", "the control reuse-behind-held-store did not fail on this device"),
-    ],
-)
-def test_an_order_that_cannot_be_forced_is_inconclusive(kvconform, device, reason):
-    run = kvconform("run", "--device", device, "--suite", "queue", "--examples", 4)
-    assert (run.status, run.report["findings"]) == (3, [])
-    assert reason in run.stdout

@@ -44,6 +44,10 @@ def regression_cases(settings: Settings) -> dict[Path, Case]:
     return dict(chosen[index - 1 :: count])
 
 
+def _is_corruption(finding: Finding) -> bool:
+    return finding.consequence == "corruption"
+
+
 class Session:
     """`report` grows as the work is done, so it is whole up to any interruption."""
 
@@ -119,7 +123,7 @@ class Session:
             session = Session(self.settings.overridden_by(changes), self._supervisor)
             session._failed_controls, session._simulator = [], None
             session.run_case(Path(scratch), control, optional=False)
-        return "corruption" in [finding.consequence for finding in session.report.findings]
+        return any(map(_is_corruption, session.report.findings))
 
     @cached_property
     def _failed_controls(self) -> list[str]:
@@ -154,7 +158,7 @@ class Session:
             result.reason = reason
         else:
             tally, findings = self._run(case.suite, case, replay=case.to_data())
-            if not (tally.refusals or tally.unjudged or any(f.is_grave for f in findings)):
+            if not (tally.refusals or tally.unjudged or any(map(_is_corruption, findings))):
                 findings += self._force_race(path, case, tally)
             misfits = [
                 *(f"the subject did not start: {r}" for r in tally.refusals),
@@ -191,7 +195,7 @@ class Session:
         for race in (ForcedRace(**m.returned) for m in messages if m.returned):
             for held in race.cases:
                 findings = self._run(case.suite, Case(**held), replay=held)[1]
-                if any(finding.is_grave for finding in findings):
+                if any(map(_is_corruption, findings)):
                     return findings
             tally.unjudged.add(f"{NOT_REPRODUCED} ({race.rule})")
         for reason in sorted(tally.unjudged):

@@ -42,7 +42,7 @@ for name in {BUNDLED_SUBJECTS["vllm"]}:
 Installed = dict[str, Distribution]
 
 
-def _installed_in(folders: Iterable[Path | str]) -> Installed:
+def installed_in(folders: Iterable[Path | str]) -> Installed:
     found = list(distributions(path=[str(folder) for folder in folders]))
     return {canonicalize_name(distribution.name): distribution for distribution in found[::-1]}
 
@@ -63,17 +63,25 @@ def _top_level(distribution: Distribution) -> set[str]:
     return {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__", "bin"}
 
 
+def on_the_machine(installed: Installed) -> set[str]:
+    return _with_requirements(_ON_THE_MACHINE, installed, less=())
+
+
+def link_into(folder: Path, chosen: Iterable[Distribution]) -> None:
+    for distribution in chosen:
+        for name in _top_level(distribution):
+            with contextlib.suppress(FileExistsError):  # several may share a namespace
+                (folder / name).symlink_to(str(distribution.locate_file(name)))
+
+
 def _needed_by_vllm(packages: Path, carried: set[str], installed: Installed) -> set[str]:
     """Loads the subjects with nothing in sight but what the machine will have, and adds what they
     miss until they load."""
-    provided = _with_requirements(_ON_THE_MACHINE, installed, less=())
+    provided = on_the_machine(installed)
     needed = installed.keys() & _NEEDED_BY_VLLM.split()
     with tempfile.TemporaryDirectory() as in_sight:
         while True:
-            for distribution in map(installed.__getitem__, provided | carried | needed):
-                for name in _top_level(distribution):
-                    with contextlib.suppress(FileExistsError):
-                        Path(in_sight, name).symlink_to(str(distribution.locate_file(name)))
+            link_into(Path(in_sight), [installed[name] for name in provided | carried | needed])
             path = {"PYTHONPATH": os.pathsep.join([str(packages), in_sight])}
             result = subprocess.run(
                 [sys.executable, "-S", "-P", "-c", _LOAD_SUBJECTS],
@@ -112,15 +120,15 @@ def build(checkout: Path, folder: Path, vllm: str | None, python: str, machine: 
         folder.is_dir() and all(path.name in ours for path in folder.iterdir())
     ):
         raise UsageError(f"{folder} exists, and is neither empty nor a bundle")
-    wheel, *dependencies = releases.import_paths(vllm) or [None]
-    installed = _installed_in([*filter(None, dependencies), *sys.path])
+    release = releases.import_paths(vllm)
+    installed = installed_in([*release[1:], *sys.path])
     left_out = (*_ON_THE_MACHINE, *_ONLY_FOR_FETCHING)
     carried = _with_requirements(requires("kvconform") or (), installed, left_out)
     target = ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_31"]
     with tempfile.TemporaryDirectory() as scratch:
         packages = Path(scratch, "packages")
         releases.install("kvconform", packages, "--no-deps", "--no-cache", str(checkout))
-        if wheel:
+        for wheel in release[:1]:
             shutil.copytree(wheel / "vllm", packages / "vllm", ignore=_all_but_python)
             for metadata in wheel.glob("vllm-*.dist-info"):
                 shutil.copytree(metadata, packages / metadata.name)

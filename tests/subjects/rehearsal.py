@@ -4,7 +4,6 @@ The simulator's own trace goes nowhere, so only gates and wrong bytes can show a
 torch is less obliging than the simulator, it is made so here.
 """
 
-import os
 import time
 
 from kvconform.sim import start
@@ -144,7 +143,7 @@ def slow_context():
 
     def place_slowly(*arguments):
         modes.place = place
-        sleep(float(os.environ["CONTEXT_SECONDS"]))
+        sleep(4)
         return place(*arguments)
 
     modes.place = place_slowly

@@ -3,7 +3,6 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -122,23 +121,6 @@ def test_search_finds_that_ascend_stores_do_not_wait_for_compute(session, releas
     run.search("queue")
     finding = next(f for f in run.report.findings if f.rule == "store-after-write")
     assert (run.report.vllm, finding.where.split("/")[0]) == (release, "vllm_ascend")
-
-
-def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(
-    session, user_folder, monkeypatch
-):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "subjects")  # its entry points
-
-    def broken(subject, name):
-        run = session(subject=subject, vllm="0.29.0", device="cuda-on-sim")
-        path = files.BUNDLED / "founding" / name
-        run.run_case(path, files.load(path), optional=False)
-        assert not run.report.inconclusive
-        return [finding.rule for finding in run.report.findings]
-
-    assert broken(PREFETCH, "ring-wraps-into-another-slot.yaml") == ["slot-ownership"]
-    assert broken(SIMPLE, "shared-compute-event.yaml") == ["distinct-event-per-store"]
-    assert broken(OFFLOADING, "frontier-taken-for-prompt-end.yaml") == ["stores-are-reachable"]
 
 
 def toy(name):

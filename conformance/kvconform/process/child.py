@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kvconform import plugins
 from kvconform.errors import UsageError
+from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.leftovers import Leftovers
 from kvconform.process.messages import Job, Message
@@ -22,10 +23,10 @@ from kvconform.process.messages import Job, Message
 def _start_server(
     device_name: str, journal: JournalWriter, send: Callable[[Message], None]
 ) -> Callable[[Job], None]:
-    # The device comes first, since it may have to set what torch reads as it is imported.
-    device = plugins.installed("devices")[device_name].load()()
-    from kvconform.process.server import Server
-
+    with long_lived():
+        # The device comes first, since it may have to set what torch reads as it is imported.
+        device = plugins.installed("devices")[device_name].load()()
+        from kvconform.process.server import Server
     return Server(device, journal, send).serve
 
 

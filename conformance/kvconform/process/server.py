@@ -1,7 +1,6 @@
 """Does the jobs that the child is sent: loads subjects, replays cases and searches."""
 
 import dataclasses
-import gc
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from kvconform.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.fitting import Fit, fit, round_trip
 from kvconform.interpreter import Interpreter
+from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.messages import Job, Message, SubjectInfo, Tally
 from kvconform.protocols import Device, Subject
@@ -24,7 +24,6 @@ _WARM_UP = {
     "queue": [{"store": {"job": "warm-up"}}],
     "ring": ["forward"],
 }
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 # A hold that a real device had to lift mostly holds on another try, with other streams.
 _TRIES_TO_HOLD = 3
 
@@ -42,7 +41,8 @@ class Server:
     def serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
         if key not in self._loaded:
-            self._loaded[key] = _within_reach_of(self._device, job.subject.load())
+            with long_lived():
+                self._loaded[key] = _within_reach_of(self._device, job.subject.load())
         subject = self._loaded[key]
         self._send(Message(subject=_describe(self._fitted.get(key, Fit(subject)), self._device)))
         interpreter = Interpreter(subject, self._device, self._journal)
@@ -66,11 +66,8 @@ class Server:
         if (interpreter.subject.name, drives) not in self._warm:
             self._warm.add((interpreter.subject.name, drives))
             data = {"format": 1, "suite": suite, "actions": _WARM_UP[drives]}
-            interpreter.run(Case.model_validate(data))
-            # Each full collection would otherwise walk all of torch and vLLM.
-            gc.collect()
-            gc.freeze()
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            with long_lived():
+                interpreter.run(Case.model_validate(data))
 
     def _replay(self, interpreter: Interpreter, case: Case) -> None:
         self._warm_up(interpreter, case.suite)

@@ -50,10 +50,6 @@ class Finding(BaseModel):
         return not (self.warning or self.baselined)
 
     @property
-    def is_grave(self) -> bool:
-        return not self.warning and self.consequence not in MILD
-
-    @property
     def label(self) -> str:
         return "WARN" if self.warning else "KNOWN" if self.baselined else "FAIL"
 

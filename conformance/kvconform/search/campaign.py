@@ -12,7 +12,6 @@ from kvconform.interpreter import Interpreter, Outcome
 from kvconform.process.messages import Found, Kept, Message, Search, Tally
 from kvconform.rules.checker import Place, Violation
 from kvconform.search import triage
-from kvconform.search.machine import Machine
 from kvconform.search.reducer import reduce
 from kvconform.search.strategy import Strategy
 from kvconform.search.walker import Walker
@@ -54,6 +53,8 @@ class Campaign:
 
     def _start(self, search: Search) -> Strategy:
         if search.strategy == "machine":
+            from kvconform.search.machine import Machine  # a replay is spared Hypothesis's import
+
             return Machine(self._interpreter, search.suite, search.seed)
         walker = Walker(self._interpreter, search.suite, search.seed + len(search.kept))
         for kept in search.kept:

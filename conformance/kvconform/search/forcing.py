@@ -95,11 +95,13 @@ def _candidates(
     """The shortest holds first, since a hold also changes what the scheduler does next."""
     hold, release = Hold(role=role), Release(role=role)
     starts = dict.fromkeys([race.first, max(0, race.first - 1), 0])
-    for margin, start in itertools.product(_MARGINS, starts):
+    # The case's own holds may be what brings the race about, or may delay its second access.
+    for keeps_holds, margin, start in itertools.product((True, False), _MARGINS, starts):
         end = race.second + 1 + margin
         held = [action for action in actions[start:end] if action not in (hold, release)]
         rest = [release, *actions[end:written]] if end < written else []
-        yield [*actions[:start], hold, *held, *rest]
+        candidate = [*actions[:start], hold, *held, *rest]
+        yield [a for a in candidate if keeps_holds or getattr(a, "role", role) == role]
 
 
 def _shows_wrong_bytes(interpreter: Interpreter, case: Case) -> bool:
