@@ -34,7 +34,11 @@ def test_the_commands_run_beside_tests_that_cannot_be_imported(kvconform, user_f
     for name in ("test_mine.py", "conftest.py"):
         (user_folder / name).write_text("import not_installed")
     assert kvconform(*nightly, "--suite=ring", "--seconds=1").status == 0
-    assert kvconform(*pull_request, "--suite=ring").status == 0
+    (user_folder / "kvconform-base").mkdir()
+    for folder in (user_folder, user_folder / "kvconform-base"):
+        (folder / "mine.py").write_text("from misbehaving import shouts")
+    run = kvconform(*pull_request, "mine:shouts", "--examples=10")
+    assert (run.status, run.report["findings"][0]["preexisting"]) == (0, True)
 
 
 def test_junit_names_are_the_same_on_any_machine(kvconform, user_folder):

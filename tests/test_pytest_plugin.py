@@ -45,8 +45,8 @@ def test_findings_fail_and_known_ones_xfail(pytester, workers):
         ["FAIL slot-ownership (corruption)*", "*replay: kvconform replay *"]
     )
     report = json.loads((pytester.path / "kvconform-out" / "report.json").read_text())
-    # The search finds the bug of the two cases again, which the report does not repeat.
-    assert [finding["origin"] for finding in report["findings"]] == ["case", "case"]
+    [finding] = report["findings"]
+    assert [f["origin"] for f in (finding, *finding["others"])].count("case") == 2
     assert (report["verdict"], report["stats"]["examples"]) == ("fail", 20)
 
 

@@ -6,9 +6,13 @@ import json
 import os
 import pty
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from typing import get_args
+from urllib.parse import unquote, urlparse
 from xml.etree import ElementTree
 
 import pytest
@@ -17,8 +21,11 @@ from markdown_it import MarkdownIt
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.report import folder, perfetto
+from kvconform.report.model import Report, by_cause
+from kvconform.rules.checker import Consequence
 from kvconform.session import Session
 from kvconform.settings import Settings
+from kvconform_reference.faulty import VARIANTS
 
 NAME = "<img src=x onerror=alert(1)>"
 TITLE = "</svg><script>alert(1)</script> ]]> \x1b[2J\x00\n```\n# Owned [link](http://example.org)"
@@ -30,11 +37,24 @@ document.body.textContent = JSON.stringify({
   foreign: all("img, script").length - 1,
   lanes: all("svg .lane").map(lane => lane.textContent),
   conflicts: all("g.conflict text").map(text => text.textContent),
+  launches: all("g.leads text").map(text => text.textContent),
   owners: all("svg .owner").map(text => text.textContent),
   arrows: all("path.arrow").filter(path => path.getTotalLength() > 0).length,
   overflowing: all("svg g").filter(g => right(g.children[2]) > right(g.children[1])).length,
   scrolls: document.documentElement.scrollWidth > innerWidth,
 });
+</script>"""
+FOLLOW = """<script>
+document.body.textContent = JSON.stringify([...document.querySelectorAll(".list a")].map(link => {
+  const section = document.querySelector(link.hash);
+  return {
+    rule: link.textContent,
+    consequence: link.closest("tr").cells[1].textContent,
+    subject: section.querySelector("td").textContent,
+    links: [...section.querySelectorAll("td a")].map(a => a.href),
+    replay: section.querySelector(".replay").textContent,
+  };
+}));
 </script>"""
 
 
@@ -51,20 +71,69 @@ def out(supervisor, tmp_path_factory):
     return out
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_shows_the_race_in_a_browser_and_runs_nothing(out, tmp_path):
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+
+
+def in_browser(out, script, profile):
     page = (out / "report.html").read_text()
     assert not re.search(r"<(link|script|img|iframe)|url\([^#]", page)
-    (tmp_path / "page.html").write_text(re.sub("<meta http-equiv.*>", "", page) + MEASURE)
+    (out / "measured.html").write_text(re.sub("<meta http-equiv.*>", "", page) + script)
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-first-run"]
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    options = [f"--user-data-dir={tmp_path}", "--window-size=1280,800", "--dump-dom"]
-    command = [*browser, *offline, *options, (tmp_path / "page.html").as_uri()]
+    options = [f"--user-data-dir={profile}", "--window-size=1280,800", "--dump-dom"]
+    command = [*browser, *offline, *options, (out / "measured.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+@needs_chromium
+def test_a_moved_page_of_ten_findings_leads_to_each_case_and_stays_whole(
+    supervisor, kvconform, user_folder, monkeypatch
+):
+    report, before = Report(), user_folder / "before"
+    for name, variant in VARIANTS.items():
+        if variant.device == "sim" and len(by_cause(report.findings)) < 10:
+            chosen = {"suite": variant.suite, "search": "walker", "examples": 6, "watchdog": 45}
+            session = Session(
+                Settings(subject=f"reference:{name}", out=before, **chosen), supervisor
+            )
+            session.search(variant.suite)
+            report.absorb(
+                session.report.model_copy(update={"findings": session.report.findings[:1]})
+            )
+    folder.write(report, before)
+    moved = before.rename(user_folder / "moved here")
+    seen = in_browser(moved, FOLLOW, user_folder / "profile")
+    assert len(seen) == 10 and len({finding["subject"] for finding in seen}) == 10
+    order = [get_args(Consequence).index(finding["consequence"]) for finding in seen]
+    assert order == sorted(order)
+    contents = {path: path.read_bytes() for path in moved.rglob("*") if path.is_file()}
+    monkeypatch.chdir(moved)
+    for finding in seen:
+        assert [Path(unquote(urlparse(link).path)) in contents for link in finding["links"]] == [
+            True
+        ] * 2
+        assert "--watchdog 45" in finding["replay"]
+        run = kvconform(*shlex.split(finding["replay"])[1:])
+        assert (run.status, f"FAIL {finding['rule']}" in run.stdout) == (1, True)
+    assert all(path.read_bytes() == data for path, data in contents.items())
+
+
+def test_a_passing_page_says_what_was_left_out(kvconform):
+    run = kvconform("run", "--suite=stores", "--shard=1/3", "--examples=2")
+    page = (run.out / "report.html").read_text()
+    assert run.status == 0
+    for words in ("the other shards, 2/3, 3/3", "lifecycle, queue, ring", "skipped"):
+        assert words in page and words in run.stdout
+
+
+@needs_chromium
+def test_the_page_shows_the_race_in_a_browser_and_runs_nothing(out, tmp_path):
+    seen = in_browser(out, MEASURE, tmp_path)
     assert (seen["foreign"], seen["overflowing"], seen["scrolls"]) == (0, 0, False)
     assert {"scheduler", "thread engine", "the compute stream", "stream 2"} <= set(seen["lanes"])
     assert sorted(text.split()[0] for text in seen["conflicts"]) == ["store", "the"]
+    assert [text.split()[0] for text in seen["launches"]] == ["launch", "launch"]
     assert NAME in seen["owners"] and seen["owners"][-1] == "B"
     assert seen["arrows"] > 0
 

@@ -23,7 +23,8 @@ def test_workers_share_the_examples_and_report_a_bug_once(kvconform):
     [finding] = run.report["findings"]
     assert (run.status, run.report["stats"]["examples"]) == (1, 60)
     assert run.stdout.count("FAIL slot-ownership") == 1
-    assert [f"cases/{path.name}" for path in (run.out / "cases").iterdir()] == [finding["case"]]
+    saved = {f"cases/{path.name}" for path in (run.out / "cases").iterdir()}
+    assert saved == {f["case"] for f in (finding, *finding["others"])}
 
 
 def test_a_subject_that_no_worker_can_load_is_wrong_usage(kvconform):
@@ -77,7 +78,10 @@ def test_shards_merge_and_a_missing_one_is_no_pass(kvconform):
     [finding] = merged.report["findings"]
     assert (merged.status, merged.report["stats"]["examples"]) == (1, 60)
     assert merged.report["inconclusive"] == ["there is no report from shard 3/3"]
-    assert finding["replay"] == f"kvconform replay kvconform-out/{finding['case']}"
+    assert (
+        finding["replay"]
+        == f"kvconform replay kvconform-out/{finding['case']} --out kvconform-out/replay"
+    )
     assert (merged.out / finding["case"]).exists()
     assert "conflict" in (merged.out / "report.html").read_text().partition("</style>")[2]
 

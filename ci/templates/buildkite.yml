@@ -2,16 +2,19 @@
 # needs Python 3.11 or newer, and KVCONFORM_SOURCE set to where pip gets kvconform from, such as
 # git+https://HOST/OWNER/kvconform@COMMIT. Add your connector's own requirements to each step.
 steps:
-  - label: "kvconform: the same examples on every build"
-    if: build.source != "schedule"
+  - label: "kvconform: fail only on what the change breaks"
+    if: build.pull_request.id != null
     timeout_in_minutes: 30
     command:
       - python3 -m venv .kvconform-venv
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
+      - git fetch origin "$$BUILDKITE_PULL_REQUEST_BASE_BRANCH"
+      - mkdir kvconform-base
+      - git archive "$$(git merge-base HEAD FETCH_HEAD)" | tar -x -C kvconform-base
       - >-
         .kvconform-venv/bin/kvconform run -n 2
-        --seed 0 --examples 400
+        --seed 0 --examples 400 --against kvconform-base
     artifact_paths: ["kvconform-out/**/*"]
 
   - label: "kvconform: a deep search on the newest vLLM"

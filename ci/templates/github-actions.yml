@@ -33,9 +33,15 @@ jobs:
           pip install torch --index-url https://download.pytorch.org/whl/cpu
           pip install "${KVCONFORM_SOURCE:?set this repository variable}"
 
-      - name: The same examples on every pull request
+      - name: The code before the change
         if: github.event_name == 'pull_request'
-        run: kvconform run -n 2 --seed 0 --examples 400
+        uses: actions/checkout@v7
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: kvconform-base
+      - name: Fail only on what the pull request breaks
+        if: github.event_name == 'pull_request'
+        run: kvconform run -n 2 --seed 0 --examples 400 --against kvconform-base
 
       - name: The cases that earlier nights have kept
         if: github.event_name != 'pull_request'

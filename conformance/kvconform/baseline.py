@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from packaging.version import Version
 from pydantic import BaseModel
 
 from kvconform.cases import files
@@ -13,7 +12,8 @@ from kvconform.report.model import Finding, Report
 from kvconform.rules.checker import Violation
 from kvconform.settings import Settings
 from kvconform.setups import Strict
-from kvconform.validation import FormatOne
+from kvconform.signature import are_alike
+from kvconform.validation import FormatOne, parsed_version
 
 _HEADING = "# Known failures: each passes CI for as long as its case fails in the same way.\n"
 
@@ -25,9 +25,15 @@ class Entry(KnownFailure):
     detail: str | None = None
     link: str | None = None
 
+    def applies_to(self, vllm_version: str | None) -> bool:
+        """A development version's number says little, and the replay shows whether it is right."""
+        version = parsed_version(vllm_version)
+        is_in_development = bool(vllm_version) and (version is None or version.is_devrelease)
+        return is_in_development or self.covers(self.subject, vllm_version)
+
     def describes(self, violation: Violation) -> bool:
-        mine = self.rule, self.where, self.detail
-        return all(a in (None, b) for a, b in zip(mine, violation.place, strict=True))
+        listed = self.rule, self.where or violation.where, self.detail or violation.detail
+        return are_alike(listed, violation.place)
 
 
 class Baseline(Strict):
@@ -52,10 +58,12 @@ def read(settings: Settings) -> list[tuple[Entry, Case]]:
 
 def _pin(finding: Finding, report: Report, settings: Settings, link: str | None) -> Entry:
     saved = files.keep(settings.out / finding.case, settings.cases / "baseline")
-    release = report.vllm and Version(report.vllm).release
+    version = parsed_version(report.vllm)
     return Entry(
         subject=report.subject,
-        vllm=f"=={release[0]}.{release[1]}.*" if release else None,
+        vllm=f"=={version.major}.{version.minor}.*"
+        if version and not version.is_devrelease
+        else None,
         rule=finding.rule,
         case=Path(os.path.relpath(saved, settings.baseline.parent)).as_posix(),
         where=finding.where,
@@ -65,21 +73,16 @@ def _pin(finding: Finding, report: Report, settings: Settings, link: str | None)
 
 
 def update(settings: Settings, report: Report, link: str | None) -> Change:
-    """Add the report's failures and drop what it found fixed."""
+    """Add the report's failures, and drop the entries that it found fixed or changed."""
     change, entries = Change(), list[Entry]()
     for entry, _ in read(settings):
-        is_fixed = entry.case in report.fixed and entry.covers(report.subject, report.vllm)
-        (change.dropped if is_fixed else entries).append(entry)
-    seen: set[tuple[tuple[str, ...], frozenset[str]]] = set()
-    # The shortest case of each kind: one shallow bug fails many of the regression cases.
-    for finding in sorted(report.findings, key=lambda finding: finding.actions):
-        kind = (finding.rule, finding.where, finding.detail, *finding.needs)
-        is_covered = any(k == kind and f <= set(finding.features) for k, f in seen)
-        if finding.fails and not is_covered:
-            seen.add((kind, frozenset(finding.features)))
-            entry = _pin(finding, report, settings, link)
-            if all((e.case, e.vllm) != (entry.case, entry.vllm) for e in entries):
-                change.added.append(entry)
+        is_over = entry.case in (*report.fixed, *report.changed)
+        is_over &= entry.covers(report.subject, report.vllm)
+        (change.dropped if is_over else entries).append(entry)
+    for finding in (finding for finding in report.findings if finding.fails):
+        entry = _pin(finding, report, settings, link)
+        if all((e.case, e.vllm) != (entry.case, entry.vllm) for e in (*entries, *change.added)):
+            change.added.append(entry)
     data = Baseline(format=1, failures=(*entries, *change.added))
     text = files.as_yaml(data.model_dump(mode="json", exclude_none=True), inline=False)
     try:

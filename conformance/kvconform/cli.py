@@ -42,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     replay = command("replay", "run saved cases", _REPLAY_FLAGS)
     replay.add_argument("case", nargs="+", type=Path, metavar="CASE")
     replay.add_argument("--subject", help="default: the one that the case remembers")
+    replay.add_argument("--pdb", action="store_true", help="debug where a rule breaks")
+    replay.add_argument("--reduce", action="store_true", help="shrink the case while it fails")
     init = command("init", "write a kvconform.toml for your connector", _INIT_FLAGS)
     init.add_argument("--force", action="store_true", help="replace an existing file")
     doctor = command("doctor", "check that the connector loads, stores and hits", _REPLAY_FLAGS)

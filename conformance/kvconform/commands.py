@@ -18,7 +18,7 @@ from kvconform.doctor import examine
 from kvconform.matrix import Matrix, parse_releases
 from kvconform.process.supervisor import Supervisor
 from kvconform.report import folder
-from kvconform.report.model import EXIT_STATUS, Report
+from kvconform.report.model import EXIT_STATUS, Report, by_cause
 from kvconform.report.progress import Console
 from kvconform.report.text import summarise
 from kvconform.rules import RULES
@@ -57,6 +57,7 @@ def _conclude(report: Report, out: Path) -> int:
 
 
 def _run(arguments: Namespace) -> Report:
+    folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
     settings = _merged_settings(arguments)
     cases, known_failures = regression_cases(settings), baselines.read(settings)
     report = Report()
@@ -64,7 +65,6 @@ def _run(arguments: Namespace) -> Report:
         if arguments.n and arguments.n > 1:
             from kvconform import parallel  # only this needs pytest
 
-            folder.make(settings.out)
             return parallel.run(vars(arguments), settings, arguments.n, _console)
         session = Session(settings, supervisor, _console.show_finding, known_failures)
         session.on_progress = _console.show_progress
@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> int:
 def merge(arguments: Namespace) -> int:
     out = _merged_settings(arguments).out
     report = folder.merge(arguments.folder, out)
-    for finding in report.findings:
+    for finding in by_cause(report.findings):
         _console.show_finding(finding)
     return _conclude(report, out)
 
@@ -140,15 +140,17 @@ def matrix(arguments: Namespace) -> int:
 
 
 def replay(arguments: Namespace) -> int:
+    folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
     from_file, flags = _settings(arguments)
     cases = {path: files.load(path) for path in arguments.case}
     plans = {path: replay_settings(path, case, from_file, flags) for path, case in cases.items()}
     report = Report()
     with _supervising(report) as supervisor:
         for path, settings in plans.items():
-            session = Session(settings, supervisor, _show)
+            settings = settings.model_copy(update={"against": None})
+            session = Session(settings, supervisor, _show, debug=arguments.pdb)
             _say(f"{path}: {session.title}")
-            session.run_case(path, cases[path], optional=False)
+            session.run_case(path, cases[path], optional=False, reduce=arguments.reduce)
             report.absorb(session.report)
             report.stats.examples += 1
     return _conclude(report, from_file.overridden_by(flags).out)

@@ -15,6 +15,7 @@ _NO_HIT = (
 
 
 def examine(session: Session, say: Callable[[str], None]) -> int:
+    say(f"...      loading {session.settings.subject_name}, and trying it out")
     subject = session.subject
     say(f"ok       {session.title}")
     for loaded in subject.loaded:
@@ -23,12 +24,15 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"ok       service {service.label} is ready")
     for note in subject.notes:
         say(f"note     {note}")
+    for error in subject.logged_errors:
+        say(f"logged   {error}")
     if subject.out_of_reach:
         say(f"PROBLEM  {subject.out_of_reach}")
         return EXIT_STATUS["inconclusive"]
     say(f"ok       suites: {', '.join(subject.suites)}")
     if "stores" not in subject.suites:
         return 0
+    say("...      storing a prompt, and asking for it again")
     session.run_case(Path("the round trip"), Case.model_validate(subject.round_trip), False)
     report = session.report
     for finding in report.findings:
@@ -36,6 +40,8 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
     if report.verdict == "pass":
         say("ok       no call that kvconform does not model")
         report.inconclusive += [] if report.stats.loads else [_NO_HIT]
+    for error in (error for error in report.logged_errors if error not in subject.logged_errors):
+        say(f"logged   {error}")
     for reason in report.inconclusive:
         say(f"PROBLEM  {reason}")
     if report.verdict == "pass":

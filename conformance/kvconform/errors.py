@@ -1,5 +1,17 @@
 """The ways in which a run ends without a verdict on its subject."""
 
+MAX_MESSAGE_CHARACTERS = 1000
+
+
+def clipped(text: str, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
+    """A subject's text, fit to be saved: it may be huge, or hold a file name that is not UTF-8."""
+    cut = f" [{len(text) - limit} more characters left out]" if len(text) > limit else ""
+    return text[:limit].encode(errors="backslashreplace").decode() + cut
+
+
+def describe(error: BaseException) -> str:
+    return clipped(f"{type(error).__name__}: {error}".removesuffix(": "))
+
 
 class UsageError(Exception):
     """A wrong option, setting or case file. Shown without a traceback; the exit status is 2."""

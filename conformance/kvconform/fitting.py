@@ -31,6 +31,7 @@ class Fit:
     notes: list[str] = field(default_factory=list)
     out_of_reach: str | None = None
     """Why not even the plainest example can be judged."""
+    logged_errors: list[str] = field(default_factory=list)
 
 
 def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
@@ -134,6 +135,15 @@ class _Fitter:
                 break
         return outcome
 
+    def learn_whether_salts_may_repeat(self) -> None:
+        """They may if the same prompt goes the same way twice, as with a fresh folder each time."""
+        salts = self._interpreter.salts
+        first = self._interpreter.run(round_trip(self.space, self.space.span or _SPANS[0]))
+        salts.may_repeat = True
+        again = self._interpreter.run_once(first.case)
+        is_alike = again.stats == first.stats and again.violations == first.violations
+        salts.may_repeat = is_alike and not (again.met_earlier_state or first.failed)
+
 
 def fit(interpreter: Interpreter) -> Fit:
     subject, fitter = interpreter.subject, _Fitter(interpreter)
@@ -141,6 +151,7 @@ def fit(interpreter: Interpreter) -> Fit:
     if not (outcome.refusal or outcome.unjudged):
         fitter.leave_out_what_is_refused()
         outcome = fitter.find_the_span()
+        fitter.learn_whether_salts_may_repeat()
     fitted = dataclasses.replace(subject, space=fitter.space, capabilities=fitter.capabilities)
     refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
-    return Fit(fitted, fitter.notes, outcome.unjudged or refusal)
+    return Fit(fitted, fitter.notes, outcome.unjudged or refusal, outcome.logged_errors)

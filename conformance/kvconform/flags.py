@@ -21,6 +21,11 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "a release or `latest`, fetched once, or a folder that holds the vllm package "
         "(default: the installed one)",
     },
+    "against": {
+        "metavar": "VERSION|PATH",
+        "help": "the code before the change: a vLLM release or folder, or a checkout of your "
+        "connector; what fails there alike is shown as pre-existing, and passes",
+    },
     "device": {"metavar": "NAME", "help": "sim (default), sim-npu, cuda or npu"},
     "out": {"metavar": "DIR", "help": "where the report and cases go (default: kvconform-out)"},
     "strict": {"action": "store_true", "help": "fail on waste and delay too"},

@@ -1,5 +1,6 @@
 """Runs a case. The machines, the walker, the reducer and fixtures all come through here."""
 
+import bdb
 import itertools
 import traceback
 from collections import Counter
@@ -7,19 +8,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kvconform import source, trace
+from pydantic import ValidationError
+
+from kvconform import logged_errors, source, trace
 from kvconform.actions import SUITES, Action
 from kvconform.behaviour import Behaviours
 from kvconform.cache_watcher import CacheWatcher
 from kvconform.cases.format import Case
-from kvconform.errors import Deadlock
+from kvconform.errors import Deadlock, clipped, describe
 from kvconform.model import Model
 from kvconform.protocols import Bench, Device, Subject
 from kvconform.reach import Reach
+from kvconform.refused_connections import Unreachable, giving_up_soon
 from kvconform.rules import RULES
 from kvconform.rules.checker import Place, Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
+from kvconform.salts import EarlierState, Salts
 from kvconform.setups import OPTIONS, EngineSetup, Strict
 from kvconform.suites.driver import Driver, NotApplicable
 from kvconform.suites.engine_driver import EngineDriver
@@ -56,6 +61,8 @@ class Outcome:
     before_audit: list[Violation] = field(default_factory=list)
     stats: Counter[str] = field(default_factory=Counter)
     exercised: set[str] = field(default_factory=set)
+    exemptions: set[str] = field(default_factory=set)
+    logged_errors: list[str] = field(default_factory=list)
     reached: set[str] = field(default_factory=set)
     behaviours: set[str] = field(default_factory=set)
     is_novel: bool = False
@@ -63,6 +70,8 @@ class Outcome:
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
+    met_earlier_state: bool = False
+    """Whether the subject's store held one of its prompts from the start."""
 
     @property
     def failed(self) -> bool:
@@ -95,30 +104,50 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     return None
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether an error at start-up is the subject's way to say that it does not take a set-up."""
+    says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
+    return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
+
+
+def _may_be_the_machines_fault(error: Exception) -> bool:
+    """A server that is down or a package that is missing, or what may be either."""
+    is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
+    cause = error.__cause__ or error.__context__
+    return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))
+
+
 class Example:
     """One run of a case, fed an action at a time."""
 
     def __init__(self, interpreter: "Interpreter", case: Case) -> None:
         subject, device, journal = interpreter.subject, interpreter.device, interpreter.journal
+        if subject.keeps_state:
+            case = case.model_copy(update={"prompt_salt": interpreter.salts.for_a_run_of(case)})
         journal.begin(case)
+        logged_errors.take()
         self.driver: Driver | None = None
         self._journal = journal
         self._actions: list[Action] = []
         self._outcome = Outcome(case)
-        self._violations: list[Violation] = []
+        self.violations: list[Violation] = []
 
         events = trace.Trace()
         events.listen(trace.LostTrack, self._stop_judging)
         session = device.session(events, case.schedule)
         model = Model(session, events, 0 if device.detects_races else next(_nonces))
-        self.bench = bench = Bench(session, events, model, device.detects_races)
+        self.bench = bench = Bench(
+            session, events, model, device.detects_races, case.prompt_salt or ""
+        )
+        self._earlier_state = EarlierState()
         if subject.keeps_state:
             session.expect_outsiders()
+            events.subscribe(self._earlier_state)
         events.listen(trace.ShutDown, self._note_threads)
         setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
-            checker(ledger, self._violations)
+            checker(ledger, self.violations)
             for name, checker in RULES.items()
             if name not in interpreter.overlooked_rules
             and (name in subject.claims or not checker.only_if_claimed)
@@ -127,17 +156,27 @@ class Example:
         self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
         for observer in self._observers(ledger):
             events.subscribe(observer)
+        if interpreter.watch:
+            interpreter.watch(self)
 
         def start() -> None:
             make = _DRIVERS[SUITES[case.suite].drives]
             try:
                 if subject.reset:
                     subject.reset()
-                self.driver = make(subject, bench, self._checkpoint, setup)
+                with giving_up_soon():
+                    self.driver = make(subject, bench, self._checkpoint, setup)
+            except Unreachable as error:
+                events.emit(trace.LostTrack(f"the subject did not start: {error}"))
             except Exception as error:
-                self._outcome.refusal = f"{type(error).__name__}: {error}"
-                if site := source.blame(error):
-                    self._outcome.refusal += f" (at {site})"
+                site = source.blame(error)
+                cause = describe(error) + (f" (at {site})" if site else "")
+                if _may_be_the_machines_fault(error):
+                    events.emit(trace.LostTrack(f"the subject did not start: {cause}"))
+                elif _is_refusal(error):
+                    self._outcome.refusal = cause
+                else:
+                    raise
 
         self._outcome.refusal = _missing_support(subject, case.suite, setup)
         if not self.decided:
@@ -148,12 +187,12 @@ class Example:
         return *self._checkers, self._reach, self._behaviours, ledger, CacheWatcher(self.bench)
 
     def has_broken(self, place: Place) -> bool:
-        return any(violation.place == place for violation in self._violations)
+        return any(violation.place == place for violation in self.violations)
 
     @property
     def decided(self) -> bool:
         stopped = self._outcome.refusal or self._outcome.unjudged
-        return bool(stopped) or not all(violation.mild for violation in self._violations)
+        return bool(stopped) or not all(violation.mild for violation in self.violations)
 
     def _stop_judging(self, event: trace.LostTrack) -> None:
         # After a grave violation, trouble in the harness is most likely just its echo.
@@ -181,12 +220,14 @@ class Example:
             raise
         except Deadlock as deadlock:
             events.emit(trace.Deadlocked(*deadlock.args))
+        except bdb.BdbQuit:
+            events.emit(trace.LostTrack("a debugger was left, or started without `replay --pdb`"))
         except (Exception, SystemExit) as error:
             if site := source.blame(error):
                 events.emit(trace.Crashed(error, site))
             else:
                 stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
-                events.emit(trace.LostTrack(f"an error in the harness:\n{stack}"))
+                events.emit(trace.LostTrack(f"an error in the harness:\n{clipped(stack, 5000)}"))
 
     def apply(self, action: Action) -> None:
         if self.decided or not (driver := self.driver):
@@ -206,7 +247,7 @@ class Example:
             self._attempt(driver.stop_interfering)
             if not self.decided:
                 self._attempt(driver.drain)
-            outcome.before_audit = list(self._violations)
+            outcome.before_audit = list(self.violations)
             outcome.reached = set(self._reach.reached)
             outcome.behaviours = self._behaviours.seen | outcome.reached
             if audit and not self.decided:
@@ -217,8 +258,11 @@ class Example:
             outcome.unapplied += driver.unmet
             outcome.stats = driver.stats
         outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
-        outcome.violations = _one_per_fault(self._violations)
+        outcome.violations = _one_per_fault(self.violations)
         outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
+        outcome.exemptions = {f"{c.name}: {why}" for c in self._checkers for why in c.exemptions}
+        outcome.logged_errors = logged_errors.take()
+        outcome.met_earlier_state = self._earlier_state.was_hit
         outcome.may_vary = self.bench.device.used_real_time
         self.abandon()
         return outcome
@@ -250,12 +294,26 @@ class Interpreter:
     device: Device
     journal: Journal
     overlooked_rules: frozenset[str] = frozenset()
+    salts: Salts = field(default_factory=Salts)
+    watch: Callable[[Example], None] | None = None
+    """Given each example before its subject starts, to listen to its trace after the rules."""
 
     def start(self, case: Case) -> Example:
         return Example(self, case)
 
-    def run(self, case: Case, audit: bool = True) -> Outcome:
+    def run_once(self, case: Case, audit: bool = True) -> Outcome:
         example = self.start(case)
         for action in case.actions:
             example.apply(action)
         return example.finish(audit)
+
+    def run(self, case: Case, audit: bool = True) -> Outcome:
+        outcome = self.run_once(case, audit)
+        return self.run_once(case, audit) if self.must_run_again(outcome) else outcome
+
+    def must_run_again(self, outcome: Outcome) -> bool:
+        """What an earlier process stored, perhaps with a bug that is now fixed, must not count."""
+        if self.salts.are_random or not outcome.met_earlier_state:
+            return False
+        self.salts.are_random = True
+        return True

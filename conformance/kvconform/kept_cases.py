@@ -4,6 +4,8 @@ One JSON object a line, and only ever appended to, so that workers can share a f
 """
 
 import hashlib
+import json
+import os
 import re
 from pathlib import Path
 
@@ -16,6 +18,15 @@ from kvconform.settings import Settings
 from kvconform.validation import validate_json
 
 MAX_CASES = 5000
+
+
+def _was_cut_off(line: bytes) -> bool:
+    """By a kill or a full disk, or because another worker is still writing it."""
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return line.startswith(b"{") or not line.strip()
+    return False
 
 
 class KeptCases:
@@ -34,9 +45,12 @@ class KeptCases:
         path = self._path(suite)
         if not (path and path.is_file()):
             return []
-        # The last line is empty, or another worker is writing it.
-        lines = list(enumerate(path.read_bytes().split(b"\n")[:-1], 1))[-MAX_CASES:]
-        kept = [validate_json(Kept, line, f"{path}:{number}") for number, line in lines]
+        lines = list(enumerate(path.read_bytes().splitlines(), 1))[-MAX_CASES:]
+        kept = [
+            validate_json(Kept, line, f"{path}:{number}")
+            for number, line in lines
+            if not _was_cut_off(line)
+        ]
         try:
             return [entry for entry in kept if Case.model_validate(entry.case).suite == suite]
         except ValidationError:
@@ -46,7 +60,9 @@ class KeptCases:
         if path := self._path(suite):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("ab", buffering=0) as file:
-                    file.write(kept.model_dump_json().encode() + b"\n")
+                with path.open("a+b", buffering=0) as file:
+                    last = os.pread(file.fileno(), 1, max(0, file.tell() - 1))
+                    start = b"" if last in (b"", b"\n") else b"\n"
+                    file.write(start + kept.model_dump_json().encode() + b"\n")
             except OSError as error:
                 raise UsageError(f"--corpus: cannot write {path}: {error.strerror}") from None

@@ -184,7 +184,9 @@ class Model:
             is_foreign = bool(
                 owner and found[1:] == wanted[1:] and owner.is_twin_of(text, wanted.position + 1)
             )
-            wrong = WrongKV(description, mismatch.last_writer, is_foreign, block)
+            wrong = WrongKV(
+                description, mismatch.last_writer, is_foreign, block, mismatch.found, expected
+            )
             if self.judges_by_tokens:
                 self._spoilt.setdefault((work.request, work.end), wrong)
             else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kvconform.errors import UsageError
+from kvconform.errors import UsageError, describe
 from kvconform.protocols import Subject
 from kvconform.space import Space
 from kvconform.validation import suggestion
@@ -25,7 +25,7 @@ def _resolve(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except Exception as error:
-        raise UsageError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+        raise UsageError(f"cannot load {name}: {describe(error)}") from None
 
 
 def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
@@ -42,7 +42,7 @@ def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subjec
         try:
             subject = factory()
         except Exception as error:
-            raise UsageError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+            raise UsageError(f"cannot load {name}: {describe(error)}") from None
     if not isinstance(subject, Subject):
         raise UsageError(f"{name} returned {type(subject).__name__}, not a kvconform Subject")
     return subject
@@ -62,6 +62,8 @@ class SubjectChoice(BaseModel):
     def load(self) -> Subject:
         subject = load_subject(self.name, self.kv_transfer_config)
         changes: dict[str, Any] = {"claims": (*subject.claims, *self.claims)}
+        if names_a_module(self.name):
+            changes["modules"] = (self.name.partition(":")[0], *subject.modules)
         if self.reset_hook:
             changes["reset"] = _resolve(self.reset_hook)
         changes["capabilities"] = capabilities = {*subject.capabilities}

@@ -126,6 +126,8 @@ class Subject:
     """If not, a finding that the control shares is only a warning."""
     loaded: Sequence[str] = ()
     """The classes that were really loaded."""
+    modules: Sequence[str] = ()
+    """The modules of the user's own that it was loaded from."""
     notes: Sequence[str] = ()
     vllm_version: str | None = None
 
@@ -227,6 +229,7 @@ class Bench:
     trace: Trace
     model: Model
     detects_races: bool
+    prompt_salt: str = ""
     stores: list[StoreFaults] = field(default_factory=list)
     kept: dict[str, Any] = field(default_factory=dict)
     """For the adapter to keep what outlives a restart of the engine."""

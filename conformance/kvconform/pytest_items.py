@@ -16,7 +16,7 @@ from kvconform.cases.format import Case
 from kvconform.errors import UsageError
 from kvconform.process.supervisor import Supervisor
 from kvconform.report import folder
-from kvconform.report.model import Report
+from kvconform.report.model import Report, by_cause
 from kvconform.report.text import describe_finding, printable, summarise
 from kvconform.session import Session, regression_cases
 
@@ -66,7 +66,7 @@ def conclude(report: Report, skipped: _SkipReason = None) -> None:
     if failures and all(finding.known or finding.baselined for finding in failures):
         pytest.xfail(f"a known failure of {failures[0].rule}")
     if failures:
-        pytest.fail("\n\n".join(map(describe_finding, failures)), pytrace=False)
+        pytest.fail("\n\n".join(map(describe_finding, by_cause(failures))), pytrace=False)
     if report.inconclusive:
         pytest.fail(printable("INCONCLUSIVE: " + "\n".join(report.inconclusive)), pytrace=False)
     if skipped:
@@ -143,11 +143,15 @@ class KVConformPlugin:
     """Each process that runs items owns a child. The one that prints also writes the report."""
 
     def __init__(self, config: pytest.Config) -> None:
+        worker_input = getattr(config, "workerinput", {})
+        if not (worker_input or config.getoption("collectonly") or config.getoption("help")):
+            flag = config.getoption("kvconform_out")
+            with _as_pytest_error():
+                folder.begin(settings.output_folder(config.invocation_params.dir, flag))
         self.settings = settings_of(config)
         with _as_pytest_error():
             self.cases = regression_cases(self.settings)
             self._known_failures = baseline.read(self.settings)
-        worker_input = getattr(config, "workerinput", {})
         self.workers: int = worker_input.get("workercount", 1)
         self.is_followed = FOLLOWED in worker_input
         self._is_worker = bool(worker_input)
@@ -203,6 +207,18 @@ class KVConformPlugin:
             self._report.absorb(update.report)
             self._files |= update.files
 
+    def pytest_keyboard_interrupt(self) -> None:
+        self._report.inconclusive.append("the run was interrupted")
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (session.shouldfail or session.shouldstop) and not self._report.inconclusive:
+            self._report.inconclusive.append("pytest stopped before all had run")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        if error:
+            self._report.inconclusive.append(f"a worker was lost: {error}")
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._report.subject:
             return
@@ -210,7 +226,7 @@ class KVConformPlugin:
         terminalreporter.section("kvconform")
         for loaded in self._report.loaded:
             terminalreporter.line(printable(f"loaded: {loaded}"))
-        for finding in self._report.findings:
+        for finding in by_cause(self._report.findings):
             if finding.warning:
                 terminalreporter.line(describe_finding(finding))
         terminalreporter.line(summarise(self._report))

@@ -4,20 +4,32 @@ import secrets
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvconform import baseline
 from kvconform.actions import SUITES
+from kvconform.base import Base
 from kvconform.budget import Budget, Part
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.errors import UsageError
 from kvconform.excuses import Excuses
 from kvconform.kept_cases import KeptCases
-from kvconform.process.messages import ForcedRace, Found, Message, Search, SubjectInfo, Tally
+from kvconform.process.messages import (
+    BY_THE_BASE,
+    ForcedRace,
+    Found,
+    Known,
+    Message,
+    Replay,
+    Search,
+    Standing,
+    SubjectInfo,
+    Tally,
+)
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report import folder, perfetto
@@ -25,11 +37,14 @@ from kvconform.report.findings import describe
 from kvconform.report.gaps import gaps
 from kvconform.report.model import CaseResult, Finding, Report, Stats
 from kvconform.settings import Settings
-from kvconform.signature import Signature
 
 NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
 _FORCE_RACE = "kvconform.search.forcing:force_race"
 _MAX_LOSSES = 3
+_REFRESH = (
+    "a failure is in the same place as an entry of the baseline, which does not excuse it. If it "
+    "is an old one, `kvconform baseline` refreshes the file"
+)
 
 
 def regression_cases(settings: Settings) -> dict[Path, Case]:
@@ -48,6 +63,13 @@ def _is_corruption(finding: Finding) -> bool:
     return finding.consequence == "corruption"
 
 
+def _as_known(finding: Finding) -> Known:
+    standing: Standing = "fails" if finding.fails else "base"
+    if finding.warning:
+        standing = "warning" if finding.is_mild else "engine"
+    return Known(signature=finding.signature, standing=standing)
+
+
 class Session:
     """`report` grows as the work is done, so it is whole up to any interruption."""
 
@@ -57,11 +79,15 @@ class Session:
         supervisor: Supervisor,
         on_finding: Callable[[Finding], None] = lambda finding: None,
         known_failures: Sequence[tuple[baseline.Entry, Case]] = (),
+        debug: bool = False,
     ) -> None:
         self.settings = settings
         self.report = self._blank_report()
         self._supervisor = supervisor
-        self._process = SubjectProcess(settings, supervisor)
+        self._process = SubjectProcess(settings, supervisor, is_interactive=debug)
+        self._base = Base(settings, supervisor) if settings.against else None
+        self._debug = debug
+        self._has_begun = False
         self._on_finding = on_finding
         self.on_progress: Callable[[Report, str], None] = lambda report, budget_left: None
         self._kept_cases = KeptCases(settings)
@@ -78,6 +104,7 @@ class Session:
             device=settings.device_name,
             seed=settings.seed,
             shards=[settings.shard],
+            against=settings.against,
         )
 
     def take_report(self) -> Report:
@@ -89,6 +116,8 @@ class Session:
         for message in self._process.ask(**work):
             if message.harness_error:
                 self._doubt(f"an error in the harness:\n{message.harness_error}")
+            if message.for_the_base and self._base:
+                self._process.tell(self._base.answer(*message.for_the_base))
             yield message
 
     @property
@@ -119,7 +148,8 @@ class Session:
         """Whether a control case's faulty variant corrupts data on this device."""
         with tempfile.TemporaryDirectory() as scratch:
             variant = control.known_failures[0].subject
-            changes = Settings(subject=variant, device=self.settings.device_name, out=Path(scratch))
+            device = self.settings.device_name
+            changes = Settings(subject=variant, device=device, out=Path(scratch), against=None)
             session = Session(self.settings.overridden_by(changes), self._supervisor)
             session._failed_controls, session._simulator = [], None
             session.run_case(Path(scratch), control, optional=False)
@@ -133,11 +163,36 @@ class Session:
 
     @cached_property
     def _excuses(self) -> Excuses:
-        excuses = Excuses(
-            self._known_failures, self.subject, lambda case: self._ask(replay=case.to_data())
+        return Excuses(
+            self._known_failures, self.subject, self.settings.subject_name, self._replay_entry
         )
-        self.report.fixed += excuses.fixed
-        return excuses
+
+    def _replay_entry(self, case: Case) -> list[Message]:
+        try:
+            return list(self._ask(replay=Replay(case=case.to_data())))
+        except ChildLost as lost:
+            return [
+                Message(
+                    found=lost.found, tally=Tally(unjudged=set() if lost.found else {str(lost)})
+                )
+            ]
+
+    def _begin(self) -> None:
+        """What must be known before the first job, since none of it can wait until mid-job."""
+        subject, excuses = self.subject, self._excuses
+        described = self._blank_report()
+        described.vllm, described.device_details = subject.vllm_version, subject.device
+        described.loaded, described.notes = subject.loaded, [*subject.notes, *excuses.notes]
+        described.suites, described.fixed = self.suites, excuses.fixed
+        described.changed = list(excuses.changed)
+        described.notes += self._base.check(subject) if self._base else []
+        self.report.absorb(described)
+        for name in self._failed_controls:
+            self._doubt(f"the faulty variant of the control {name} did not fail on this device")
+        if not self._has_begun:
+            self._has_begun = True
+            for case in excuses.changed.values():  # even if no regression case is to run
+                self._replay(case)
 
     def _doubt(self, reason: str) -> None:
         if reason not in self.report.inconclusive:
@@ -146,18 +201,19 @@ class Session:
     def _cannot_run(self, suite: str) -> str | None:
         if self.subject.out_of_reach and SUITES[suite].drives == "engine":
             self._doubt(self.subject.out_of_reach)
+            self.report.absorb(Report(logged_errors=self.subject.logged_errors))
             return "the subject cannot be run here"
         if self._losses[suite] >= _MAX_LOSSES:
             return "the subject hung or died earlier in this suite"
         return None
 
-    def run_case(self, path: Path, case: Case, optional: bool) -> CaseResult:
+    def run_case(self, path: Path, case: Case, optional: bool, reduce: bool = False) -> CaseResult:
         """An `optional` case is skipped if it does not fit the subject, not held against it."""
         result = CaseResult(file=str(path), verdict="skipped")
         if optional and (reason := self._cannot_run(case.suite)):
             result.reason = reason
         else:
-            tally, findings = self._run(case.suite, case, replay=case.to_data())
+            tally, findings = self._replay(case, reduce)
             if not (tally.refusals or tally.unjudged or any(map(_is_corruption, findings))):
                 findings += self._force_race(path, case, tally)
             misfits = [
@@ -194,7 +250,7 @@ class Session:
         tally.unjudged.update(m.harness_error for m in messages if m.harness_error)
         for race in (ForcedRace(**m.returned) for m in messages if m.returned):
             for held in race.cases:
-                findings = self._run(case.suite, Case(**held), replay=held)[1]
+                findings = self._replay(Case(**held))[1]
                 if any(map(_is_corruption, findings)):
                     return findings
             tally.unjudged.add(f"{NOT_REPRODUCED} ({race.rule})")
@@ -209,19 +265,14 @@ class Session:
         simulated = Settings(device=self.settings.simulator_name)
         return SubjectProcess(self.settings.overridden_by(simulated), self._supervisor)
 
-    def search(
-        self, *suites: str, worker: tuple[int, int] = (1, 1), goals: list[Signature] | None = None
-    ) -> Counter[str]:
-        """As the I-th of N workers. With `goals`, the same examples run, but only until each goal
-        is met, and other violations are passed over."""
+    def search(self, *suites: str, worker: tuple[int, int] = (1, 1)) -> Counter[str]:
+        """As the I-th of N workers."""
+        self._begin()
         budget = self._budget = Budget(self.settings, self.suites, suites, worker)
         tallies = {suite: Tally() for suite in suites}
         campaign, begun = secrets.token_hex(4), set[Part]()
         for part, seconds, examples in budget.turns():
-            known = [finding.signature for finding in self.report.findings]
-            unmet = goals and [goal for goal in goals if not any(map(goal.is_met_by, known))]
-            if goals and not unmet:
-                break
+            reported = [f for f in self.report.findings if f.preexisting or not f.baselined]
             if self._cannot_run(part.suite):
                 budget.drop(part.suite)
                 continue
@@ -236,11 +287,13 @@ class Session:
                 seconds=seconds,
                 examples=examples,
                 seconds_in_all=budget.seconds if seconds else None,
-                known=[*known, *self._excuses.entries],
-                goals=unmet,
+                examples_in_all=self.settings.examples,
+                known=[*map(_as_known, reported), *self._excuses.known],
+                strict=self.settings.strict,
+                has_base=self._base is not None,
                 kept=self._kept_cases.read(part.suite) if resumes else [],
             )
-            tally, _ = self._run(part.suite, None, part, search=job)
+            tally, _ = self._run(part.suite, None, self._ask(search=job), part)
             tallies[part.suite].add(tally)
             begun.add(part)
             if self._losses.total() > losses:  # the next child starts afresh
@@ -259,20 +312,21 @@ class Session:
         self.search(*self.suites)
         self.report.doubt_if_empty()
 
+    def _replay(self, case: Case, reduce: bool = False) -> tuple[Tally, list[Finding]]:
+        self._begin()
+        warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_mild]
+        job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
+        messages = self._excuses.replays.get(case.content) or self._ask(replay=job)
+        return self._run(case.suite, None if reduce else case, messages)
+
     def _run(
-        self, suite: str, case: Case | None, part: Part | None = None, **work: Any
+        self, suite: str, case: Case | None, messages: Iterable[Message], part: Part | None = None
     ) -> tuple[Tally, list[Finding]]:
         tally, findings, unreduced = Tally(), [], None
-        subject, _ = self.subject, self._excuses  # whose replays cannot wait until mid-job
-        described = self._blank_report()
-        described.vllm, described.device_details = subject.vllm_version, subject.device
-        described.loaded, described.notes = subject.loaded, list(subject.notes)
-        self.report.absorb(described)
-        for name in self._failed_controls:
-            self._doubt(f"the faulty variant of the control {name} did not fail on this device")
         try:
-            for message in self._ask(**work):
-                unreduced = message.reducing
+            for message in messages:
+                if not message.for_the_base:
+                    unreduced = message.reducing
                 if message.tally:
                     tally.add(message.tally)
                     self._count(message.tally, part)
@@ -281,28 +335,45 @@ class Session:
                 if message.found:
                     findings.append(self._record(message.found, case))
         except ChildLost as lost:
-            # Each further try costs another import, and after a hang another wait as well.
-            died = lost.found and lost.found.violation.consequence == "crash"
-            self._losses[suite] += 1 if died else _MAX_LOSSES
-            if self._losses[suite] >= _MAX_LOSSES:
-                cause = str(lost).partition("\n")[0]
-                self.report.notes.append(f"{suite}: the rest was left out, because {cause}")
             if lost.found:
-                findings.append(self._record(lost.found, case))
+                findings.append(self._record(lost.found, case, is_lost=True))
+                self._count(Tally(violations=Counter([lost.found.violation.rule])), None)
             else:
                 tally.unjudged.add(str(lost))
                 self._doubt(str(lost))
+            self._note_loss(suite, lost)
         finally:
             if unreduced:
-                self._record(unreduced, case)
+                self._record(unreduced.model_copy(update={"is_reduced": False}), case)
         return tally, findings
+
+    def _note_loss(self, suite: str, lost: ChildLost) -> None:
+        """Each further try costs another import, and after a hang another wait as well."""
+        died = lost.found and lost.found.violation.consequence == "crash"
+        self._losses[suite] += 1 if died else _MAX_LOSSES
+        if self._losses[suite] >= _MAX_LOSSES:
+            cause = str(lost).partition("\n")[0]
+            # A known hang is excused, but what it kept from running has not passed.
+            has_failed = self.report.verdict == "fail"
+            (self.report.notes if has_failed else self.report.inconclusive).append(
+                f"{suite}: the rest was left out, because {cause}"
+            )
 
     def _count(self, tally: Tally, part: Part | None) -> None:
         self.searched_seconds += tally.seconds
         news = Report(
-            stats=Stats(**tally.stats, search_cpu_s=tally.cpu_seconds),
-            rules=dict.fromkeys(tally.exercised, "held"),
+            stats=Stats(
+                **tally.stats, search_cpu_s=tally.cpu_seconds, reducing_s=tally.triage_seconds
+            ),
+            rules={
+                rule: "broken" if rule in tally.violations else "held"
+                for rule in (*tally.exercised, *tally.violations)
+            },
             reach=tally.reached,
+            violations=tally.violations,
+            excused=tally.excused,
+            exemptions=tally.exemptions,
+            logged_errors=list(tally.logged_errors),
             inconclusive=sorted(tally.unjudged),
             notes=[f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)],
         )
@@ -311,11 +382,27 @@ class Session:
             self._budget.spend(part, tally.seconds, tally.stats["examples"])
             self.on_progress(self.report, str(self._budget))
 
-    def _record(self, found: Found, replayed: Case | None) -> Finding:
+    def _excuse(self, finding: Finding, found: Found, replayed: Case | None, is_lost: bool) -> None:
+        """The search has tested the excuses of what it finds, unless that ended the child."""
+        entry = self._excuses.of_case(replayed, found) if replayed else None
+        entry = entry or (self._excuses.of_lost_child(found) if is_lost and not replayed else None)
+        finding.preexisting = found.is_preexisting
+        if entry:
+            finding.link = entry.link
+            self.report.excused[entry.case] += 1
+        elif self._base and (replayed or is_lost):
+            case = replayed.to_data() if replayed else found.case
+            finding.preexisting = self._base.answer(case, found.violation) == "alike"
+            self.report.excused.update([BY_THE_BASE] * finding.preexisting)
+        finding.baselined = finding.preexisting or entry is not None
+        if finding.fails and self._excuses.has_one_near(found):
+            self.report.absorb(Report(notes=[_REFRESH]))
+
+    def _record(self, found: Found, replayed: Case | None, is_lost: bool = False) -> Finding:
         after = self.searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
-        if entry := self._excuses.of(finding.signature):
-            finding.baselined, finding.link = not finding.warning, entry.link
+        if not finding.warning:
+            self._excuse(finding, found, replayed, is_lost)
         if not any(other.makes_needless(finding) for other in self.report.findings):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
             if finding.trace and found.timeline:

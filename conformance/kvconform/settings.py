@@ -19,6 +19,7 @@ from kvconform.validation import (
     FormatOne,
     Location,
     QuotedVersion,
+    expanded,
     in_file,
     is_version,
     read_text,
@@ -37,6 +38,7 @@ class Settings(Surroundings):
     subject: str | None = None
     kv_transfer_config: dict[str, Any] | None = None
     vllm: QuotedVersion | None = None
+    against: QuotedVersion | None = None
     device: str | None = None
     out: Path = Path("kvconform-out")
     strict: bool = False
@@ -62,9 +64,23 @@ class Settings(Surroundings):
         if not isinstance(value, str):
             return value
         try:
-            return json.loads(read_text(Path(value[1:])) if value.startswith("@") else value)
+            return json.loads(read_text(expanded(value[1:])) if value.startswith("@") else value)
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"not valid JSON: {error}") from None
+
+    @field_validator("out", "cases", "corpus", "baseline")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and expanded(path)
+
+    @field_validator("vllm", "against")
+    @classmethod
+    def _is_not_a_range(cls, release: str | None) -> str | None:
+        if release and re.match(r"\s*([<>!~=]=|[<>^]|~\d)", release):
+            raise ValueError(
+                f'{release!r} is a range; give one release, such as "0.35", or a folder'
+            )
+        return release
 
     @field_validator("suite", mode="before")
     @classmethod
@@ -165,6 +181,16 @@ def from_file(start: Path) -> Settings:
     return Settings()
 
 
+def output_folder(start: Path, flag: str | None) -> Path:
+    """Known even if the other options are wrong, so that an old verdict can be taken back."""
+    if flag is not None:
+        return Settings(out=Path(flag)).out
+    try:
+        return from_file(start).out
+    except UsageError:
+        return Settings().out
+
+
 def _line_of(text: str, location: Location) -> int:
     """tomllib keeps no positions, so look for each key of the path after the one before it."""
     position = 0
@@ -186,24 +212,28 @@ def _read(path: Path) -> Settings | None:
         data: Any = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
-    if table and (data := data.get("tool", {}).get("kvconform")) is None:
-        return None
+    for key in table:
+        if not isinstance(data, dict) or (data := data.get(key)) is None:
+            return None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path}:{_line_of(text, table)}: write one table, as [tool.kvconform]")
     data = {key.replace("-", "_"): value for key, value in data.items()}
     folder, config = path.parent, data.get("kv_transfer_config")
     if isinstance(config, str) and config.startswith("@"):
-        data["kv_transfer_config"] = f"@{folder / config[1:]}"
+        data["kv_transfer_config"] = f"@{folder / expanded(config[1:])}"
     settings = _validate(data, lambda at: in_file(f"{path}:{_line_of(text, (*table, *at))}", at))
     # Paths are relative to the file, wherever the command is run from.
     anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
     if settings.corpus:
         anchored["corpus"] = folder / settings.corpus
     if settings.model.config:
-        config_path = folder / settings.model.config.expanduser()
+        config_path = folder / expanded(settings.model.config)
         anchored["model"] = settings.model.model_copy(update={"config": config_path})
     if "cases" in data or (folder / settings.cases).is_dir():
         anchored["cases"] = folder / settings.cases
-    if settings.vllm and not is_version(settings.vllm):
-        anchored["vllm"] = str(folder / Path(settings.vllm).expanduser())
+    for key in ("vllm", "against"):
+        if (release := getattr(settings, key)) and not is_version(release):
+            anchored[key] = str(folder / expanded(release))
     settings = settings.model_copy(update=anchored)
     settings._home = folder
     return settings

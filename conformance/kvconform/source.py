@@ -1,5 +1,6 @@
 """Finds the line of the subject that is responsible for a call or an exception."""
 
+import dis
 import enum
 import functools
 import inspect
@@ -9,6 +10,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from kvconform.errors import describe
 
 
 class Site(NamedTuple):
@@ -33,7 +36,7 @@ class _Owner(enum.Enum):
 
 
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
-_STACK_DEPTH = 4
+_STACK_DEPTH = 8
 _HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
 
 
@@ -82,6 +85,26 @@ def caller(frame: FrameType | None = None) -> Site | None:
     return None
 
 
+def callers() -> list[Site]:
+    """The subject's lines that led here, innermost first, back to where the harness called it."""
+    sites = []
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
+        if owner is _Owner.SUBJECT:
+            sites.append(_site(module, frame.f_code, line))
+        elif owner is _Owner.HARNESS and sites:
+            break
+    return sites
+
+
+def innermost_frame_of_subject() -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(
+        (f for f in frames if _owner(f.f_globals.get("__name__", "builtins")) is _Owner.SUBJECT),
+        None,
+    )
+
+
 def library_call(frame: FrameType) -> str:
     """The outermost library function that `frame` runs within, such as `Queue.get`."""
     name = frame.f_code.co_qualname
@@ -101,19 +124,46 @@ def blame(error: BaseException) -> Site | None:
     return _first_in_subject(_frames_of(error))
 
 
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, and not an operation that went wrong."""
+    frame = error.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    opcode = frame and frame.tb_frame.f_code.co_code[frame.tb_lasti]
+    return opcode == dis.opmap["RAISE_VARARGS"]
+
+
 def subject_stack(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     """The subject's innermost frames, outermost first, each with its line of source."""
-    lines: list[str] = []
+    frames = []
     for frame, line in innermost_first:
         module, code = frame.f_globals.get("__name__", "builtins"), frame.f_code
-        if _owner(module) is _Owner.SUBJECT and len(lines) < 2 * _STACK_DEPTH:
+        if _owner(module) is _Owner.SUBJECT:
             text = linecache.getline(code.co_filename, line).strip()
-            lines[:0] = [f"{_site(module, code, line)} in {code.co_name}", f"    {text}"]
-    return "\n".join(lines)
+            frames.append(f"{_site(module, code, line)} in {code.co_name}\n    {text}")
+    if left_out := len(frames[_STACK_DEPTH:]):
+        frames[_STACK_DEPTH:] = [f"[outer frames left out: {left_out}]"]
+    return "\n".join(reversed(frames))
+
+
+def statement_of(error: BaseException) -> str:
+    """The subject's line of source that raised it."""
+    return subject_stack(_frames_of(error)).rpartition("\n")[2].strip()
 
 
 def stack_of(error: BaseException) -> str:
-    return subject_stack(_frames_of(error))
+    """With the errors that led to it."""
+    chain = [error]
+    while cause := chain[-1].__cause__ or (
+        None if chain[-1].__suppress_context__ else chain[-1].__context__
+    ):
+        if cause in chain:
+            break
+        chain.append(cause)
+    parts = [subject_stack(_frames_of(error))]
+    for cause in chain[1:]:
+        parts += [f"caused by {describe(cause)}", subject_stack(_frames_of(cause))]
+    return "\n".join(filter(None, parts))
 
 
 def definition(function: Callable[..., Any]) -> Site | None:

@@ -31,6 +31,8 @@ class Trace:
 
     def __init__(self) -> None:
         self.now = 0
+        self.wants_callers = False
+        """Whether to note who led up to each launch, which is too slow for a search."""
         self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
 
     def listen(self, event_type: type, listener: Callable[[Any], None]) -> None:
@@ -102,6 +104,12 @@ class Operation:
     launched_at: int
     follows_record_at: int | None = None
     """When the event that its stream last waited for was recorded."""
+    callers: Sequence[Site] = ()
+    rank: int = 0
+
+    @property
+    def kind(self) -> str:
+        return re.sub(r" of (layer|module) \d+$", "", self.label)
 
     def __str__(self) -> str:
         place = f"on {self.stream}" if self.stream else f"by the {self.thread} thread"
@@ -228,6 +236,8 @@ class WrongKV(Event):
     last_writer: Operation | None
     is_another_tenants: bool = False
     block: int | None = None
+    found: bytes = b""
+    expected: bytes = b""
 
 
 @dataclass
@@ -326,6 +336,16 @@ class Finished(Event):
     num_tokens: int
     num_computed_tokens: int
     held: bool
+    site: Site | None = None
+
+
+@dataclass
+class ChangedHands(Event):
+    """The pool took blocks back or handed them out. Emitted only if the trace `wants_callers`."""
+
+    blocks: Collection[int]
+    freed: bool
+    callers: Sequence[Site]
 
 
 @dataclass

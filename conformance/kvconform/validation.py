@@ -2,11 +2,13 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError, WithJsonSchema
 
 from kvconform.errors import UsageError
@@ -50,6 +52,18 @@ QuotedVersion = Annotated[str, BeforeValidator(_is_quoted)]
 
 def is_version(release: str) -> bool:
     return re.fullmatch(r"latest|v?\d+(\.\d+)+[\w.]*", release) is not None and ".." not in release
+
+
+def parsed_version(version: str | None) -> Version | None:
+    """A checkout of vLLM that was never built calls itself `dev`."""
+    try:
+        return Version(version or "")
+    except InvalidVersion:
+        return None
+
+
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 def read_text(path: Path) -> str:

@@ -6,8 +6,9 @@ import pytest
 
 from kvconform.actions import SUITES
 from kvconform.rules import RULES
+from kvconform.search.failure import Failure, Retrier
 from kvconform.search.machine import Machine
-from kvconform.search.reducer import reduce
+from kvconform.search.reducer import Limits, reduce
 from kvconform.search.walker import Walker
 from kvconform.session import Session
 from kvconform.settings import Settings
@@ -71,6 +72,17 @@ def test_the_walker_catches_each_variant(interpreter, name):
 def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
     faulty = interpreter(f"reference:{name}")
-    case, violation = reduce(faulty, *search_for(rule, faulty, suite, Machine))
-    assert len(case.actions) <= 10
-    assert violation in faulty.run(case).violations
+    failure, _ = reduce(
+        Retrier(faulty), Failure(*search_for(rule, faulty, suite, Machine)), Limits()
+    )
+    assert len(failure.case.actions) <= 10
+    assert failure.violation in faulty.run(failure.case).violations
+
+
+@pytest.mark.parametrize("name", ["shared-event"])
+def test_a_rule_that_cannot_see_its_fault_in_a_suite_has_not_held_there(interpreter, name):
+    outcomes = []
+    walker = Walker(interpreter(f"reference:{name}"), "lifecycle", 0)
+    walker.run(lambda outcome: outcomes.append(outcome) or len(outcomes) < 10)
+    assert any(outcome.stats["stores"] for outcome in outcomes)
+    assert not any(VARIANTS[name].rule in outcome.exercised for outcome in outcomes)

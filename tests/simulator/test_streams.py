@@ -183,3 +183,21 @@ def test_a_finaliser_within_an_operation_does_not_let_the_next_one_overtake(simu
         sim.settle(0)
     assert unseen(block) == [2] * 4
     assert not sim.races
+
+
+@pytest.mark.parametrize(("waits_for_the_rewrite", "races"), [(False, 1), (True, 0)])
+def test_writing_the_same_bytes_again_undoes_no_race(simulate, waits_for_the_rewrite, races):
+    with simulate() as sim:
+        buffer = torch.zeros(1, dtype=torch.int8, device="cuda")
+        torch.cuda.synchronize()
+        writer, rewriter, reader = (torch.cuda.Stream() for _ in range(3))
+        run = [(buffer.data_ptr(), b"\x01")]
+        for stream in (writer, rewriter):
+            with stream:
+                sim.write("write", run)
+            sim.settle(0)
+        if waits_for_the_rewrite:
+            reader.wait_stream(rewriter)
+        with reader:
+            sim.compare("read", run, print)
+    assert len(sim.races) == races

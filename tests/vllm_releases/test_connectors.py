@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
+from kvconform.errors import UsageError
+from kvconform.report import perfetto
+from kvconform.report.diagram import Diagram
 from kvconform.cases.format import Case
 from kvconform.doctor import examine
 from kvconform_reference.faulty import VARIANTS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
 FOUND = files.BUNDLED / "found_in_vllm"
+ENGINE_HANG = FOUND / "XX.yaml"
 
 
 @pytest.fixture
@@ -225,3 +229,56 @@ def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_
 def test_a_release_on_which_nothing_ran_is_no_pass_in_the_matrix(kvconform):
     run = kvconform("matrix", "vllm:prefetch", "--vllm", "0.35.0", "--no-cases", "--seconds", 0)
     assert (run.status, "nothing was run" in run.stdout) == (3, True)
+
+
+@pytest.mark.parametrize("module", ["toy_connectors", "vllm_lookalike"])
+def test_a_fault_of_the_engine_never_fails_a_connector_whatever_its_package(session, module):
+    config = {"kv_connector": "TakesHybridModels", "kv_connector_module_path": module}
+    run, path = session(kv_transfer_config=config, vllm="0.35.0"), ENGINE_HANG
+    run.run_case(path, files.load(path), optional=False)
+    assert [(f.rule, f.suspect, f.warning) for f in run.report.findings] == [
+        ("eventually-completes", "engine", True)
+    ]
+
+
+def test_a_plug_in_within_a_connector_of_vllm_does_not_answer_for_the_engine(session):
+    extra = {"spec_name": "CPUOffloadingSpec", "spec_module_path": "vllm_lookalike"}
+    plugged = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    assert not session(kv_transfer_config=plugged, vllm="0.35.0").subject.answers_for_engine
+    assert session(subject="vllm:OffloadingConnector", vllm="0.35.0").subject.answers_for_engine
+
+
+def test_an_unknown_connector_is_answered_with_the_near_names(session):
+    with pytest.raises(UsageError, match="the nearest names are OffloadingConnector"):
+        session(subject="vllm:OfloadingConnector", vllm="0.35.0").subject  # noqa: B018
+
+
+def test_a_fork_in_a_slot_of_the_last_rank_is_no_store_twice(session, tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "{format: 1, suite: lifecycle, setup: {mla: true, ranks: 2, context_parallel: true,"
+        " chunk_limit: 5}, actions: [submit: {request: A, tokens: 16},"
+        " submit: {request: B, tokens: 16, prefix: A, shared: 15}]}"
+    )
+    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
+    assert run.report.rules["stores-are-reachable"] == "held"
+
+
+def test_a_long_race_keeps_the_steps_and_lines_that_decided_it(session, tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "{format: 1, suite: lifecycle, setup: {groups: [{block_size: 8}, {block_size: 8, state: true}],"
+        " spare_blocks: 0, ranks: 2}, actions: [hold: {role: store},"
+        " submit: {request: A, tokens: 11, max_tokens: 110}, step: {times: 90},"
+        " submit: {request: B, tokens: 27, max_tokens: 7}, step: {times: 15}]}"
+    )
+    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    run.run_case(path, files.load(path), optional=False)
+    [finding] = run.report.findings
+    lines = {line.role: line.functions for line in finding.lines}
+    assert "handle_preemptions" in lines["a store copy launched"]
+    assert "allocate_slots" in lines["block handed out again"] and "block freed" in lines
+    diagram = Diagram.of(perfetto.loads((tmp_path / finding.trace).read_text()))
+    leading = [box.label.split()[0] for box in diagram.boxes.values() if box.mark.leads_to_conflict]
+    assert sorted(leading) == ["free", "hand", "launch", "launch"]
+    assert any(lane.endswith("rank 1") for lane in diagram.columns)
+    assert diagram.bands[-1].owners != "nobody"

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvconform.cases import files
-from kvconform.signature import Signature
 from kvconform_adapters.vllm import releases
 
 pytestmark = pytest.mark.vllm
@@ -73,15 +72,11 @@ def test_search_alone_finds_the_founding_bugs(
     ],
 )
 def test_the_machine_finds_the_founding_bugs_in_mooncake(session, release, name, rule, needs):
-    """The goal only spares it the reduction of these releases' many other bugs."""
-    run = session(
-        subject=MOONCAKE, vllm=release, suite=["lifecycle"], search="machine", examples=400
-    )
+    run = session(subject=MOONCAKE, vllm=release)
     path = files.BUNDLED / "founding" / f"{name}.yaml"
     run.run_case(path, files.load(path), optional=False)
     [place] = [f.signature.place for f in run.take_report().findings if f.rule == rule]
-    run.search("lifecycle", goals=[Signature(place=place, needs=needs, features=())])
-    assert (rule, "search") in [(f.rule, f.origin) for f in run.report.findings]
+    assert run.call("bare_search:machine_reaches", [place, needs])
 
 
 @pytest.mark.parametrize("release", [on("0.35.0")])

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 import inspect
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 from vllm.plugins import load_general_plugins
 
 from kvconform import surroundings
-from kvconform.errors import UsageError
+from kvconform.errors import UsageError, describe
 from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform.setups import EngineSetup, Group, QueueSetup
@@ -37,10 +39,9 @@ class _Connector:
         try:
             self.cls = KVConnectorFactory.get_connector_class(KVTransferConfig(**self.transfer))
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(
-                f"cannot load the connector {given.get('kv_connector')}: {cause}"
-            ) from None
+            name = str(given.get("kv_connector"))
+            cause = describe(error) + _near_names(name, given.get("kv_connector_module_path"))
+            raise UsageError(f"cannot load the connector {name}: {cause}") from None
         extra = given.get(_EXTRA) or {}
         self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
         dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
@@ -93,6 +94,28 @@ class _Connector:
 
     def __str__(self) -> str:
         return f"{self.cls.__module__}.{self.cls.__qualname__} from {inspect.getfile(self.cls)}"
+
+
+def _near_names(name: str, module: str | None) -> str:
+    names = list(KVConnectorFactory._registry)
+    if module:
+        members = vars(sys.modules[module]) if module in sys.modules else {}
+        classes = {key: cls for key, cls in members.items() if inspect.isclass(cls)}
+        names = [key for key, cls in classes.items() if issubclass(cls, KVConnectorBase_V1)]
+    if name in names or not names:
+        return ""
+    return f"; the nearest names are {', '.join(difflib.get_close_matches(name, names, cutoff=0))}"
+
+
+def _modules_named_in(config: Any) -> Iterator[str]:
+    """Such as a plug-in tier's or spec's, within one of vLLM's own connectors."""
+    if isinstance(config, dict):
+        yield from (
+            v for k, v in config.items() if k.endswith("module_path") and isinstance(v, str)
+        )
+        config = list(config.values())
+    for part in config if isinstance(config, list) else ():
+        yield from _modules_named_in(part)
 
 
 def _unlisted(key: str, value: Any) -> Any:
@@ -158,6 +181,8 @@ def connector_subject(
         return connector.profile.queue(one_engine(bench, engine_setup, None, Seat()), bench)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
+    modules = [*(part.cls.__module__ for part in connector), *_modules_named_in(given)]
+    foreign = [name for name in dict.fromkeys(modules) if name.partition(".")[0] != "vllm"]
     return Subject(
         name=f"vllm:{name}",
         engine=engine,
@@ -169,7 +194,8 @@ def connector_subject(
         control=None
         if "prefill-decode" in capabilities
         else lambda: reference_subject("", version),
-        answers_for_engine=all(part.cls.__module__.startswith("vllm") for part in connector),
+        answers_for_engine=not foreign,
+        modules=foreign,
         loaded=[str(part) for part in connector],
         notes=[note for part in connector for note in part.profile.notes],
         vllm_version=version,

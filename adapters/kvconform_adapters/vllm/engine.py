@@ -48,6 +48,23 @@ class _Watcher:
         # of a preemption until the next step.
         tap(scheduler, "_connector_finished", self._finish)
         tap(scheduler, "_preempt_request", self._preempt)
+        self._finish_site = source.definition(connector.request_finished)
+        if events.wants_callers:
+            pool = scheduler.kv_cache_manager.block_pool
+            tap(pool, "free_blocks", self._free)
+            tap(pool, "get_new_blocks", self._hand_out)
+
+    def _free(self, hook: Hook, blocks: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks = list(blocks)
+        answer = hook(blocks, *args, **kwargs)
+        freed = [block.block_id for block in blocks if not block.ref_cnt]
+        self._emit(trace.ChangedHands(freed, True, source.callers()))
+        return answer
+
+    def _hand_out(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
+        blocks = hook(*args, **kwargs)
+        self._emit(trace.ChangedHands([b.block_id for b in blocks], False, source.callers()))
+        return blocks
 
     def _lookup(self, hook: Hook, request: Any, num_computed_tokens: int) -> Any:
         answer = hook(request, num_computed_tokens)
@@ -90,7 +107,7 @@ class _Watcher:
     def _finish(self, hook: Hook, request: Any) -> Any:
         answer = hook(request)
         counts = request.num_tokens, request.num_computed_tokens
-        self._emit(trace.Finished(request.request_id, *counts, held=bool(answer[0])))
+        self._emit(trace.Finished(request.request_id, *counts, bool(answer[0]), self._finish_site))
         return answer
 
     def _preempt(self, hook: Hook, request: Any, *args: Any, **kwargs: Any) -> Any:

@@ -93,9 +93,11 @@ def install() -> str:
     # A fetched release has no bytecode, and compiling it again would triple every start.
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
-    logging.disable()  # a failing step would log the whole configuration
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
     import vllm.platforms
 
+    # A failing step would log the whole configuration.
+    logging.getLogger("vllm.logging_utils.dump_input").disabled = True
     vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
     # No device traces or holds a Triton kernel, so vLLM is to take its plain copies.
     vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)

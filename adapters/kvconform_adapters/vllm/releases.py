@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kvconform.errors import UsageError
-from kvconform.validation import is_version
+from kvconform.validation import expanded, is_version
 
 NEWEST_TESTED = "0.35.0"
 _NOT_FOR_A_CPU = re.compile(
@@ -57,7 +57,7 @@ def _release(release: str) -> list[Path]:
     if is_version(release):
         folder = _wheel(release.removeprefix("v"))
         return [folder, _dependencies(_declared_requirements(folder))]
-    folder = Path(release).expanduser().resolve()
+    folder = expanded(release).resolve()
     if not (folder / "vllm" / "__init__.py").is_file():
         raise UsageError(f"--vllm: {release} is neither a version nor a folder with a vllm package")
     if importlib.util.find_spec("vllm"):  # a developer's environment has the dependencies already

@@ -36,6 +36,11 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON writes an emoji as two escapes, which YAML reads as two broken characters."""
+        text = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -109,7 +114,8 @@ def name_of(path: Path) -> str:
     # Not `BUNDLED` itself: a shard's report may come from another installation.
     if bundled := re.search(r"/kvconform/cases/(\w+/[^/]+)$", path.as_posix()):
         return f"bundled/{bundled[1]}"
-    return Path(os.path.relpath(path)).as_posix()
+    is_within = path.absolute().is_relative_to(Path.cwd())
+    return Path(os.path.relpath(path) if is_within else path).as_posix()
 
 
 def as_yaml(data: Any, inline: bool = True) -> str:

@@ -16,10 +16,10 @@ from pydantic import (
     field_validator,
 )
 
-from kvconform.actions import SUITES, Action
+from kvconform.actions import SUITES, Action, Submit
 from kvconform.rules import RULES
 from kvconform.setups import Strict
-from kvconform.validation import FormatOne, QuotedVersion, one_of
+from kvconform.validation import FormatOne, QuotedVersion, one_of, parsed_version
 
 MAX_ACTIONS = 2000
 MAX_SCHEDULE = 4096
@@ -41,8 +41,9 @@ class KnownFailure(Strict):
     def covers(self, subject: str, vllm_version: str | None) -> bool:
         if self.vllm is None or vllm_version is None:
             return subject == self.subject and self.vllm is None
-        in_range = SpecifierSet(self.vllm).contains(vllm_version, prereleases=True)
-        return subject == self.subject and in_range
+        version = parsed_version(vllm_version)
+        in_range = version and SpecifierSet(self.vllm).contains(version, prereleases=True)
+        return subject == self.subject and bool(in_range)
 
 
 def _as_mapping(entry: Any) -> Any:
@@ -64,6 +65,15 @@ def _action_list(suite: str) -> TypeAdapter[Any]:
 _action_lists = {suite: _action_list(suite) for suite in SUITES}
 
 
+def _refuse_misspelt_prefixes(submits: list[Submit]) -> None:
+    """A prefix need not be a request's, so a slip of the shift key would share nothing, unseen."""
+    names = {submit.request for submit in submits}
+    folded = {name.casefold().strip(): name for name in names}
+    for prefix in (submit.prefix for submit in submits if submit.prefix not in names):
+        if prefix and (meant := folded.get(prefix.casefold().strip())):
+            raise ValueError(f"prefix: no request is called {prefix!r}; did you mean {meant!r}?")
+
+
 class Case(Strict):
     format: FormatOne
     title: str | None = None
@@ -75,6 +85,7 @@ class Case(Strict):
     setup: dict[str, Any] = Field(default_factory=dict)
     actions: tuple[Action, ...]
     schedule: tuple[Annotated[int, Field(ge=0)], ...] = Field(default=(), max_length=MAX_SCHEDULE)
+    prompt_salt: Annotated[str, Field(max_length=64)] | None = None
     known_failures: tuple[KnownFailure, ...] = ()
 
     @field_validator("setup", mode="before")
@@ -91,11 +102,18 @@ class Case(Strict):
         if "suite" not in info.data:
             return ()
         entries = _action_lists[info.data["suite"]].validate_python(actions)
-        return tuple(getattr(entry, *entry.model_fields_set) for entry in entries)
+        parsed = tuple(getattr(entry, *entry.model_fields_set) for entry in entries)
+        _refuse_misspelt_prefixes([action for action in parsed if isinstance(action, Submit)])
+        return parsed
 
     @field_serializer("actions")
     def _name_actions(self, actions: tuple[Action, ...]) -> list[dict[str, Any]]:
         return [{action.name: action.arguments()} for action in actions]
+
+    @property
+    def content(self) -> str:
+        """The same for two cases that run alike, whatever they are called or remember."""
+        return repr((self.suite, sorted(self.setup.items()), self.actions, self.schedule))
 
     def to_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

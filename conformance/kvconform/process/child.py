@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvconform import plugins
-from kvconform.errors import UsageError
+from kvconform.errors import UsageError, clipped
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.leftovers import Leftovers
@@ -21,13 +21,22 @@ from kvconform.process.messages import Job, Message
 
 
 def _start_server(
-    device_name: str, journal: JournalWriter, send: Callable[[Message], None]
+    device_name: str,
+    journal: JournalWriter,
+    send: Callable[[Message], None],
+    receive: Callable[[], str],
 ) -> Callable[[Job], None]:
     with long_lived():
         # The device comes first, since it may have to set what torch reads as it is imported.
         device = plugins.installed("devices")[device_name].load()()
         from kvconform.process.server import Server
-    return Server(device, journal, send).serve
+    return Server(device, journal, send, receive).serve
+
+
+def _save_coverage() -> None:
+    """coverage.py saves at exit, and this process is killed: a subject's exit handlers may hang."""
+    if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
+        measuring.save()
 
 
 def _exit_with(parent: int, folder: Path, leftovers: Leftovers) -> None:
@@ -58,13 +67,14 @@ def main(device_name: str, folder: str, home: str, jobs_fd: str, messages_fd: st
         journal, serve = JournalWriter(Path(folder, "journal"), leftovers), None
         for line in jobs:
             try:
-                serve = serve or _start_server(device_name, journal, send)
+                serve = serve or _start_server(device_name, journal, send, jobs.readline)
                 serve(Job.model_validate_json(line))
+                _save_coverage()
                 send(Message(done=True))
             except UsageError as error:
-                send(Message(usage_error=str(error), done=True))
+                send(Message(usage_error=clipped(str(error), 5000), done=True))
             except Exception:
-                send(Message(harness_error=traceback.format_exc(), done=True))
+                send(Message(harness_error=clipped(traceback.format_exc(), 20_000), done=True))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,30 @@
 """What the supervisor and its child say to each other, one JSON object a line."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from kvconform.plugins import SubjectChoice
-from kvconform.report.model import Suspect
+from kvconform.report.model import Line, Suspect
 from kvconform.report.timeline import Timeline
-from kvconform.rules.checker import Violation
+from kvconform.rules.checker import Place, Violation
 from kvconform.signature import Signature
 from kvconform.validation import FormatOne
+
+BY_THE_BASE, BY_THE_ENGINE = "the base", "the engine"
+Standing = Literal["fails", "warning", "engine", "base", "baseline"]
+OnBase = Literal["alike", "other", "passes"]
+"""How a failing case goes on the code before the change: it fails alike, in another way, or not."""
+
+
+class Known(BaseModel):
+    """A finding that has been reported, or an entry of the baseline."""
+
+    signature: Signature
+    standing: Standing
+    entry: str | None = None
+    """The case of a baseline's entry."""
 
 
 class Kept(BaseModel):
@@ -31,17 +45,26 @@ class Search(BaseModel):
     seconds: float | None = None
     examples: int | None = None
     seconds_in_all: float | None = None
-    known: list[Signature]
-    goals: list[Signature] | None = None
-    """If given, other violations are passed over, and the turn ends when one is met."""
+    examples_in_all: int | None = None
+    known: list[Known]
+    strict: bool = False
+    has_base: bool = False
     kept: list[Kept] = Field(default_factory=list)
+
+
+class Replay(BaseModel):
+    case: dict[str, Any]
+    reduce: bool = False
+    debug: bool = False
+    known_warnings: list[Place] = Field(default_factory=list)
+    """These are only counted."""
 
 
 class Job(BaseModel):
     """Load a subject, and then replay, search or call if asked to."""
 
     subject: SubjectChoice
-    replay: dict[str, Any] | None = None
+    replay: Replay | None = None
     search: Search | None = None
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
@@ -58,6 +81,9 @@ class SubjectInfo(BaseModel):
     answers_for_engine: bool
     notes: list[str]
     out_of_reach: str | None
+    logged_errors: list[str]
+    files: list[str]
+    """Those of its `modules`."""
     round_trip: dict[str, Any]
     """A case in which it should store and hit."""
     import_roots: list[str]
@@ -68,8 +94,13 @@ class SubjectInfo(BaseModel):
 class Found(BaseModel):
     violation: Violation
     case: dict[str, Any]
-    needs: frozenset[str] = frozenset()
+    signature: Signature
+    """With only the conditions that it needs."""
     timeline: Timeline | None = None
+    lines: list[Line] = Field(default_factory=list)
+    logged_errors: list[str] = Field(default_factory=list)
+    is_reduced: bool = True
+    is_preexisting: bool = False
     suspect: Suspect | None = None
     rate: str | None = None
 
@@ -86,7 +117,12 @@ class Tally(BaseModel):
     stats: Counter[str] = Field(default_factory=Counter)
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    triage_seconds: float = 0.0
     exercised: set[str] = Field(default_factory=set)
+    violations: Counter[str] = Field(default_factory=Counter)
+    excused: Counter[str] = Field(default_factory=Counter)
+    exemptions: Counter[str] = Field(default_factory=Counter)
+    logged_errors: Counter[str] = Field(default_factory=Counter)
     refusals: Counter[str] = Field(default_factory=Counter)
     unjudged: set[str] = Field(default_factory=set)
     unapplied: list[str] = Field(default_factory=list)
@@ -105,6 +141,8 @@ class Message(BaseModel):
     reducing: Found | None = None
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
+    for_the_base: tuple[dict[str, Any], Violation] | None = None
+    """The child waits for a line with the answer, an `OnBase`."""
     kept: Kept | None = None
     returned: Any = None
     usage_error: str | None = None

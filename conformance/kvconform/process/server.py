@@ -1,21 +1,31 @@
 """Does the jobs that the child is sent: loads subjects, replays cases and searches."""
 
+import contextlib
 import dataclasses
 import pkgutil
 import sys
+from collections import defaultdict
 from collections.abc import Callable
+from typing import cast
 
+from kvconform import debugger, logged_errors
 from kvconform.actions import SUITES
 from kvconform.cases.format import Case
+from kvconform.errors import UsageError
 from kvconform.fitting import Fit, fit, round_trip
 from kvconform.interpreter import Interpreter
+from kvconform.plugins import SubjectChoice
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
-from kvconform.process.messages import Job, Message, SubjectInfo, Tally
+from kvconform.process.messages import Job, Message, OnBase, Replay, SubjectInfo, Tally
 from kvconform.protocols import Device, Subject
-from kvconform.search import triage
+from kvconform.refused_connections import Unreachable, giving_up_soon
+from kvconform.rules.checker import Violation
+from kvconform.salts import Salts
 from kvconform.search.campaign import Campaign, count
-from kvconform.signature import disturbances
+from kvconform.search.examination import examine
+from kvconform.search.failure import Failure, Retrier
+from kvconform.search.reducer import Limits, reduce
 
 # Run once before a suite's first job. Imports and caches that fill on first use would otherwise
 # count as search time, and make a replay differ from the search that found the case.
@@ -30,22 +40,28 @@ _TRIES_TO_HOLD = 3
 
 class Server:
     def __init__(
-        self, device: Device, journal: JournalWriter, send: Callable[[Message], None]
+        self,
+        device: Device,
+        journal: JournalWriter,
+        send: Callable[[Message], None],
+        receive: Callable[[], str],
     ) -> None:
-        self._device, self._journal, self._send = device, journal, send
+        self._device, self._journal, self._send, self._receive = device, journal, send, receive
+        self._salts: defaultdict[str, Salts] = defaultdict(Salts)
         self._warm: set[tuple[str, str]] = set()
         self._loaded: dict[str, Subject] = {}
         self._fitted: dict[str, Fit] = {}
         self._campaign: dict[str, Campaign] = {}
+        logged_errors.collect()
+        debugger.ignore_breakpoints()
 
     def serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
         if key not in self._loaded:
-            with long_lived():
-                self._loaded[key] = _within_reach_of(self._device, job.subject.load())
+            self._loaded[key] = _within_reach_of(self._device, _load(job.subject))
         subject = self._loaded[key]
         self._send(Message(subject=_describe(self._fitted.get(key, Fit(subject)), self._device)))
-        interpreter = Interpreter(subject, self._device, self._journal)
+        interpreter = Interpreter(subject, self._device, self._journal, salts=self._salts[key])
         if job.fit and subject.engine and subject.keeps_state and key not in self._fitted:
             self._fitted[key] = fit(interpreter)
             self._loaded[key] = self._fitted[key].subject
@@ -53,13 +69,18 @@ class Server:
         elif job.search:
             self._warm_up(interpreter, job.search.suite)
             if job.search.campaign not in self._campaign:
-                self._campaign = {job.search.campaign: Campaign(interpreter, self._send)}
+                campaign = Campaign(interpreter, self._send, self._ask_base, job.search)
+                self._campaign = {job.search.campaign: campaign}
             self._campaign[job.search.campaign].take_turn(job.search)
         elif job.replay:
-            self._replay(interpreter, Case.model_validate(job.replay))
+            self._replay(interpreter, job.replay)
         elif job.call:
             function, argument = job.call
             self._send(Message(returned=pkgutil.resolve_name(function)(interpreter, argument)))
+
+    def _ask_base(self, case: Case, violation: Violation) -> OnBase:
+        self._send(Message(for_the_base=(case.to_data(), violation)))
+        return cast(OnBase, self._receive().strip())
 
     def _warm_up(self, interpreter: Interpreter, suite: str) -> None:
         drives = SUITES[suite].drives
@@ -69,20 +90,35 @@ class Server:
             with long_lived():
                 interpreter.run(Case.model_validate(data))
 
-    def _replay(self, interpreter: Interpreter, case: Case) -> None:
+    def _replay(self, interpreter: Interpreter, replay: Replay) -> None:
+        case = Case.model_validate(replay.case)
         self._warm_up(interpreter, case.suite)
-        for _ in range(_TRIES_TO_HOLD):
-            outcome = interpreter.run(case)
-            if outcome.failed or not outcome.stats["lifted_holds"]:
-                break
+        watching = debugger.debugging if replay.debug else contextlib.nullcontext
+        with watching(interpreter) as watched:
+            for _ in range(_TRIES_TO_HOLD):
+                outcome = watched.run(case)
+                if outcome.failed or not outcome.stats["lifted_holds"]:
+                    break
+        tally, retrier = Tally(unapplied=outcome.unapplied), Retrier(interpreter)
         for violation in outcome.violations:
-            calmest = triage.without_needless_disturbances(interpreter, case, violation)
-            needs = disturbances(calmest)
-            found = triage.examine(interpreter, case, violation, needs, outcome.may_vary)
-            self._send(Message(found=found))
-        tally = Tally(unapplied=outcome.unapplied)
+            tally.violations[violation.rule] += 1
+            if violation.place not in replay.known_warnings:
+                failure = Failure(outcome, violation)
+                if replay.reduce:
+                    failure, _ = reduce(retrier, failure, Limits())
+                signature = retrier.with_only_what_it_needs(failure).signature
+                shown = failure.case if replay.reduce else case
+                self._send(Message(found=examine(interpreter, shown, failure, signature)))
         count(tally, outcome)
         self._send(Message(tally=tally))
+
+
+def _load(choice: SubjectChoice) -> Subject:
+    try:
+        with long_lived(), giving_up_soon():
+            return choice.load()
+    except Unreachable as error:
+        raise UsageError(f"cannot load {choice.name}: {error}") from None
 
 
 def _within_reach_of(device: Device, subject: Subject) -> Subject:
@@ -104,6 +140,10 @@ def _describe(fitted: Fit, device: Device) -> SubjectInfo:
         answers_for_engine=subject.answers_for_engine,
         notes=[*subject.notes, *fitted.notes],
         out_of_reach=fitted.out_of_reach,
+        logged_errors=fitted.logged_errors,
+        files=[
+            f for name in subject.modules if (f := getattr(sys.modules.get(name), "__file__", ""))
+        ],
         round_trip=round_trip(subject.space, max(subject.space.span, 16)).to_data(),
         import_roots=sys.path,
         device=device.describe(),

@@ -8,12 +8,13 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kvconform import surroundings
-from kvconform.errors import UsageError
+from kvconform.errors import UsageError, clipped
 from kvconform.surroundings import Service
 
 LOOPBACK = "127.0.0.1"
@@ -22,7 +23,8 @@ _LOG_LINES = 15
 
 
 def tail(path: Path) -> list[str]:
-    return path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    with path.open(errors="replace") as log:
+        return [clipped(line.rstrip()) for line in deque(log, _LOG_LINES)]
 
 
 class Placeholders:

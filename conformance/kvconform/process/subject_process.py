@@ -1,5 +1,6 @@
 """One subject in its child process, as the settings describe it."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,9 @@ from kvconform.surroundings import Surroundings
 
 
 class SubjectProcess:
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+    def __init__(self, settings: Settings, supervisor: Supervisor, **launch: Any) -> None:
+        """`launch` has changes to the `Launch` that the settings describe."""
+        self._changes = launch
         self._settings = with_preset(settings)
         self._supervisor = supervisor
         self._fits = True
@@ -29,7 +32,8 @@ class SubjectProcess:
             paths = find(settings.vllm, settings.subject_name)
         around = Surroundings(env=settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
-        return Launch(settings.device_name, tuple(paths), around, settings.home, logs)
+        launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
+        return dataclasses.replace(launch, **self._changes)
 
     @cached_property
     def _choice(self) -> plugins.SubjectChoice:
@@ -51,6 +55,9 @@ class SubjectProcess:
             yield message
         if errors:
             raise UsageError(errors[0])
+
+    def tell(self, line: str) -> None:
+        self._supervisor.tell(self._launch, line)
 
     @cached_property
     def info(self) -> SubjectInfo:

@@ -1,6 +1,8 @@
 """Owns one child process with its services, and is its watchdog."""
 
 import contextlib
+import itertools
+import math
 import os
 import re
 import select
@@ -12,16 +14,19 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from kvconform import source
 from kvconform.cases.format import Case
+from kvconform.errors import clipped
 from kvconform.process import leftovers
 from kvconform.process.journal import last_case
 from kvconform.process.messages import Found, Job, Message
 from kvconform.process.services import Placeholders, RunningService, tail
 from kvconform.rules.checker import Violation
-from kvconform.rules.engine_health import EventuallyCompletes, NoCrashOnLegalInput
-from kvconform.signature import disturbances
+from kvconform.rules.engine_health import NoCrashOnLegalInput
+from kvconform.rules.progress import EventuallyCompletes
+from kvconform.signature import Signature
 from kvconform.surroundings import SET_BY_USER, Surroundings
 
 # Importing vLLM for the first time, without bytecode, takes most of a minute on a small machine.
@@ -30,6 +35,7 @@ _POLL_SECONDS = 0.25
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",  # the child is killed, and what it printed must be in the log by then
     "OMP_NUM_THREADS": "1",
     # vLLM and LMCache otherwise probe public addresses and report usage.
     "VLLM_HOST_IP": "127.0.0.1",
@@ -57,10 +63,27 @@ class Launch:
     home: Path
     """Where services run."""
     logs: Path
+    role: str = "subject"
+    """It names the log, and keeps a base apart from a subject that is launched alike."""
+    checkout: Path | None = None
+    """The connector's source, to be found before any installed copy."""
+    is_interactive: bool = False
+    """Whether it has the terminal in place of a log, and all the time that it wants."""
 
     @property
     def key(self) -> str:
-        return repr((self.device, self.import_paths, self.surroundings, self.home))
+        return repr(
+            (self.device, self.import_paths, self.surroundings, self.home, self.role, self.checkout)
+        )
+
+
+def _new_log(launch: Launch) -> BinaryIO:
+    """Workers share the folder, and each takes the first name that is free."""
+    launch.logs.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            return (launch.logs / f"{launch.role}-{number}.log").open("xb")
+    raise AssertionError
 
 
 class Child:
@@ -79,14 +102,15 @@ class Child:
         child_jobs, self._jobs = os.pipe()
         self._messages, child_messages = os.pipe()
         arguments = map(str, (launch.device, folder, launch.home, child_jobs, child_messages))
-        with (folder / "output").open("wb") as output:
+        with _new_log(launch) as output:
+            self._log = Path(output.name)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvconform.process.child", *arguments],
                 env=self._environment,
                 pass_fds=(child_jobs, child_messages),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdin=None if launch.is_interactive else subprocess.DEVNULL,
+                stdout=None if launch.is_interactive else output,
+                stderr=None if launch.is_interactive else output,
                 start_new_session=True,  # Ctrl-C is for the parent, which writes the report
             )
         os.close(child_jobs)
@@ -102,7 +126,8 @@ class Child:
             path.write_text(str(fill(text)), encoding="utf-8")
         environment = os.environ | ENVIRONMENT
         environment |= {key: str(fill(text)) for key, text in launch.surroundings.env.items()}
-        paths = [*map(str, launch.import_paths), environment.get("PYTHONPATH", "")]
+        own = (launch.checkout, launch.checkout / "src") if launch.checkout else ()
+        paths = [*map(str, (*launch.import_paths, *own)), environment.get("PYTHONPATH", "")]
         return environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "HYPOTHESIS_STORAGE_DIRECTORY": str(folder / "hypothesis"),
@@ -122,15 +147,18 @@ class Child:
             )
             self._services[-1].wait_until_ready()
 
+    def tell(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._jobs, "wb", closefd=False) as jobs:
+            jobs.write(line.encode() + b"\n")
+
     def ask(self, job: Job, watchdog_seconds: float) -> Iterator[Message]:
         self._start_services()
         self._journal.write_bytes(b"")
         # A folder that no service shares is left for the child to make afresh for each example.
         config = self._placeholders.fill(job.subject.kv_transfer_config, not self._services)
         subject = job.subject.model_copy(update={"kv_transfer_config": config})
-        with contextlib.suppress(BrokenPipeError), open(self._jobs, "wb", closefd=False) as jobs:
-            jobs.write(job.model_copy(update={"subject": subject}).model_dump_json().encode())
-            jobs.write(b"\n")
+        self.tell(job.model_copy(update={"subject": subject}).model_dump_json())
+        watchdog_seconds = math.inf if self._launch.is_interactive else watchdog_seconds
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
         while True:
             message = Message.model_validate_json(self._read_line(patience))
@@ -167,37 +195,53 @@ class Child:
     def _died(self) -> ChildLost:
         status = self._process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        output = tail(self._folder / "output")
-        return self._lost(NoCrashOnLegalInput, f"the process died: {cause}", output)
+        output = tail(self._log)
+        return self._lost(NoCrashOnLegalInput, f"the process died: {cause}", str(cause), output)
 
     def _hung(self, seconds: float) -> ChildLost:
         self._process.send_signal(signal.SIGUSR1)
         time.sleep(2 * _POLL_SECONDS)  # for the dump of its threads' stacks
         message = f"the watchdog stopped a call that had not returned after {seconds:g} s"
-        return self._lost(EventuallyCompletes, message, [])
+        return self._lost(EventuallyCompletes, message, "watchdog", [])
 
     def _lost(
-        self, rule: type[NoCrashOnLegalInput | EventuallyCompletes], message: str, output: list[str]
+        self,
+        rule: type[NoCrashOnLegalInput | EventuallyCompletes],
+        message: str,
+        detail: str,
+        output: list[str],
     ) -> ChildLost:
         dump = self._folder / "stacks"
         stacks = dump.read_text(errors="replace").strip() if dump.exists() else ""
-        evidence = "\n".join([stacks, *output]).strip()
+        evidence = clipped("\n".join([*self._telling_threads(stacks), *output]).strip(), 20_000)
         case = last_case(self._journal)
         if case is None:
             return ChildLost(f"{message}\n{evidence}", None)
-        site = self._running_site(stacks)
+        site = next(filter(None, map(self._innermost_site, self._telling_threads(stacks))), None)
         where = site.where if site else "(unknown)"
-        violation = Violation(rule.name, rule.consequence, where, message, evidence)
-        needs = disturbances(Case.model_validate(case))
-        return ChildLost(message, Found(violation=violation, case=case, needs=needs))
+        violation = Violation(rule.name, rule.consequence, where, message, evidence, detail=detail)
+        signature = Signature.of(violation.place, Case.model_validate(case))
+        return ChildLost(message, Found(violation=violation, case=case, signature=signature))
 
-    def _running_site(self, stacks: str) -> source.Site | None:
-        # Threads that wait for their turn in the simulator's scheduler are not the ones stuck.
-        threads = sorted(stacks.split("\n\n"), key=lambda stack: "in _hand_over" in stack)
-        for filename, line, function in _FRAME.findall("\n".join(threads)):
-            if site := source.site_in_file(filename, function, int(line), self._import_roots):
-                return site
-        return None
+    def _telling_threads(self, stacks: str) -> list[str]:
+        """The stacks of a dump. First the thread that faulted, or else those that run the subject
+        and do not just wait for their turn in the simulator's scheduler."""
+        threads = [part for part in stacks.split("\n\n") if _FRAME.search(part)]
+        return sorted(
+            threads,
+            key=lambda stack: (
+                self._innermost_site(stack) is None,
+                "in _hand_over" in stack,
+                not stack.startswith("Current thread"),
+            ),
+        )
+
+    def _innermost_site(self, stack: str) -> source.Site | None:
+        sites = (
+            source.site_in_file(filename, function, int(line), self._import_roots)
+            for filename, line, function in _FRAME.findall(stack)
+        )
+        return next(filter(None, sites), None)
 
     def close(self) -> None:
         services = [service.process for service in self._services]
@@ -225,6 +269,10 @@ class Supervisor:
         except BaseException:  # a child that was left mid-job cannot serve another
             self._children.pop(launch.key).close()
             raise
+
+    def tell(self, launch: Launch, line: str) -> None:
+        """Answer a question that the child has asked in the midst of a job."""
+        self._children[launch.key].tell(line)
 
     def close(self) -> None:
         while self._children:

@@ -1,6 +1,7 @@
 """Lays a timeline out for the HTML report: a column for each lane, and time running down."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,18 +43,26 @@ def _clipped(text: str) -> str:
     return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 1] + "…"
 
 
+def _is_routine(mark: Mark) -> bool:
+    return mark.kind in ("compute", "record", "wait") or mark.text.startswith("run ")
+
+
 def _steps_to_show(timeline: Timeline) -> set[int]:
-    """Those of the conflict, then those of the case's actions, then the latest with news."""
-    steps = itertools.groupby(timeline.marks, lambda mark: mark.step)
-    marks = {step: list(group) for step, group in steps}
-    texts = {step: [mark.text for mark in group] for step, group in marks.items()}
-
-    def interest(step: int) -> tuple[bool, bool, int]:
-        is_key = any(mark.conflicts or mark.kind == "failure" for mark in marks[step])
-        return is_key, any(mark.kind == "action" for mark in marks[step]), step
-
-    news = [step for step in marks if interest(step)[0] or texts[step] != texts.get(step - 1)]
-    chosen = dict.fromkeys([*sorted(news, key=interest)[-_STEPS_SHOWN // 2 :], *reversed(news)])
+    """All that led to the conflict, and then the latest in which more happened than decoding."""
+    marks: defaultdict[int, list[Mark]] = defaultdict(list)
+    for mark in timeline.marks:
+        marks[mark.step].append(mark)
+    key = [
+        step
+        for step, group in marks.items()
+        if any(m.conflicts or m.leads_to_conflict or m.kind == "failure" for m in group)
+    ]
+    if len(marks) <= _STEPS_SHOWN // 2:
+        return set(marks)
+    texts = {step: [m.text for m in group if not _is_routine(m)] for step, group in marks.items()}
+    news = [step for step in reversed(marks) if texts[step] not in ([], texts.get(step - 1))]
+    actions = [step for step in news if any(mark.kind == "action" for mark in marks[step])]
+    chosen = dict.fromkeys([*key, *actions[: _STEPS_SHOWN // 2], *news])
     return set(list(chosen)[:_STEPS_SHOWN])
 
 
@@ -63,7 +72,7 @@ class Diagram:
     bands: list[Band] = field(default_factory=list)
     boxes: dict[int, Box] = field(default_factory=dict)
     width: float = _STEP_COLUMN
-    height: float = ROW * 1.5
+    height: float = 0
 
     @classmethod
     def of(cls, timeline: Timeline) -> "Diagram":
@@ -78,7 +87,7 @@ class Diagram:
                 diagram._add_column(lane, lane, texts)
         previous = 0
         for step, marks in itertools.groupby(shown.items(), lambda item: item[1].step):
-            if skipped := sum(previous < other < step for other in timeline.owners):
+            if (skipped := step - previous - 1) > 0:
                 gap = f"{skipped} more {'step' if skipped == 1 else 'steps'}"
                 diagram.bands.append(Band(diagram.height, ROW, step, "", gap))
                 diagram.height += ROW

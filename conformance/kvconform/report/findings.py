@@ -14,14 +14,16 @@ from kvconform.process.messages import Found, SubjectInfo
 from kvconform.report.model import Finding
 from kvconform.rules import RULES
 from kvconform.settings import Settings
-from kvconform.signature import features
-from kvconform.validation import is_version
+from kvconform.validation import expanded, is_version
+
+REPLAY_FOLDER = "replay"
+"""Within the output folder, so that a replay leaves the report that it came from whole."""
 
 
 def _remembered(settings: Settings) -> dict[str, Any]:
     release = None if settings.family == "reference" else settings.vllm
     if release and not is_version(release):
-        release = str(Path(release).expanduser().resolve())
+        release = str(expanded(release).resolve())
     config = settings.kv_transfer_config
     return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
 
@@ -38,7 +40,18 @@ def _replay_command(case: Case, path: Path, settings: Settings) -> str:
         words += [f"--{key.replace('_', '-')}", text]
     if settings.device not in (None, "sim"):
         words += ["--device", settings.device_name]
-    return shlex.join(words + ["--strict"] * settings.strict)
+    if "watchdog" in settings.model_fields_set:
+        words += ["--watchdog", f"{settings.watchdog:g}"]
+    words += ["--strict"] * settings.strict
+    return shlex.join([*words, "--out", as_typed(settings.out / REPLAY_FOLDER)])
+
+
+def replay_command_from(folder: str, finding: Finding) -> str:
+    """The finding's command, for an output folder that is now called so."""
+    command, verb, _, *options = shlex.split(finding.replay)
+    options = options[:-2] if options[-2:-1] == ["--out"] else options
+    case, out = (str(Path(folder, name)) for name in (finding.case, REPLAY_FOLDER))
+    return shlex.join([command, verb, case, *options, "--out", out])
 
 
 def describe(
@@ -58,7 +71,7 @@ def describe(
     if not subject.detects_races and violation.consequence == "corruption":
         # There a race shows under whichever rule first meets the wrong bytes.
         known += [violation.rule for rule in known if RULES[rule].consequence == "corruption"]
-    is_mild = violation.mild and violation.rule not in subject.claims
+    is_mild = not violation.fails(subject.claims, settings.strict)
     is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
     finding = Finding(
         **vars(violation),
@@ -73,8 +86,12 @@ def describe(
         origin="case" if replayed else "search",
         found_after_s=0.0 if replayed else round(after_seconds, 3),
         known=violation.rule in known,
-        needs=sorted(found.needs),
-        features=sorted(features(case)),
+        needs=sorted(found.signature.needs),
+        features=sorted(found.signature.features),
+        pressure=sorted(found.signature.pressure),
+        lines=found.lines,
+        logged_errors=found.logged_errors,
+        reduced=found.is_reduced,
         suspect=found.suspect,
         rate=found.rate,
         replay=_replay_command(case, settings.out / path, settings),

@@ -1,13 +1,40 @@
 """The output folder: the report in its four forms, and each finding's case and trace."""
 
-import shlex
+import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvconform.errors import UsageError
 from kvconform.report import junit, markdown, page, perfetto
-from kvconform.report.findings import as_typed
+from kvconform.report.findings import as_typed, replay_command_from
 from kvconform.report.model import Report
+
+_OUR_BEGINNINGS = {
+    "report.json": r'\{\s*"format": ?1,\s*"subject"',
+    "report.html": r"(?s)<!doctype html>.*<title>\w+: kvconform,",
+    "junit.xml": r'(?s).*<testsuite name="kvconform:',
+    "summary.md": r"## kvconform: ",
+}
+_UNFINISHED = "the run did not finish: it is still going, was killed, or stopped with an error"
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    for name, beginning in _OUR_BEGINNINGS.items():
+        with contextlib.suppress(OSError), (folder / name).open(errors="replace") as file:
+            if (text := file.read(1000)) and not re.match(beginning, text):
+                raise UsageError(
+                    f"--out: {folder / name} is not kvconform's, and would be overwritten; "
+                    "choose another folder"
+                )
+
+
+def begin(folder: Path) -> None:
+    """Take back the last run's verdict, so that it cannot be read as this one's."""
+    write(Report(inconclusive=[_UNFINISHED]), folder)
+    for log in (log for role in ("subject", "base") for log in folder.glob(f"logs/{role}-*.log")):
+        if log.stem.partition("-")[2].isdecimal():
+            log.unlink(missing_ok=True)
 
 
 def make(folder: Path) -> None:
@@ -19,6 +46,7 @@ def make(folder: Path) -> None:
 
 
 def write(report: Report, folder: Path) -> Path:
+    _refuse_to_overwrite(folder)
     make(folder)
     traces = (finding.trace for finding in report.findings if finding.trace)
     timelines = {name: perfetto.loads((folder / name).read_text("utf-8")) for name in traces}
@@ -28,8 +56,11 @@ def write(report: Report, folder: Path) -> Path:
         "junit.xml": junit.render(report),
         "summary.md": markdown.render(report),
     }
-    for name, text in forms.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    try:
+        for name, text in forms.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"--out: cannot write {error.filename}: {error.strerror}") from None
     return folder / "report.html"
 
 
@@ -48,8 +79,7 @@ def adopt(report: Report, files: Mapping[str, str], folder: Path) -> None:
     for finding in report.findings:
         for name in finding.files:
             (folder / name).write_text(files[name], encoding="utf-8")
-        command, verb, _, *options = shlex.split(finding.replay)
-        finding.replay = shlex.join([command, verb, as_typed(folder / finding.case), *options])
+        finding.replay = replay_command_from(as_typed(folder), finding)
 
 
 def merge(sources: Sequence[Path], folder: Path) -> Report:
@@ -57,7 +87,8 @@ def merge(sources: Sequence[Path], folder: Path) -> Report:
     for source in dict.fromkeys(path.resolve() for path in sources):
         path = source / "report.json" if source.is_dir() else source
         part = Report.read(path)
-        if merged.subject and part.title != merged.title:
+        mine, theirs = ((r.subject, r.vllm, r.device) for r in (merged, part))
+        if merged.subject and part.subject and mine != theirs:
             raise UsageError(f"{path} is a report on {part.title}, not on {merged.title}")
         files |= attachments(part, path.parent)
         merged.absorb(part)

@@ -14,7 +14,7 @@ def gaps(tallies: Mapping[str, Tally], subject: SubjectInfo) -> Report:
         examples, refused = tally.stats["examples"], tally.refusals.total()
         if refused:
             [(reason, _)] = tally.refusals.most_common(1)
-            (report.inconclusive if refused == examples else report.notes).append(
+            (report.inconclusive if 2 * refused > examples else report.notes).append(
                 f"{suite}: the subject did not start in {refused} of {examples} set-ups: {reason}"
             )
         if SUITES[suite].drives == "engine":

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from kvconform.cases import files
-from kvconform.report.model import Finding, Report
+from kvconform.report.model import Finding, Report, by_cause
 from kvconform.report.text import describe_finding, printable
 
 
@@ -30,7 +30,7 @@ def render(report: Report) -> str:
     suite = _add(root, "testsuite", name=f"kvconform: {report.title}")
     for rule, state in report.rules.items():
         test = _add(suite, "testcase", classname="kvconform.rules", name=rule)
-        _add_findings(test, [finding for finding in report.findings if finding.rule == rule])
+        _add_findings(test, by_cause(f for f in report.findings if f.rule == rule))
         if state == "not exercised":
             _add(test, "skipped", message=state)
     for case in report.cases:

@@ -2,8 +2,9 @@
 
 import re
 
-from kvconform.report.model import Report
-from kvconform.report.text import describe_finding, effort, outcome, printable
+from kvconform.report.model import Report, by_cause
+from kvconform.report.scope import checked, not_checked
+from kvconform.report.text import about_the_baseline, describe_finding, outcome, printable
 
 # GitHub drops a summary of more than 1 MiB.
 _MAX_FINDINGS = 25
@@ -24,17 +25,23 @@ def render(report: Report) -> str:
     parts = [
         f"## kvconform: {report.verdict.upper()}",
         _fenced(report.title),
-        f"{outcome(report)}. {effort(report.stats)}.",
+        f"{outcome(report)}.",
     ]
+    causes = by_cause(report.findings)
     if report.inconclusive:
-        parts += ["### Inconclusive", _fenced("\n".join(report.inconclusive))]
-    for finding in report.worst_first[:_MAX_FINDINGS]:
+        parts += [
+            "### Inconclusive",
+            _fenced("\n".join(report.inconclusive + report.logged_errors)),
+        ]
+    for finding in causes[:_MAX_FINDINGS]:
         parts.append(f"### {finding.label} {_plain(finding.rule)} ({finding.consequence})")
         parts.append(_fenced(describe_finding(finding)))
-    if rest := report.findings[_MAX_FINDINGS:]:
+    if rest := causes[_MAX_FINDINGS:]:
         parts.append(f"{len(rest)} more are in `report.html`.")
-    if report.fixed:
-        parts += ["### In the baseline, and passing now", _fenced("\n".join(report.fixed))]
+    if news := about_the_baseline(report):
+        parts += ["### The baseline", _fenced("\n".join(news))]
+    for heading, sentences in (("Checked", checked(report)), ("Not checked", not_checked(report))):
+        parts += [f"### {heading}", _fenced("\n".join(sentences))]
     rows = ["| Rules | |", "|---|---|"]
     for state in ("broken", "held", "not exercised"):
         names = [_plain(rule) for rule, its_state in report.rules.items() if its_state == state]

@@ -1,13 +1,16 @@
 """`report.html`: one file that loads nothing and runs nothing."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 
 import jinja2
 
-from kvconform.report import text
+from kvconform.cases import files
+from kvconform.report import scope, text
 from kvconform.report.diagram import Diagram
-from kvconform.report.model import Report
+from kvconform.report.findings import replay_command_from
+from kvconform.report.model import Report, by_cause
 from kvconform.report.timeline import Timeline
 from kvconform.rules import RULES
 
@@ -24,14 +27,20 @@ def render(report: Report, timelines: Mapping[str, Timeline]) -> str:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
-    diagrams = {name: Diagram.of(timeline) for name, timeline in timelines.items()}
+    causes = by_cause(report.findings)
+    timelines_shown = (timelines.get(finding.trace or "") for finding in causes)
+    diagrams = [Diagram.of(t) if t and t.marks else None for t in timelines_shown]
     rules = sorted(report.rules.items(), key=lambda item: _STATES.index(item[1]))
     return environment.get_template("page.html.j2").render(
         report=report,
-        findings=[(f, diagrams.get(f.trace or "")) for f in report.worst_first],
-        rules=[(n, state, RULES[n].statement() if n in RULES else "") for n, state in rules],
+        findings=list(zip(causes, diagrams, strict=True)),
+        rules=[(n, state, RULES.get(n)) for n, state in rules],
         outcome=text.outcome(report),
-        effort=text.effort(report.stats),
+        checked=scope.checked(report),
+        not_checked=scope.not_checked(report),
+        about_the_baseline=text.about_the_baseline(report),
+        replay_here=functools.partial(replay_command_from, "."),
+        name_of=lambda file: files.name_of(Path(file)),
         suspects=text.SUSPECTS,
         setup_of=text.setup_of,
     )

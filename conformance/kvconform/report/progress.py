@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from kvconform.report.model import Finding, Report
-from kvconform.report.text import count, describe_finding, printable
+from kvconform.report.model import Finding, Report, by_cause
+from kvconform.report.scope import count
+from kvconform.report.text import describe_finding, printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 15
 _ERASE_LINE = "\r\x1b[K"
@@ -18,6 +19,7 @@ class Console:
         self._stream = sys.stdout
         self._redraws = self._stream.isatty() and os.environ.get("TERM") != "dumb"
         self._line_is_drawn = False
+        self._shown: list[Finding] = []
         self._printed_at = time.monotonic()
 
     def say(self, text: str) -> None:
@@ -28,14 +30,17 @@ class Console:
         self.say("\n".join([f"{title}; seed {seed}", *(f"loaded: {name}" for name in loaded)]))
 
     def show_finding(self, finding: Finding) -> None:
-        self.say(f"\n{describe_finding(finding)}")
+        """One block for each cause. The report lists the further cases."""
+        if not any(f.seems_to_cause(finding) or finding.seems_to_cause(f) for f in self._shown):
+            self.say(f"\n{describe_finding(finding)}")
+        self._shown.append(finding)
 
     def show_progress(self, report: Report, left: str) -> None:
         parts = [
             count(len(report.cases), "case") * bool(report.cases),
             count(report.stats.examples, "example"),
             count(report.stats.loads, "load"),
-            count(len(report.findings), "finding"),
+            count(len(by_cause(report.findings)), "finding"),
             left,
         ]
         line = ", ".join(filter(None, parts))

@@ -2,18 +2,18 @@
 
 import math
 import textwrap
-from collections import Counter
 
 import yaml
 
-from kvconform.report.model import Finding, Report, Stats
+from kvconform.report.model import Finding, Report, by_cause
+from kvconform.report.scope import checked, count, not_checked
 
 _WIDTH = 100
 _EVIDENCE_LINES = 40
 SUSPECTS = {
-    "connector": "the connector (the reference connector passes this case)",
-    "engine": "the engine (the reference connector breaks the same rule in this case)",
-    "unknown": "unknown (the reference connector neither passes nor breaks the same rule)",
+    "connector": "the connector, or how the engine serves it (the reference connector passes)",
+    "engine": "the engine (the reference connector fails alike in this case)",
+    "unknown": "unknown (the reference connector neither passes nor fails alike)",
 }
 
 
@@ -38,15 +38,23 @@ def setup_of(finding: Finding) -> str:
 
 def describe_finding(finding: Finding) -> str:
     known = "  (a known failure)" if finding.known and not finding.baselined else ""
+    known = "  (pre-existing)" if finding.preexisting else known
+    evidence = finding.evidence.splitlines()
+    if left_out := len(evidence[_EVIDENCE_LINES:]):
+        evidence[_EVIDENCE_LINES:] = [f"[{count(left_out, 'more line')} in the report]"]
     body = [
         *finding.message.splitlines(),
         f"case: {finding.title}" if finding.title else "",
         f"setup: {setup_of(finding)}" if finding.setup else "",
         *_steps(finding),
-        *finding.evidence.splitlines()[:_EVIDENCE_LINES],
+        *evidence,
+        *map(str, finding.lines),
+        *(f"logged: {error}" for error in finding.logged_errors),
         f"where: {finding.where}",
         f"suspect: {SUSPECTS[finding.suspect]}" if finding.suspect else "",
-        f"it depends on real time, and came back in {finding.rate} replays" if finding.rate else "",
+        f"it may not repeat: it came back in {finding.rate} replays" if finding.rate else "",
+        f"the same, it seems, in {count(len(finding.others), 'more case')}" * bool(finding.others),
+        "" if finding.reduced else "reducing was cut short; `replay --reduce` goes on",
         f"link: {finding.link}" if finding.link else "",
         f"replay: {finding.replay}",
     ]
@@ -54,46 +62,43 @@ def describe_finding(finding: Finding) -> str:
     return printable("\n".join([title, *(f"  {line}" for line in body if line)]))
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _listed(heading: str, names: list[str]) -> list[str]:
-    text = f"{heading}: {', '.join(names)}" if names else ""
-    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-
-
-def effort(stats: Stats) -> str:
-    nouns = ("example", "step", "load", "store", "preemption")
-    return ", ".join(count(getattr(stats, f"{noun}s"), noun) for noun in nouns)
-
-
 def outcome(report: Report) -> str:
-    failures = count(sum(finding.fails for finding in report.findings), "finding")
-    warnings = count(sum(finding.warning for finding in report.findings), "warning")
-    baselined = sum(finding.baselined for finding in report.findings)
-    return f"{failures}, {warnings}" + (f", {baselined} in the baseline" if baselined else "")
+    causes = by_cause(report.findings)
+    parts = [
+        count(sum(finding.fails for finding in causes), "finding"),
+        count(sum(finding.warning for finding in causes), "warning"),
+    ]
+    if listed := sum(finding.baselined and not finding.preexisting for finding in causes):
+        parts.append(f"{listed} in the baseline")
+    if preexisting := sum(finding.preexisting for finding in causes):
+        parts.append(f"{preexisting} pre-existing")
+    return ", ".join(parts)
+
+
+def about_the_baseline(report: Report) -> list[str]:
+    return [
+        *(f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed),
+        *(
+            f"CHANGED: {case} fails in another way than listed; `kvconform baseline` refreshes it"
+            for case in report.changed
+        ),
+    ]
+
+
+def _wrapped(heading: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        f"{heading}: {text}", _WIDTH, subsequent_indent="  ", break_on_hyphens=False
+    )
 
 
 def summarise(report: Report) -> str:
-    rules, cases = Counter(report.rules.values()), Counter(case.verdict for case in report.cases)
-    lines = [f"note: {note}" for note in report.notes]
-    if lifted := report.stats.lifted_holds:
-        lines.append(f"note: the device had to lift {count(lifted, 'hold')} early")
-    lines += [f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed]
+    lines = [*(f"note: {note}" for note in report.notes), *about_the_baseline(report)]
+    if report.inconclusive:
+        lines += [f"logged: {error}" for error in report.logged_errors]
+    elif report.logged_errors:
+        lines.append(f"note: the subject logged errors, such as {report.logged_errors[0]}")
     lines += [f"inconclusive: {textwrap.indent(r, '  ').lstrip()}" for r in report.inconclusive]
-    if any(report.reach.values()):
-        reached = [f"{situation} ({n})" for situation, n in report.reach.items() if n]
-        lines += _listed("reached", reached)
-        lines += _listed("never reached", [name for name, n in report.reach.items() if not n])
-    if rules["held"] or rules["broken"]:  # otherwise nothing ran, and the reason is above
-        idle = [rule for rule, state in report.rules.items() if state == "not exercised"]
-        lines += _listed("not exercised", idle)
-    if cases:
-        lines.append("cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items()))
-    lines += [
-        effort(report.stats),
-        "rules: " + ", ".join(f"{rules[s]} {s}" for s in ("held", "broken", "not exercised")),
-        f"{report.verdict.upper()}: {outcome(report)}",
-    ]
-    return printable("\n".join(lines))
+    if set(report.rules.values()) != {"not exercised"}:  # or nothing ran, and the reason is above
+        lines += [line for text in checked(report) for line in _wrapped("checked", text)]
+        lines += [line for text in not_checked(report) for line in _wrapped("not checked", text)]
+    return printable("\n".join([*lines, f"{report.verdict.upper()}: {outcome(report)}"]))

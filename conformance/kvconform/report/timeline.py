@@ -18,6 +18,8 @@ class Mark(BaseModel):
     """For a wait, the index of the record that it waits for."""
     conflicts: bool = False
     """Whether it is one of the two accesses that the finding is about."""
+    leads_to_conflict: bool = False
+    """Whether it launched one of them, or made their block change hands."""
 
 
 class Timeline(BaseModel):

@@ -6,6 +6,7 @@ from kvconform.rules import (
     engine_health,
     hits,
     ordering,
+    progress,
     reports,
     store_set,
     tenants,
@@ -35,7 +36,7 @@ _CHECKERS: tuple[type[Checker], ...] = (
     contents.LoadedKVCorrect,
     # A dead copy thread looks like a stall, so a crash outranks the rules on progress.
     engine_health.NoCrashOnLegalInput,
-    engine_health.EventuallyCompletes,
+    progress.EventuallyCompletes,
     engine_health.KeepsEngineAwake,
     engine_health.LookupRepeatable,
     engine_health.NoLeakAtRest,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from kvconform.errors import clipped
 from kvconform.source import Site
 from kvconform.trace import Operation
 
@@ -15,6 +17,10 @@ Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
 MILD: tuple[Consequence, ...] = ("waste", "delay")
 Place = tuple[str, str, str]
 """A rule, the function that breaks it, and the way in which it does."""
+AT = " at: "
+"""In a detail, divides the kind of failure from what may change when code is only renamed."""
+_MAX_CHARACTERS = 2000
+_MAX_EVIDENCE_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Violation:
     def mild(self) -> bool:
         return self.consequence in MILD or self.latent
 
+    def fails(self, claims: Collection[str], strict: bool) -> bool:
+        return strict or not self.mild or self.rule in claims
+
 
 class Checker:
     """One rule, for one example. Its docstring states the rule, and `kvconform rules` prints it.
@@ -46,6 +55,8 @@ class Checker:
 
     name: ClassVar[str]
     consequence: ClassVar[Consequence]
+    takes: ClassVar[str] = "an engine"
+    """What it takes to exercise the rule, for a report that says why it was not."""
     only_if_claimed: ClassVar[bool] = False
     """For promises that the connector contract does not ask for."""
     needs_race_detector: ClassVar[bool] = False
@@ -54,12 +65,17 @@ class Checker:
     def __init__(self, ledger: Ledger, violations: list[Violation]) -> None:
         self.ledger = ledger
         self.exercised = False
+        self.exemptions: set[str] = set()
         self._violations = violations
         self._reported: Violation | None = None
 
     @classmethod
     def statement(cls) -> str:
         return " ".join((cls.__doc__ or "").split())
+
+    def exempt(self, reason: str) -> None:
+        """Say that a check was due and was not made, so that the report can count it."""
+        self.exemptions.add(reason)
 
     def fail(
         self,
@@ -72,19 +88,30 @@ class Checker:
     ) -> None:
         self.exercised = True
         nowhere = self.ledger.subject.name
-        # What follows a first breach is mostly its echo, and only of use if it adds the place.
-        if self._reported:
-            if self._reported.where != nowhere or site is None:
+        violation = Violation(
+            self.name,
+            consequence or self.consequence,
+            site.where if site else nowhere,
+            clipped(message, _MAX_CHARACTERS),
+            clipped(evidence, _MAX_EVIDENCE_CHARACTERS),
+            latent,
+            clipped(detail),
+        )
+        # What follows a first breach is mostly its echo, unless it is graver or adds the place.
+        if self._reported and (violation.mild or not self._reported.mild):
+            if (
+                self._reported.where != nowhere
+                or site is None
+                or self._reported.mild != violation.mild
+            ):
                 return
             self._violations.remove(self._reported)
-        where = site.where if site else nowhere
-        consequence = consequence or self.consequence
-        self._reported = Violation(self.name, consequence, where, message, evidence, latent, detail)
-        self._violations.append(self._reported)
+        self._reported = violation
+        self._violations.append(violation)
 
     def fail_on_contents(self, message: str, writer: Operation | None) -> None:
         """For wrong bytes, which point at whatever wrote them last."""
         if writer:
-            self.fail(message, writer.site, f"written by {writer}")
+            self.fail(message, writer.site, f"written by {writer}", detail=writer.kind)
         else:
             self.fail(message, None)

@@ -8,10 +8,15 @@ class StoreOnlyValidKV(Checker):
     """Each page that is stored is one whole page that the model computed."""
 
     name, consequence = "store-only-valid-kv", "corruption"
+    takes = "a host tier of known size"
 
     def on_stored(self, event: trace.Stored) -> None:
         # Other connectors may copy a block that is partly filled and publish only that part.
         if not self.ledger.stores_whole_pages:
+            if event.page is None:
+                self.exempt(
+                    "the connector may store a partly filled block and offer only that part"
+                )
             return
         self.exercised = True
         if event.page is None:
@@ -23,6 +28,7 @@ class LoadedKVCorrect(Checker):
     """Every slot that attention reads holds the KV of that very prefix, layer and weights."""
 
     name, consequence = "loaded-kv-correct", "corruption"
+    takes = "a load"
 
     def on_granted(self, event: trace.Granted) -> None:
         self.exercised |= event.external_tokens > 0

@@ -13,6 +13,7 @@ class DistinctEventPerStore(Checker):
     its wait. Reusing it afterwards is fine."""
 
     name, consequence = "distinct-event-per-store", "delay"
+    takes = "a copy queue"
 
     @cached_property
     def _history(self) -> list[tuple[int, trace.Recorded | trace.Waited]]:
@@ -33,8 +34,8 @@ class DistinctEventPerStore(Checker):
             self._submissions.update(dict.fromkeys(call.blocks, (call, self.ledger.trace.now)))
 
     def on_stored(self, event: trace.Stored) -> None:
-        self.exercised = True
         call, returned_at = self._submissions.pop(event.block, (None, 0))
+        self.exercised |= call is not None
         if call is None or event.operation.launched_at < returned_at:
             return
         own_events = {
@@ -66,6 +67,7 @@ class NoOverSynchronisation(Checker):
     """Submitting and polling never make the engine's thread wait for the device."""
 
     name, consequence = "no-over-synchronisation", "delay"
+    takes = "a copy queue"
     _last_block: tuple[int, trace.Waited] | None = None
 
     def on_waited(self, event: trace.Waited) -> None:
@@ -120,6 +122,7 @@ class FlushDrainsQueue(_Drains):
     """A flush returns only after every job submitted before it, launched or not, is copied."""
 
     name, consequence = "flush-drains-queue", "delay"
+    takes = "a copy queue"
     draining_call = "flush"
 
 
@@ -127,6 +130,7 @@ class DrainsAtShutdown(_Drains):
     """Shutdown completes the queued jobs and ends the queue's threads."""
 
     name, consequence = "drains-at-shutdown", "waste"
+    takes = "a claim"
     only_if_claimed = True
     draining_call = "shutdown"
 
@@ -139,6 +143,7 @@ class RefusesLateSubmissions(Checker):
     """A job submitted after shutdown raises, instead of never completing."""
 
     name, consequence = "refuses-late-submissions", "hang"
+    takes = "a claim"
     only_if_claimed = True
     _shut_down = False
 

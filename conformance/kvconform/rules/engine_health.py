@@ -4,7 +4,8 @@ import pickle
 from functools import cached_property
 
 from kvconform import source, trace
-from kvconform.rules.checker import Checker
+from kvconform.errors import describe
+from kvconform.rules.checker import AT, Checker
 
 
 class RolesShareNothing(Checker):
@@ -19,35 +20,20 @@ class RolesShareNothing(Checker):
     def on_metadata_built(self, event: trace.MetadataBuilt) -> None:
         self.exercised = True
         if event.changed_scheduler_output:
-            self.fail("building the metadata changed the scheduler's output", event.site)
+            message = "building the metadata changed the scheduler's output"
+            self.fail(message, event.site, detail="output changed")
         try:
             self._sent.append((event, pickle.dumps(event.metadata)))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            self.fail(f"the metadata cannot be sent to a worker process: {error}", event.site)
+            message = f"the metadata cannot be sent to a worker process: {error}"
+            self.fail(message, event.site, detail="cannot be pickled")
 
     def on_rested(self, event: trace.Rested) -> None:
         for built, as_sent in self._sent:
             if pickle.dumps(built.metadata) != as_sent:
                 message = "a step's metadata was altered after it had been sent"
                 harm = "a worker in the scheduler's own process sees the change, if it keeps it"
-                self.fail(message, built.site, harm, latent=True)
-
-
-class EventuallyCompletes(Checker):
-    """With nothing held back and no faults, every request ends and no call blocks for good."""
-
-    name, consequence = "eventually-completes", "hang"
-
-    def on_step_ended(self, event: trace.StepEnded) -> None:
-        self.exercised = True
-
-    def on_stalled(self, event: trace.Stalled) -> None:
-        if event.requests:
-            names = ", ".join(event.requests)
-            self.fail(f"{names} made no progress in {event.steps} unhindered steps", None)
-
-    def on_deadlocked(self, event: trace.Deadlocked) -> None:
-        self.fail("the engine's thread is blocked for good", event.site, event.threads)
+                self.fail(message, built.site, harm, latent=True, detail="altered later")
 
 
 class KeepsEngineAwake(Checker):
@@ -58,13 +44,13 @@ class KeepsEngineAwake(Checker):
     def on_stalled(self, event: trace.Stalled) -> None:
         if not event.requests:
             message = f"with no request left, the engine still has work after {event.steps} steps"
-            self.fail(message, None, consequence="hang")
+            self.fail(message, None, consequence="hang", detail="never rests")
 
     def on_rested(self, event: trace.Rested) -> None:
         self.exercised = True
         if event.used_blocks and not event.after_waking:
             message = f"the idle engine freed {event.used_blocks} of its blocks only once woken"
-            self.fail(message, None)
+            self.fail(message, None, detail="sleeps early")
 
 
 class _HostCapacity(Checker):
@@ -94,6 +80,7 @@ class LookupRepeatable(_HostCapacity):
     """Lookups that are repeated or abandoned leave nothing pinned."""
 
     name, consequence = "lookup-repeatable", "leak"
+    takes = "a host tier of known size"
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if self.ledger.unused_hits and self._lost_capacity(event):
@@ -109,25 +96,39 @@ class NoLeakAtRest(_HostCapacity):
     def on_rested(self, event: trace.Rested) -> None:
         self.exercised = True
         if event.requests:
-            self.fail(f"the idle engine still keeps {', '.join(event.requests)}", None)
+            self.fail(
+                f"the idle engine still keeps {', '.join(event.requests)}", None, detail="request"
+            )
         elif event.after_waking:
-            self.fail(f"the idle engine never frees {event.after_waking} of its blocks", None)
+            self.fail(
+                f"the idle engine never frees {event.after_waking} of its blocks",
+                None,
+                detail="blocks",
+            )
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if not self.ledger.unused_hits and self._lost_capacity(event):
-            self.fail("with nothing in flight, part of the host tier stays pinned", None)
+            self.fail(
+                "with nothing in flight, part of the host tier stays pinned", None, detail="pins"
+            )
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
         self._shut_down = self.exercised = True
         for thread in event.threads:
             if not thread.is_daemon:
                 message = f"shutdown left thread {thread.name} running, and it is no daemon"
-                self.fail(message, None, "the process cannot exit until it ends", latent=True)
+                self.fail(
+                    message,
+                    None,
+                    "the process cannot exit until it ends",
+                    latent=True,
+                    detail="thread",
+                )
 
     def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
         if self._shut_down:
             message = f"block {event.block} was accessed after shutdown had returned"
-            self.fail(message, event.operation.site, f"by {event.operation}")
+            self.fail(message, event.operation.site, f"by {event.operation}", detail="late access")
 
     on_loaded = on_stored
 
@@ -136,6 +137,7 @@ class DevicePortable(Checker):
     """On an NPU, the subject uses no more of CUDA than what vllm-ascend maps to `torch.npu`."""
 
     name, consequence = "device-portable", "crash"
+    takes = "an NPU"
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self.exercised |= self.ledger.device_type != "cuda"
@@ -153,8 +155,7 @@ class NoCrashOnLegalInput(Checker):
         self.exercised = True
 
     def on_crashed(self, event: trace.Crashed) -> None:
-        description = f"{type(event.error).__name__}: {event.error}".removesuffix(": ")
-        stack = source.stack_of(event.error)
-        statement = stack.rpartition("\n")[2].strip()
-        detail = f"{type(event.error).__name__} at: {statement}"
-        self.fail(f"the subject raised {description}", event.site, stack, detail=detail)
+        error = event.error
+        detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"
+        message = f"the subject raised {describe(error)}"
+        self.fail(message, event.site, source.stack_of(error), detail=detail)

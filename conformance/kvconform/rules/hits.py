@@ -16,6 +16,7 @@ class StoresAreReusable(Checker):
     to be evicted. With a drafter, one segment less will do."""
 
     name, consequence = "stores-are-reusable", "waste"
+    takes = "a host tier of known size"
     _audit_began_at: int | None = None
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
@@ -36,11 +37,15 @@ class StoresAreReusable(Checker):
         return any(other[0] == tokens[0] and other != tokens for other in others)
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
-        setup = self.ledger.undisturbed_tier() if self._audit_began_at else None
-        if setup is None or event.local_tokens or not isinstance(event.hit_tokens, int):
+        is_due = self._audit_began_at and self.ledger.tiered and not event.local_tokens
+        if not (is_due and isinstance(event.hit_tokens, int)):
+            return
+        if (setup := self.ledger.undisturbed_tier()) is None:
+            self.exempt("the prompt may have been evicted, or dropped after a reset or a fault")
             return
         record, step = self.ledger.requests[event.request], setup.alignment
         if setup.draft_tokens and self._has_a_fork(record):
+            self.exempt("with drafts, a fork's last shared page has another key")
             return
         # A drafter's KV at a block's end depends on what follows, so vLLM backs off from there.
         slack = step if setup.draft_tokens else 0
@@ -70,6 +75,7 @@ class ComputedIsStored(Checker):
     stored does not depend on the token budget, and what was evicted is stored again."""
 
     name, consequence = "computed-is-stored", "waste"
+    takes = "a host tier of known size"
     _PATIENCE = 6
     _IN_FLIGHT_STEPS = 4
     _is_holding = False
@@ -138,6 +144,7 @@ class ComputedIsStored(Checker):
         setup = self._setup if any(self._due.values()) else None
         is_crowded = setup and not self.ledger.undisturbed_tier()
         if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
+            self.exempt("the tier may have had no room")
             self._due.clear()
         self._ran_in_step.clear()
 
@@ -157,6 +164,8 @@ class ComputedIsStored(Checker):
     def _judge(self, request: str, due: list[_Due]) -> None:
         ledger, record = self.ledger, self.ledger.requests[request]
         full = [layer for layer in ledger.model.layers if not (layer.window or layer.is_state)]
+        if due and not self._setup:
+            self.exempt("a reset or a fault gave a reason to drop the store")
         for item in list(due) if self._setup and full else ():
             self.exercised = True
             self._due[request].remove(item)

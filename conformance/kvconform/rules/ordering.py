@@ -26,16 +26,27 @@ def _store_was_queued_before(
     return ledger.step_of(submitted_at) < ledger.step_of(write.launched_at)
 
 
-def _rule_broken_by(race: CacheRace, ledger: Ledger) -> type[Checker] | None:
-    rule = _rule_for(race, ledger)
-    # A block that is only partly filled may be stored while its request goes on filling it. If the
-    # store offers those later slots as well, a load shows it.
+def _exemption(race: CacheRace, rule: type[Checker], ledger: Ledger) -> str | None:
     appends = any(a.operation.label.startswith(trace.KV_APPEND) for a in (race.first, race.second))
-    if appends and rule is StoreAfterWrite and not ledger.stores_whole_pages:
-        return None
-    # And a lease may run out under a read whose result nobody wants any more.
-    is_leased = "prefill-decode" in ledger.subject.capabilities
-    return None if (appends or is_leased) and rule is SourceKeptUntilRead else rule
+    is_of_a_store = rule is SourceKeptUntilRead or (
+        rule is StoreAfterWrite and not ledger.stores_whole_pages
+    )
+    if appends and is_of_a_store:
+        # If the store offers the later slots as well, a load shows it.
+        return "a partly filled block was stored while its request went on filling it"
+    if rule is SourceKeptUntilRead and _is_leased(ledger):
+        return "a lease may run out under a read whose result nobody wants any more"
+    return None
+
+
+def _is_leased(ledger: Ledger) -> bool:
+    return "prefill-decode" in ledger.subject.capabilities
+
+
+def _missing_wait(first: trace.Operation, second: trace.Operation) -> str:
+    waiter = second.stream or f"the {second.thread} thread"
+    awaited = first.stream or f"the {first.thread} thread"
+    return f"missing: a wait of {waiter} for {awaited}, between the two launches"
 
 
 def _rule_for(race: CacheRace, ledger: Ledger) -> type[Checker]:
@@ -57,16 +68,22 @@ def _rule_for(race: CacheRace, ledger: Ledger) -> type[Checker]:
 class _Ordering(Checker):
     def _fail_on_race(self, race: CacheRace | BufferRace, place: str) -> None:
         writer, other = sorted((race.second, race.first), key=lambda access: not access.writes)
+        first, second = race.first.operation, race.second.operation
         verb = "writes" if other.writes else "reads"
         self.fail(
             f"{writer.operation.label} writes {place} that {other.operation.label} {verb}, "
             "and nothing orders the two",
             writer.operation.site or other.operation.site,
-            f"launched first: {race.first.operation}\nlaunched second: {race.second.operation}",
+            f"launched first: {first}\nlaunched second: {second}\n{_missing_wait(first, second)}",
+            detail=f"{writer.operation.kind} against {other.operation.kind}",
         )
 
     def on_cache_race(self, race: CacheRace) -> None:
-        if _rule_broken_by(race, self.ledger) is type(self):
+        if _rule_for(race, self.ledger) is not type(self):
+            return
+        if reason := _exemption(race, type(self), self.ledger):
+            self.exempt(reason)
+        else:
             self._fail_on_race(race, f"a part of block {race.block}")
 
 
@@ -87,6 +104,7 @@ class LoadWhatWasGranted(_OnLoads):
     """A load changes only blocks that hold the tokens granted to it."""
 
     name, consequence = "load-what-was-granted", "corruption"
+    takes = "a load that the device sees"
 
     def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
         self.exercised = True
@@ -113,6 +131,7 @@ class SyncLoadBeforeUse(_LoadBeforeUse):
     """A synchronous load of a layer is ordered before that layer's attention."""
 
     name, consequence = "sync-load-before-use", "corruption"
+    takes = "a synchronous load"
     judges_async_loads, too_early = False, "began its forward pass"
 
 
@@ -120,6 +139,7 @@ class RecvAfterData(_LoadBeforeUse):
     """A load is reported received only once its writes precede any later access."""
 
     name, consequence = "recv-after-data", "corruption"
+    takes = "an asynchronous load"
     judges_async_loads, too_early = True, "was reported received"
 
 
@@ -127,6 +147,7 @@ class LoadAfterPriorAccess(_OnLoads):
     """A load is ordered after earlier kernels and stores that use its destination."""
 
     name, consequence = "load-after-prior-access", "corruption"
+    takes = "a load that the device sees"
     needs_race_detector = True
 
 
@@ -141,18 +162,24 @@ class StoreAfterWrite(_OnStores):
     """A store is ordered after the kernels that write what it reads."""
 
     name, consequence = "store-after-write", "corruption"
+    takes = "a store that the simulator sees"
 
 
 class SourceKeptUntilRead(_OnStores):
     """A store's source is not overwritten before the store has read it."""
 
     name, consequence = "source-kept-until-read", "corruption"
+    takes = "a store that the simulator sees"
+
+    def on_stored(self, event: trace.Stored) -> None:
+        self.exercised = not _is_leased(self.ledger)
 
 
 class PublishAfterStore(_OnStores):
     """Host memory is not read before its store completes, nor rewritten under a load."""
 
     name, consequence = "publish-after-store", "corruption"
+    takes = "a store that the simulator sees"
 
     def on_buffer_race(self, race: BufferRace) -> None:
         if not race.on_device:
@@ -164,6 +191,7 @@ class SlotOwnership(_Ordering):
     its last reader."""
 
     name, consequence = "slot-ownership", "corruption"
+    takes = "a prefetch ring"
 
     def on_weights_used(self, event: trace.WeightsUsed) -> None:
         self.exercised = True

@@ -32,6 +32,7 @@ class OneReleasePerRequest(Checker):
     """A finished request is reported once, after all its transfers: the first report frees it."""
 
     name, consequence = "one-release-per-request", "crash"
+    takes = "a report on a finished request"
 
     def on_reported(self, event: trace.Reported) -> None:
         ledger = self.ledger
@@ -49,6 +50,7 @@ class RecvExactlyOnce(Checker):
     """Each asynchronous load is reported received once, even if it failed or was aborted."""
 
     name, consequence = "recv-exactly-once", "hang"
+    takes = "an asynchronous load"
 
     def on_reported(self, event: trace.Reported) -> None:
         for request, count in sorted(Counter(event.received).items()):
@@ -68,6 +70,7 @@ class SendOnlyIfHeld(Checker):
     """A request is reported sent only after the finish hook asked to hold its blocks."""
 
     name, consequence = "send-only-if-held", "crash"
+    takes = "a report on a finished request"
 
     def on_reported(self, event: trace.Reported) -> None:
         for request in sorted(event.sent):
@@ -82,6 +85,7 @@ class FailureInTime(Checker):
     """A failed load is reported as failed no later than it is reported received."""
 
     name, consequence = "failure-in-time", "corruption"
+    takes = "a failed load"
 
     @cached_property
     def _unreported(self) -> list[Grant]:
@@ -108,6 +112,7 @@ class PromptRelease(Checker):
     has run out."""
 
     name, consequence = "prompt-release", "delay"
+    takes = "an asynchronous load"
     _PATIENCE = 10
 
     @cached_property

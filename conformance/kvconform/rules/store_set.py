@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from kvconform.cache_layer import CacheLayer
     from kvconform.fingerprints import Page
 
+_DRAFTS = "with drafts, which pages belong in the tier is up to the release"
+
 
 def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
     """Whether a hit that ends at `boundary` may load the chunk that holds this page."""
@@ -46,13 +48,21 @@ def _intended_stores(ledger: Ledger) -> Iterator[tuple[Page, list[trace.Operatio
     return (item for item in ledger.stored.items() if item[0] not in ledger.perhaps_unintended)
 
 
-def _stored_twice(ledger: Ledger) -> Iterator[tuple[Page, trace.Operation]]:
-    # A drafter's KV depends on the tokens after its block, so equal pages may have other keys.
-    if (setup := ledger.undisturbed_tier()) and not setup.draft_tokens:
-        for page, stores in _intended_stores(ledger):
-            # Chunks that differ only in their later blocks rightly repeat the earlier ones.
-            if len(stores) > 1 and page.end % (page.block_size * setup.blocks_per_chunk) == 0:
-                yield page, stores[1]
+def _stored_twice(checker: Checker) -> Iterator[tuple[Page, trace.Operation]]:
+    ledger = checker.ledger
+    setup = ledger.undisturbed_tier()
+    for page, stores in _intended_stores(ledger):
+        if len(stores) == 1:
+            continue
+        if setup is None:
+            checker.exempt("a page was stored again, but may have been evicted or reset")
+        elif setup.draft_tokens:
+            # A drafter's KV depends on later tokens, so equal pages may have other keys.
+            checker.exempt(_DRAFTS)
+        # Chunks that differ only at their end rightly repeat the rest: the earlier blocks, and
+        # under context parallelism the pages of the ranks that do not hold the last token.
+        elif (page.last.position + 1) % (page.block_size * setup.blocks_per_chunk) == 0:
+            yield page, stores[1]
 
 
 def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: int) -> bool:
@@ -68,22 +78,28 @@ class StoresAreReachable(Checker):
     segment, a prompt or a finished request, however the prefill was chunked."""
 
     name, consequence = "stores-are-reachable", "waste"
+    takes = "a host tier of known size"
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         ledger, setup = self.ledger, self.ledger.tiered
         if setup is None:
             return
-        self.exercised |= bool(ledger.stored)
+        self.exercised |= bool(ledger.stored) and not setup.draft_tokens
+        if ledger.perhaps_unintended:
+            self.exempt("a store may have been the last of a request that had just left its block")
         for page, stores in _intended_stores(ledger):
             # A drafter's hit looks a little past its window, by how much is up to the release.
-            is_judged = _is_tail(page, setup) and not setup.draft_tokens
-            if is_judged and not self._ends_a_request(page, setup):
+            if not _is_tail(page, setup) or self._ends_a_request(page, setup):
+                continue
+            if setup.draft_tokens:
+                self.exempt(_DRAFTS)
+            else:
                 self.fail(
                     f"{_describe(page, ledger)} were stored, but no lookup can ask for them",
                     stores[0].site,
                     f"hits end at multiples of {_segment(setup)} tokens",
                 )
-        for page, store in _stored_twice(ledger):
+        for page, store in _stored_twice(self):
             if not _is_tail(page, setup):
                 self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
 
@@ -105,20 +121,24 @@ class TailStoredOnce(Checker):
     the host and the device, retention off, and no reset or fault."""
 
     name, consequence = "tail-stored-once", "waste"
+    takes = "a host tier of known size"
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         ledger, setup = self.ledger, self.ledger.undisturbed_tier()
         if setup is None:
             return
-        self.exercised |= any(_is_tail(page, setup) for page in ledger.stored)
-        for page, store in _stored_twice(ledger):
+        self.exercised |= not setup.draft_tokens and any(_is_tail(p, setup) for p in ledger.stored)
+        for page, store in _stored_twice(self):
             if _is_tail(page, setup):
                 self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
         may_skip = setup.retention or setup.lazy or setup.draft_tokens
-        if self.name in ledger.subject.claims and not may_skip:
-            for name, record in ledger.requests.items():
-                if not record.preempted_at:  # a preemption takes the blocks away without notice
-                    self._require_tail(name, record, setup)
+        for name, record in ledger.requests.items() if self.name in ledger.subject.claims else ():
+            if may_skip:
+                self.exempt("with retention, lazy stores or drafts, a tail need not be stored")
+            elif record.preempted_at:
+                self.exempt("a preemption took the tail's blocks away without notice")
+            else:
+                self._require_tail(name, record, setup)
 
     def _require_tail(self, name: str, record: RequestRecord, setup: EngineSetup) -> None:
         horizon = min(record.computed.stop, record.prompt_tokens)

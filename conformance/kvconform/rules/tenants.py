@@ -10,6 +10,7 @@ class KeysIsolateTenants(Checker):
     """KV that was computed under one cache salt or LoRA adapter is never served under another."""
 
     name, consequence = "keys-isolate-tenants", "corruption"
+    takes = "a second tenant"
 
     @cached_property
     def _first_tenants(self) -> dict[int, object]:
@@ -30,6 +31,7 @@ class HonoursCacheOptOut(Checker):
     """A request that opts out of cache reads, as one for prompt logprobs does, loads nothing."""
 
     name, consequence = "honours-cache-opt-out", "corruption"
+    takes = "a request that opts out"
     _lookup: trace.LookedUp | None = None
 
     def on_looked_up(self, event: trace.LookedUp) -> None:

@@ -1,8 +1,10 @@
 """Replays a failing case and draws up its timeline, as far as the failure."""
 
+import dataclasses
 import itertools
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +13,10 @@ from kvconform.actions import Step
 from kvconform.cases.format import Case
 from kvconform.interpreter import Example, Interpreter
 from kvconform.model import Model
+from kvconform.report.model import Line
 from kvconform.report.timeline import SCHEDULER, Kind, Mark, Timeline
 from kvconform.rules.checker import Violation
+from kvconform.search.deciding_lines import DecidingLines
 
 _MAX_MARKS = 3000
 _LAYER_KERNEL = re.compile(r" of layer \d+$")
@@ -108,6 +112,10 @@ class _Recorder:
         self._step_ends: list[int] = []
         self._block: int | None = None
         self._has_failed, self._is_a_new_step = False, True
+        self._launches: dict[trace.Operation, _Entry] = {}
+        self._changes_of_hands: list[tuple[int, trace.ChangedHands]] = []
+        self._deciding_lines = DecidingLines(example.bench)
+        self.lines: list[Line] = []
         self._trace.listen_to_all(self._hear)
 
     def add(
@@ -122,11 +130,18 @@ class _Recorder:
     def _blocks_in(self, spans: Sequence[trace.Span]) -> set[int]:
         return {block for span in spans for _, block in self._example.bench.model.pages_in(span)}
 
+    def _launch(self, operation: trace.Operation) -> _Entry:
+        if operation not in self._launches:
+            lane, text = f"thread {operation.thread}", f"launch {operation.label}"
+            entry = self.add(lane, "note", text, operation.site, operation.launched_at)
+            self._launches[operation] = entry
+        return self._launches[operation]
+
     def _operation(self, operation: trace.Operation, blocks: Iterable[int] = ()) -> _Entry:
         if operation not in self._operations:
             thread, label, site = f"thread {operation.thread}", operation.label, operation.site
             if site and operation.stream:
-                self.add(thread, "note", f"launch {label}", site, operation.launched_at)
+                self._launch(operation)
             ranges = _ranges(blocks) if site else ""
             text = f"{label.removeprefix('a ').removesuffix(' copy')} {ranges}" if ranges else label
             kind: Kind = "copy" if site else "compute"
@@ -134,19 +149,35 @@ class _Recorder:
         return self._operations[operation]
 
     def _hear(self, event: trace.Event) -> None:
+        # Who has just been given a block shows only later in the step, when the model runs.
+        if not self._has_failed or not self._is_a_new_step:
+            self._ownership.follow(event)
+            if isinstance(event, trace.Granted | trace.Forwarded) or self._is_a_new_step:
+                self._owned[len(self._step_ends) + 1] = dict(self._ownership.blocks)
+            self._is_a_new_step = isinstance(event, trace.StepEnded)
         if self._has_failed:
             return
-        self._ownership.follow(event)
-        if isinstance(event, trace.Granted | trace.Forwarded) or self._is_a_new_step:
-            self._owned[len(self._step_ends) + 1] = dict(self._ownership.blocks)
-        self._is_a_new_step = isinstance(event, trace.StepEnded)
+        self._deciding_lines.follow(event)
         entry = self._draw(event)
         if self._example.has_broken(self._violation.place):
+            self._block = getattr(event, "block", None)
             for culprit in self._culprits(event, entry):
                 culprit.mark.conflicts = True
-            self._block = getattr(event, "block", None)
+            accesses = [op for op, entry in self._operations.items() if entry.mark.conflicts]
+            accesses.sort(key=lambda operation: operation.launched_at)
+            for operation in (operation for operation in accesses if operation.stream):
+                self._launch(operation).mark.leads_to_conflict = True
+            self._draw_changes_of_hands()
+            self.lines = self._deciding_lines.of(accesses, self._block)
             self.add(SCHEDULER, "failure", f"{self._violation.rule} breaks")
             self._has_failed = True
+
+    def _draw_changes_of_hands(self) -> None:
+        changes = [(time, c) for time, c in self._changes_of_hands if self._block in c.blocks]
+        for time, change in changes[-2:] if len(changes) > 1 else ():
+            text = f"{'free' if change.freed else 'hand out'} block {self._block}"
+            site = next(iter(change.callers), None)
+            self.add(SCHEDULER, "note", text, site, time).mark.leads_to_conflict = True
 
     def _draw(self, event: trace.Event) -> _Entry | None:
         match event:
@@ -156,6 +187,8 @@ class _Recorder:
                 written = self._blocks_in(event.writes)
                 entry = self._operation(event.operation, written | self._blocks_in(event.reads))
                 self._writers.update(dict.fromkeys(written, entry))
+            case trace.ChangedHands():
+                self._changes_of_hands.append((self._trace.now, event))
             case trace.Recorded():
                 self._record(event.stream, self._trace.now - 1, event.site)
             case trace.Waited():
@@ -183,9 +216,6 @@ class _Recorder:
             case trace.CacheRace() | trace.BufferRace():
                 blocks = [event.block] if isinstance(event, trace.CacheRace) else []
                 operations = [event.first.operation, event.second.operation]
-                for kernel in (operation for operation in operations if not operation.site):
-                    thread = f"thread {kernel.thread}"
-                    self.add(thread, "note", f"launch {kernel.label}", time=kernel.launched_at)
                 return [self._operation(operation, blocks) for operation in operations]
             case trace.WrongKV() | trace.WrongWeights():
                 writer = [self._operation(event.last_writer)] if event.last_writer else []
@@ -224,7 +254,18 @@ class _Recorder:
             if not repeats and (mark.kind != "record" or entry in awaited):
                 shown.append(entry)
                 last_in_lane[mark.lane] = mark
-        return shown[-_MAX_MARKS:]
+        early = shown[:-_MAX_MARKS]
+        kept = [entry for entry in early if entry.mark.conflicts or entry.mark.leads_to_conflict]
+        return kept + shown[-_MAX_MARKS:]
+
+    def _name_ranks(self, marks: Sequence[Mark]) -> None:
+        ranks: defaultdict[str, set[int]] = defaultdict(set)
+        for operation in self._operations:
+            for lane in filter(None, (operation.stream, f"thread {operation.thread}")):
+                ranks[lane].add(operation.rank)
+        for mark in marks if any(map(any, ranks.values())) else ():
+            if own := ranks[mark.lane]:
+                mark.lane += ", all ranks" if len(own) > 1 else f", rank {min(own)}"
 
     def _owners(self, step: int) -> str:
         owned = self._owned.get(step, {})
@@ -241,16 +282,24 @@ class _Recorder:
         for entry in shown:
             entry.mark.awaits = index.get(entry.awaits) if entry.awaits else None
         marks = [entry.mark for entry in shown]
+        self._name_ranks(marks)
         owners = {mark.step: self._owners(mark.step) for mark in marks}
         return Timeline(marks=marks, block=self._block, owners=owners)
 
 
-def record(interpreter: Interpreter, case: Case, violation: Violation) -> Timeline:
-    example = interpreter.start(case)
+def _note_callers(example: Example) -> None:
+    example.bench.trace.wants_callers = True
+
+
+def record(
+    interpreter: Interpreter, case: Case, violation: Violation
+) -> tuple[Timeline, list[Line]] | None:
+    """None if the failure does not come back."""
+    example = dataclasses.replace(interpreter, watch=_note_callers).start(case)
     recorder = _Recorder(example, violation)
     for action in case.actions:
         if not isinstance(action, Step):
             recorder.add(SCHEDULER, "action", str(action), time=example.bench.trace.tick())
         example.apply(action)
     example.finish()
-    return recorder.timeline()
+    return (recorder.timeline(), recorder.lines) if example.has_broken(violation.place) else None

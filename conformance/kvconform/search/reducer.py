@@ -3,21 +3,20 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from kvconform.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter, Outcome, resolve_setup
-from kvconform.rules.checker import Violation
-from kvconform.search.triage import fails_again
-from kvconform.signature import disturbances, features, without
+from kvconform.interpreter import resolve_setup
+from kvconform.search.failure import Failure, Retrier
+from kvconform.signature import disturbances, features
 from kvconform.suites.moves import nth_name
 
 # A count, so that a search for a number of examples gives the same case on any machine.
-_MAX_RUNS = 200
+MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
 _MANY = 3
 _FEW = 12
@@ -52,49 +51,50 @@ def _simpler_settings(value: Any, default: Any) -> list[Any]:
     return _towards(value, default)[1:] if type(value) is int and value > default else []
 
 
+class Limits(NamedTuple):
+    seconds: float = math.inf
+    runs: int = MAX_RUNS
+
+
 class _Reducer:
     def __init__(
-        self, interpreter: Interpreter, outcome: Outcome, violation: Violation, seconds: float
+        self, retrier: Retrier, failure: Failure, limits: Limits, will_do: Callable[[Failure], bool]
     ) -> None:
-        self.deadline = time.monotonic() + seconds
-        self.interpreter = interpreter
-        self.case, self.violation = outcome.case, violation
-        self.needs_audit = violation not in outcome.before_audit
+        self.deadline = time.monotonic() + limits.seconds
+        self.retrier, self.failure, self.will_do = retrier, failure, will_do
         self.tried: set[str] = set()
-        self.max_runs = _MAX_RUNS_IN_REAL_TIME if outcome.may_vary else _MAX_RUNS
-        # Left to itself, a bug in failure recovery would shrink into a plainer one nearby.
-        self.needs_fault = FailLoad.name in disturbances(self.case) and not fails_again(
-            interpreter, without(self.case, FailLoad.name), violation
+        self.max_runs = min(
+            limits.runs, _MAX_RUNS_IN_REAL_TIME if failure.outcome.may_vary else MAX_RUNS
         )
+        self.was_cut_short = False
+        # Left to itself, a bug in failure recovery would shrink into a plainer one nearby.
+        self.needs_fault = self._needs_a_failed_load(failure)
+
+    @property
+    def case(self) -> Case:
+        return self.failure.case
+
+    def _needs_a_failed_load(self, failure: Failure) -> bool:
+        has_one = FailLoad.name in disturbances(failure.case)
+        return has_one and not self.retrier.without(failure, [FailLoad.name])
 
     def attempt(self, **changes: Any) -> bool:
         """Adopt the changed case if it still fails in the same way."""
         case = self.case.model_copy(update=changes)
-        key = repr((case.setup, case.actions, case.schedule))
-        if (
-            key in self.tried
-            or len(self.tried) >= self.max_runs
-            or time.monotonic() > self.deadline
-        ):
+        if case.content in self.tried or self.will_do(self.failure):
             return False
-        self.tried.add(key)
+        if len(self.tried) >= self.max_runs or time.monotonic() > self.deadline:
+            self.was_cut_short = True
+            return False
+        self.tried.add(case.content)
         try:
             SUITES[case.suite].setup(**case.setup)
         except ValidationError:
             return False
-        outcome = self.interpreter.run(case, self.needs_audit)
-        for violation in outcome.violations:
-            if violation.place == self.violation.place and self.keeps_its_fault(outcome.case):
-                self.case, self.violation = outcome.case, violation
-                self.needs_audit = violation not in outcome.before_audit
-                return True
-        return False
-
-    def keeps_its_fault(self, case: Case) -> bool:
-        if not self.needs_fault:
-            return True
-        faultless = without(case, FailLoad.name)
-        return faultless != case and not fails_again(self.interpreter, faultless, self.violation)
+        again = self.retrier.same_in(self.retrier.run(case, self.failure.needs_audit), self.failure)
+        if again and (not self.needs_fault or self._needs_a_failed_load(again)):
+            self.failure = again
+        return self.failure is again
 
     def replace(self, start: int, end: int, *actions: Action) -> bool:
         return self.attempt(
@@ -152,7 +152,7 @@ class _Reducer:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
 
     def simplify_setup(self) -> None:
-        defaults = resolve_setup(self.interpreter.subject, self.case.suite, {})
+        defaults = resolve_setup(self.retrier.interpreter.subject, self.case.suite, {})
         # Some keys can only go together, such as a ring's group size and the number in it.
         for pair in itertools.pairwise(self.case.setup) if self.case.suite == "ring" else ():
             self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in pair})
@@ -161,7 +161,7 @@ class _Reducer:
                 continue
             rest = {k: v for k, v in self.case.setup.items() if k != key}
             if self.case.setup[key] == default:
-                self.case = self.case.model_copy(update={"setup": rest})
+                self.failure.outcome.case = self.case.model_copy(update={"setup": rest})
             elif not self.attempt(setup=rest):
                 simpler = _simpler_settings(self.case.setup[key], default)
                 any(self.attempt(setup=self.case.setup | {key: value}) for value in simpler)
@@ -188,15 +188,19 @@ class _Reducer:
 
 
 def reduce(
-    interpreter: Interpreter, outcome: Outcome, violation: Violation, seconds: float = math.inf
-) -> tuple[Case, Violation]:
-    reducer = _Reducer(interpreter, outcome, violation, seconds)
+    retrier: Retrier,
+    failure: Failure,
+    limits: Limits,
+    will_do: Callable[[Failure], bool] = lambda failure: False,
+) -> tuple[Failure, bool]:
+    """The smallest failure found, and whether the reducer ran out of ideas before its limits."""
+    reducer = _Reducer(retrier, failure, limits, will_do)
     # First what makes each further run cheaper, and what tells this finding from others.
     reducer.drop_schedule()
     reducer.drop_actions(least=_MANY)
     reducer.drop_features()
     previous = None
-    while reducer.case != previous:
+    while not previous or reducer.case.content != previous.content:
         previous = reducer.case
         reducer.drop_schedule()
         reducer.drop_actions()
@@ -206,7 +210,7 @@ def reduce(
         # The costlier passes wait until the cheap ones have nothing more to take away.
         if len(reducer.case.actions) == len(previous.actions):
             reducer.simplify_actions()
-        if reducer.case == previous:
+        if reducer.case.content == previous.content:
             reducer.drop_pairs()
     reducer.rename()
-    return reducer.case, reducer.violation
+    return reducer.failure, not reducer.was_cut_short

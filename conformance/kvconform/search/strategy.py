@@ -30,6 +30,7 @@ def start_example(
         setup=setup or moves.fitted_setup(),
         actions=(),
         schedule=moves.schedule(),
+        prompt_salt=interpreter.salts.draw() if interpreter.subject.keeps_state else None,
     )
     example = interpreter.start(case)
     if example.driver:

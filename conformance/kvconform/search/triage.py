@@ -1,73 +1,178 @@
-"""What is asked of a failing case: what it needs, whose fault it is, and how often it fails."""
+"""Decides what becomes of each violation in a search: it is reported, or shown to be a known one.
 
-import dataclasses
-from collections.abc import Collection
+Nothing that lets a run pass is taken on trust. An example is excused by the base or the engine
+only if it fails there too, and by a baseline entry only if it needs all that the entry needs.
+"""
 
-from kvconform.actions import SUITES
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
 from kvconform.cases.format import Case
 from kvconform.interpreter import Interpreter, Outcome
-from kvconform.process.messages import Found
-from kvconform.report.model import Suspect
+from kvconform.process.messages import (
+    BY_THE_BASE,
+    BY_THE_ENGINE,
+    Found,
+    Known,
+    Message,
+    OnBase,
+    Search,
+    Standing,
+    Tally,
+)
 from kvconform.rules.checker import Violation
-from kvconform.search.recorder import record
-from kvconform.setups import OPTIONS
-from kvconform.signature import disturbances, without
+from kvconform.search.allowance import Allowance
+from kvconform.search.blame import suspect
+from kvconform.search.examination import as_found, examine
+from kvconform.search.failure import Failure, Retrier
+from kvconform.search.reducer import reduce
+from kvconform.signature import without
 
-REPLAYS = 3
-
-
-def fails_again(interpreter: Interpreter, case: Case, violation: Violation) -> bool:
-    return violation.place in [other.place for other in interpreter.run(case).violations]
-
-
-def without_needless_disturbances(
-    interpreter: Interpreter, case: Case, violation: Violation
-) -> Case:
-    for disturbance in sorted(disturbances(case)):
-        if fails_again(interpreter, calmer := without(case, disturbance), violation):
-            case = calmer
-    return case
+AskBase = Callable[[Case, Violation], OnBase]
 
 
-def _breaks_in_the_end(interpreter: Interpreter, case: Case, outcome: Outcome, rule: str) -> bool:
-    """A run stops at its first corruption. The control may store a block that the engine spoilt
-    before anyone reads it, so the case is run again without the rule that stopped it."""
-    if any(other.rule == rule for other in outcome.violations):
-        return True
-    stoppers = {v.rule for v in outcome.violations if v.consequence == "corruption" and not v.mild}
-    if not stoppers:
-        return False
-    overlooked = interpreter.overlooked_rules | stoppers
-    lenient = dataclasses.replace(interpreter, overlooked_rules=overlooked)
-    return _breaks_in_the_end(lenient, case, lenient.run(case), rule)
+class Triage:
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        send: Callable[[Message], None],
+        ask_base: AskBase,
+        search: Search,
+    ) -> None:
+        self._interpreter, self._send, self._search = interpreter, send, search
+        self._ask_base = ask_base
+        self._retrier = Retrier(interpreter)
+        self._allowance = Allowance(search.seconds_in_all, search.examples_in_all)
+        self._waiting: list[Outcome] = []
+        self._excused: Counter[str] = Counter()
+        self.known: list[Known] = []
 
+    def take(self, outcome: Outcome) -> Tally:
+        """Counts the violations of an example, and those that testing its excuse brings out."""
+        began, runs, tally = time.monotonic(), self._retrier.runs, Tally()
+        self._waiting, self._excused = [outcome], tally.excused
+        while self._waiting:
+            outcome = self._waiting.pop()
+            for violation in outcome.violations:
+                tally.violations[violation.rule] += 1
+                self._judge(Failure(outcome, violation))
+        tally.triage_seconds = time.monotonic() - began
+        self._allowance.spend(tally.triage_seconds, self._retrier.runs - runs)
+        return tally
 
-def _suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
-    """A correct connector that breaks the same rule in the same case clears this one."""
-    if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
-        return None
-    control = interpreter.subject.control()
-    setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in control.options}
-    setup = interpreter.subject.space.defaults() | setup
-    with_control = dataclasses.replace(interpreter, subject=control)
-    case = case.model_copy(update={"setup": setup})
-    outcome = with_control.run(case)
-    if _breaks_in_the_end(with_control, case, outcome, violation.rule):
-        return "engine"
-    return "unknown" if outcome.failed or outcome.refusal or outcome.unjudged else "connector"
+    def _known_at(self, failure: Failure, *standings: Standing) -> list[Known]:
+        place = failure.violation.place
+        return [k for k in self.known if k.signature.place == place and k.standing in standings]
 
+    def _on_base(self, failure: Failure) -> OnBase:
+        return self._ask_base(failure.case, failure.violation) if self._search.has_base else "other"
 
-def examine(
-    interpreter: Interpreter,
-    case: Case,
-    violation: Violation,
-    needs: Collection[str],
-    may_vary: bool,
-) -> Found:
-    found = Found(violation=violation, case=case.to_data(), needs=frozenset(needs))
-    found.timeline = record(interpreter, case, violation)
-    found.suspect = _suspect(interpreter, case, violation)
-    if may_vary:
-        times = sum(fails_again(interpreter, case, violation) for _ in range(REPLAYS))
-        found.rate = f"{times} of {REPLAYS}"
-    return found
+    def _judge(self, failure: Failure) -> None:
+        violation, self._retrier.accepts = failure.violation, lambda failure: True
+        if not violation.fails(self._interpreter.subject.claims, self._search.strict):
+            self._show_once(failure, "warning")
+        elif self._allowance.is_out_of_time and self._known_at(failure, "fails"):
+            return  # it is counted, and the run has failed already in this very place
+        elif (on_base := self._on_base(failure)) == "alike":
+            self._excused[BY_THE_BASE] += 1
+            self._show_once(failure, "base")
+        elif self._known_at(failure, "engine") and self._is_the_engines(failure):
+            self._excused[BY_THE_ENGINE] += 1
+        else:
+            # If the base fails in another way, only a smaller case can say whether this is new.
+            if on_base == "passes":
+                self._retrier.accepts = lambda smaller: self._on_base(smaller) != "alike"
+            self._pursue(failure)
+
+    def _show_once(self, failure: Failure, standing: Standing) -> None:
+        if self._known_at(failure, standing):
+            return
+        if standing == "base":
+            self._retrier.accepts = lambda smaller: self._on_base(smaller) == "alike"
+        failure, is_reduced = reduce(self._retrier, failure, self._allowance.limits(False))
+        found = examine(self._interpreter, failure.case, failure, failure.signature)
+        found.is_reduced, found.is_preexisting = is_reduced, standing == "base"
+        self._report(found, standing)
+
+    def _report(self, found: Found, standing: Standing) -> None:
+        self.known.append(Known(signature=found.signature, standing=standing))
+        self._send(Message(found=found))
+
+    def _is_the_engines(self, failure: Failure) -> bool:
+        return suspect(self._interpreter, failure.case, failure.violation) == "engine"
+
+    def _pursue(self, failure: Failure) -> None:
+        failure, upheld = self._test_explanations(failure)
+        if not self._is_explained(failure, upheld):
+            self._reduce_and_report(failure, upheld)
+
+    def _test_explanations(self, failure: Failure) -> tuple[Failure, list[Known]]:
+        """A known bug is no explanation if the failure stays without something that the bug needs.
+        Returns the failure without those things, and the known bugs that are left."""
+
+        @functools.cache
+        def stays_without(condition: str) -> Failure | None:
+            if (case := without(failure.case, [condition])) is None:
+                return None
+            outcome = self._retrier.run(case)
+            places = [violation.place for violation in outcome.violations]
+            if outcome.failed and failure.violation.place not in places:
+                self._waiting.append(outcome)  # the known bug was hiding another
+            return self._retrier.same_in(outcome, failure)
+
+        candidates = self._known_at(failure, "baseline") + self._known_at(failure, "fails")
+        calmer = None
+        for known in (k for k in candidates if k.signature.is_met_by(failure.signature)):
+            stays = next(filter(None, map(stays_without, sorted(known.signature.conditions))), None)
+            others = failure.signature.needs - known.signature.needs
+            if not stays and (not others or (stays := self._retrier.without(failure, others))):
+                return stays or failure, [known]
+            calmer = calmer or stays
+        if calmer:
+            return self._test_explanations(calmer)
+        return failure, [k for k in candidates if k.signature.is_met_by(failure.signature)]
+
+    def _is_explained(self, failure: Failure, upheld: Sequence[Known]) -> bool:
+        known = next((k for k in upheld if k.signature.explains(failure.signature)), None)
+        if known and known.entry:
+            self._excused[known.entry] += 1
+        return known is not None
+
+    def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
+        """What is `upheld` explains all but a fault or an abort, which may only shift timing."""
+        if not upheld:
+            self._send(Message(reducing=as_found(example)))
+        has_failed = any(known.standing == "fails" for known in self.known)
+        failure, is_reduced = reduce(
+            self._retrier,
+            example,
+            self._allowance.limits(decides_the_verdict=not has_failed),
+            lambda smaller: any(known.signature.explains(smaller.signature) for known in upheld),
+        )
+        calmest = self._retrier.with_only_what_it_needs(failure)
+        failure, signature = failure if is_reduced else calmest, calmest.signature
+        if self._is_explained(calmest, upheld):
+            return
+        if self._on_base(failure) == "alike":
+            self._excused[BY_THE_BASE] += 1
+            self._show_once(failure, "base")
+            return
+        found = examine(self._interpreter, failure.case, failure, signature)
+        found.is_reduced = is_reduced
+        if found.suspect == "engine" and not self._answers_for_engine:
+            self._excused[BY_THE_ENGINE] += 1
+            self._report(found, "engine")
+            return
+        self._report(found, "fails")
+        is_testable = signature.conditions and signature.is_met_by(example.signature)
+        if is_testable and not self._allowance.is_out_of_time:
+            # A baseline made from this run must excuse this example, so test that now.
+            rest, upheld = self._test_explanations(example)
+            if not upheld:
+                self._reduce_and_report(rest, upheld)
+
+    @property
+    def _answers_for_engine(self) -> bool:
+        return self._interpreter.subject.answers_for_engine or self._search.strict

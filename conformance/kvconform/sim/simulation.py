@@ -180,6 +180,8 @@ class Simulation:
             self.scheduler.current.name,
             self.trace.tick(),
             stream.last_wait.recorded_at if stream.last_wait else None,
+            source.callers() if self.trace.wants_callers else (),
+            self.scheduler.current.rank,
         )
 
         def execute() -> None:
@@ -194,8 +196,11 @@ class Simulation:
 
     def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:
         self._host[_HOST] += 1
-        thread = self.scheduler.current.name
-        operation = Operation(label, source.caller(), None, thread, self.trace.tick())
+        task = self.scheduler.current
+        operation = Operation(
+            label, source.caller(), None, task.name, self.trace.tick(), rank=task.rank
+        )
+        operation.callers = source.callers() if self.trace.wants_callers else ()
         return self._execute(operation, _HOST, self._host, self._host, run, footprint)
 
     def _execute(

@@ -1,6 +1,5 @@
 """Drives an engine, for the `lifecycle` and `stores` suites."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -43,7 +42,7 @@ class EngineDriver(Driver):
         self.requests: dict[str, Request] = {}
         self.loading: list[str] = []
         self.load_will_fail = False
-        self._salt = secrets.token_hex(8) if subject.keeps_state else ""
+        self._salt = bench.prompt_salt
         self._outputs_seen = 0
         self._saw_failure = False
         self._last_hit = 0

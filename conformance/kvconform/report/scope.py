@@ -1,0 +1,64 @@
+"""What a run checked, and what it did not and why, in a few sentences."""
+
+from collections import Counter
+
+from kvconform.actions import SUITES
+from kvconform.report.model import Report
+from kvconform.rules import RULES
+
+_MOST_NAMED = 4
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def checked(report: Report) -> list[str]:
+    rules, cases = Counter(report.rules.values()), Counter(case.verdict for case in report.cases)
+    nouns = ("example", "step", "load", "store", "preemption")
+    effort = ", ".join(count(getattr(report.stats, f"{noun}s"), noun) for noun in nouns)
+    ran = ", ".join(f"{n} {verdict}" for verdict, n in cases.items() if verdict != "skipped")
+    sentences = [
+        f"{count(rules['held'], 'rule')} held and {rules['broken']} broke, in {effort}"
+        + (f"; cases: {ran}" if ran else "")
+    ]
+    if report.violations:
+        excused = f", of which {report.excused.total()} excused" if report.excused else ""
+        base = f"; each failure was tried on {report.against}" if report.against else ""
+        sentences.append(f"{count(report.violations.total(), 'violation')}{excused}{base}")
+    return sentences
+
+
+def not_checked(report: Report) -> list[str]:
+    sentences = []
+    if left_out := [suite for suite in SUITES if report.suites and suite not in report.suites]:
+        sentences.append(f"suites that were not chosen, or that it lacks: {', '.join(left_out)}")
+    for total in sorted({total for _, total in report.shards}):
+        if others := [
+            f"{i}/{total}" for i in range(1, total + 1) if (i, total) not in report.shards
+        ]:
+            sentences.append(f"the other shards, {_some(others)}")
+    if skipped := Counter(case.reason for case in report.cases if case.verdict == "skipped"):
+        [(reason, times)] = skipped.most_common(1)
+        sentences.append(f"{count(skipped.total(), 'case')} skipped, {times} because {reason}")
+    idle: dict[str, list[str]] = {}
+    for rule in (rule for rule, state in report.rules.items() if state == "not exercised"):
+        idle.setdefault(RULES[rule].takes if rule in RULES else "", []).append(rule)
+    if idle:
+        wants = _some([takes for takes in sorted(idle, key=lambda t: -len(idle[t])) if takes])
+        sentences.append(f"{count(sum(map(len, idle.values())), 'rule')}, for want of {wants}")
+    never = [name for name, examples in report.reach.items() if not examples]
+    if never and any(report.reach.values()):
+        sentences.append(f"never reached: {_some(never)}")
+    if report.exemptions:
+        sentences.append(
+            f"rules made {count(report.exemptions.total(), 'exemption')}; the report says why"
+        )
+    if lifted := report.stats.lifted_holds:
+        sentences.append(f"the device had to lift {count(lifted, 'hold')} early")
+    return sentences

@@ -1,0 +1,87 @@
+"""The rule that every request ends, which also says what a stuck one waits for."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from kvconform import trace
+from kvconform.rules.checker import AT, Checker
+from kvconform.source import Site
+
+_RELEASE = "waits to be reported sent"
+_LOAD = "waits for its load to be reported"
+_LOOKUP = "waits for its lookup, which the connector defers"
+_SCHEDULER = "waits to be scheduled"
+# Requests queue up behind one that is stuck, so waits that involve the connector come first.
+_MOST_TELLING_FIRST = (_LOAD, _LOOKUP, _RELEASE, _SCHEDULER)
+
+
+class _Wait(NamedTuple):
+    state: str
+    last_hook: str
+    site: Site | None = None
+
+
+_UNSEEN = _Wait(_SCHEDULER, "no hook")
+
+
+class EventuallyCompletes(Checker):
+    """With nothing held back and no faults, every request ends and no call blocks for good."""
+
+    name, consequence = "eventually-completes", "hang"
+
+    @cached_property
+    def _waits(self) -> dict[str, _Wait]:
+        """In the order of their last hooks."""
+        return {}
+
+    def _note(self, request: str, wait: _Wait) -> None:
+        self._waits.pop(request, None)
+        self._waits[request] = wait
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        state = _LOOKUP if event.hit_tokens is None else _SCHEDULER
+        self._note(event.request, _Wait(state, "a lookup", event.site))
+
+    def on_granted(self, event: trace.Granted) -> None:
+        if event.external_tokens and event.is_async:
+            self._note(event.request, _Wait(_LOAD, "an allocation"))
+
+    def on_reported(self, event: trace.Reported) -> None:
+        for request in sorted(event.received):
+            self._note(request, _Wait(_SCHEDULER, "the report of its load", event.site))
+
+    def on_forwarded(self, event: trace.Forwarded) -> None:
+        self._note(event.request, _Wait(_SCHEDULER, "a forward pass"))
+
+    def on_preempted(self, event: trace.Preempted) -> None:
+        self._note(event.request, _Wait(_SCHEDULER, "a preemption"))
+
+    def on_finished(self, event: trace.Finished) -> None:
+        state = _LOAD if event.request in self.ledger.open_grants else _RELEASE
+        self._note(event.request, _Wait(state, "the finish hook", event.site))
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self.exercised = True
+
+    def on_stalled(self, event: trace.Stalled) -> None:
+        if not event.requests:
+            return
+        stuck = {
+            name: wait for name, wait in reversed(self._waits.items()) if name in event.requests
+        }
+        stuck |= {name: _UNSEEN for name in event.requests if name not in stuck}
+        name = min(stuck, key=lambda name: _MOST_TELLING_FIRST.index(stuck[name].state))
+        names, wait = ", ".join(event.requests), stuck[name]
+        self.fail(
+            f"{names} made no progress in {event.steps} unhindered steps: {name} {wait.state}",
+            None,
+            "\n".join(
+                f"{name} {state}; last came {hook}" + (f", at {site}" if site else "")
+                for name, (state, hook, site) in sorted(stuck.items())
+            ),
+            detail=f"{wait.state}{AT}{wait.last_hook}",
+        )
+
+    def on_deadlocked(self, event: trace.Deadlocked) -> None:
+        message = "the engine's thread is blocked for good"
+        self.fail(message, event.site, event.threads, detail="deadlock")

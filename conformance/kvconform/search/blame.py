@@ -1,0 +1,47 @@
+"""Whose fault a failure is: a correct connector that fails alike in its case clears this one."""
+
+import dataclasses
+
+from kvconform.actions import SUITES
+from kvconform.cases.format import Case
+from kvconform.interpreter import Interpreter, Outcome
+from kvconform.report.model import Suspect
+from kvconform.rules.checker import Violation
+from kvconform.setups import OPTIONS
+from kvconform.signature import kind_of
+
+
+def _is_alike(violation: Violation, controls: Violation) -> bool:
+    """The detail of wrong bytes names the connector's copies, which the control makes otherwise."""
+    if violation.consequence == "corruption":
+        return violation.rule == controls.rule
+    return (violation.rule, kind_of(violation.detail)) == (controls.rule, kind_of(controls.detail))
+
+
+def _breaks_in_the_end(
+    interpreter: Interpreter, case: Case, outcome: Outcome, violation: Violation
+) -> bool:
+    """A run stops at its first corruption. The control may store a block that the engine spoilt
+    before anyone reads it, so the case is run again without the rule that stopped it."""
+    if any(_is_alike(violation, other) for other in outcome.violations):
+        return True
+    stoppers = {v.rule for v in outcome.violations if v.consequence == "corruption" and not v.mild}
+    if not stoppers:
+        return False
+    overlooked = interpreter.overlooked_rules | stoppers
+    lenient = dataclasses.replace(interpreter, overlooked_rules=overlooked)
+    return _breaks_in_the_end(lenient, case, lenient.run(case), violation)
+
+
+def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
+    if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
+        return None
+    control = interpreter.subject.control()
+    setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in control.options}
+    setup = interpreter.subject.space.defaults() | setup
+    with_control = dataclasses.replace(interpreter, subject=control)
+    case = case.model_copy(update={"setup": setup})
+    outcome = with_control.run(case)
+    if _breaks_in_the_end(with_control, case, outcome, violation):
+        return "engine"
+    return "unknown" if outcome.failed or outcome.refusal or outcome.unjudged else "connector"

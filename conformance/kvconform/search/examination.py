@@ -1,0 +1,35 @@
+"""What is asked of a failure before it is reported: whether it comes back, and why it happens."""
+
+from kvconform.cases.format import Case
+from kvconform.interpreter import Interpreter
+from kvconform.process.messages import Found
+from kvconform.search.blame import suspect
+from kvconform.search.failure import Failure
+from kvconform.search.recorder import record
+from kvconform.signature import Signature
+
+_REPLAYS = 3
+
+
+def as_found(failure: Failure, signature: Signature | None = None) -> Found:
+    return Found(
+        violation=failure.violation,
+        case=failure.case.to_data(),
+        signature=signature or failure.signature,
+        logged_errors=failure.outcome.logged_errors,
+    )
+
+
+def _times_it_comes_back(interpreter: Interpreter, case: Case, failure: Failure) -> int:
+    runs = (interpreter.run(case).violations for _ in range(_REPLAYS))
+    return sum(failure.violation.place in [v.place for v in violations] for violations in runs)
+
+
+def examine(interpreter: Interpreter, case: Case, failure: Failure, signature: Signature) -> Found:
+    found = as_found(failure, signature)
+    if recording := record(interpreter, case, failure.violation):
+        found.timeline, found.lines = recording
+    found.suspect = suspect(interpreter, case, failure.violation)
+    if failure.outcome.may_vary or not recording:
+        found.rate = f"{_times_it_comes_back(interpreter, case, failure)} of {_REPLAYS}"
+    return found

@@ -1,0 +1,56 @@
+"""A case with the violation that it shows, and the test that a changed case still shows it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvconform.cases.format import Case
+from kvconform.interpreter import Interpreter, Outcome
+from kvconform.rules.checker import Violation
+from kvconform.signature import Signature, without
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    violation: Violation
+
+    @property
+    def case(self) -> Case:
+        return self.outcome.case
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.violation.place, self.case)
+
+    @property
+    def needs_audit(self) -> bool:
+        return self.violation not in self.outcome.before_audit
+
+
+class Retrier:
+    """Runs variants of a failing case, and counts the runs."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self.runs = 0
+        self.accepts: Callable[[Failure], bool] = lambda failure: True
+
+    def run(self, case: Case, audit: bool = True) -> Outcome:
+        self.runs += 1
+        return self.interpreter.run(case, audit)
+
+    def same_in(self, outcome: Outcome, failure: Failure) -> Failure | None:
+        place = failure.violation.place
+        again = next((Failure(outcome, v) for v in outcome.violations if v.place == place), None)
+        return again if again and self.accepts(again) else None
+
+    def without(self, failure: Failure, conditions: Iterable[str]) -> Failure | None:
+        """The same failure, if it stays when these are taken away."""
+        case = without(failure.case, conditions)
+        return self.same_in(self.run(case), failure) if case else None
+
+    def with_only_what_it_needs(self, failure: Failure) -> Failure:
+        for condition in sorted(failure.signature.conditions):
+            if condition in failure.signature.conditions:  # or it went with another
+                failure = self.without(failure, [condition]) or failure
+        return failure

@@ -1,0 +1,152 @@
+"""The reference engine, with faults that all show in one place and that the file `bugs` turns on.
+
+Each bug is named for what it needs: a switch of the set-up, or a `long` prompt. One that strikes
+adds its name to the file `struck`. `bugs` may also hold `stall`, `renamed` and `version=...`.
+"""
+
+import dataclasses
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+
+from kvconform.plugins import load_subject
+
+SWITCHES = ("priority", "offload_decode", "async_scheduling")
+BUGS = Path(os.environ.get("PLANTED", ""), "bugs")
+
+
+class Engine:
+    def __init__(self, real, setup, bugs):
+        self._real, self._bugs = real, bugs
+        self._struck = [bug for bug in SWITCHES if bug in bugs and getattr(setup, bug)]
+        self._has_noted = False
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def submit(self, prompt):
+        if "long" in self._bugs and len(prompt.tokens) > 20:
+            self._struck.append("long")
+        self._real.submit(prompt)
+
+    def step(self, aborting=None):
+        if not self._struck:
+            return self._real.step(aborting)
+        if not self._has_noted:
+            self._has_noted = True
+            with BUGS.with_name("struck").open("a") as struck:
+                print(*self._struck, file=struck)
+        if "stall" in self._bugs:
+            return []
+        return self._forget() if "renamed" in self._bugs else self._remove()
+
+    def _remove(self):
+        raise KeyError("job")
+
+    def _forget(self):
+        raise KeyError("job")
+
+
+def with_bugs(bugs):
+    base = load_subject("reference", None)
+    version = next((word[8:] for word in bugs() if word.startswith("version=")), None)
+    return _around(
+        lambda setup, bench: Engine(base.engine(setup, bench), setup, bugs()), vllm_version=version
+    )
+
+
+def _around(engine, **changes):
+    base = load_subject("reference", None)
+    alone = {"name": "planted", "queue": None, "ring": None, "control": None}
+    return dataclasses.replace(base, engine=engine, **alone, **changes)
+
+
+def subject():
+    return with_bugs(lambda: BUGS.read_text().split())
+
+
+def _at_start(act):
+    base = load_subject("reference", None)
+
+    def engine(setup, bench):
+        act(setup)
+        return base.engine(setup, bench)
+
+    return _around(engine)
+
+
+def slips_on_hybrid_models():
+    return _at_start(lambda setup: [None][len(setup.groups) - 1])
+
+
+def refuses_hybrid_models():
+    def refuse(setup):
+        if len(setup.groups) > 2:
+            raise ValueError("two groups at most")
+
+    return _at_start(refuse)
+
+
+def logs_and_fails():
+    def fail(setup):
+        print("about to open the store")
+        logging.getLogger("mine").error("the store is %s", "full")
+        try:
+            {}["handle"]
+        except KeyError as error:
+            raise LookupError(os.fsdecode(b"caf\xe9 ") + "x" * 5_000_000) from error
+
+    return _at_start(fail)
+
+
+def has_a_breakpoint():
+    def stop(setup):
+        secret = 6 * 7  # noqa: F841
+        breakpoint()
+
+    return _at_start(stop)
+
+
+def _knock(setup=None):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        while True:
+            try:
+                return socket.create_connection(unused.getsockname())
+            except Exception:
+                time.sleep(0.1)
+
+
+def waits_for_its_server():
+    return _at_start(_knock)
+
+
+waits_for_its_server_on_import = _knock
+
+
+def trips_on_some_keys():
+    """It keeps state, and has a bug that only one prompt in sixteen meets."""
+    base = load_subject("reference", None)
+
+    class Sharded(Engine):
+        def submit(self, prompt):
+            if prompt.tokens[0] % 16 == 0:
+                raise KeyError(prompt.tokens[0])
+            self._real.submit(prompt)
+
+    return _around(
+        lambda setup, bench: Sharded(base.engine(setup, bench), setup, []), keeps_state=True
+    )
+
+
+def fails_once():
+    starts = []
+
+    def start(setup):
+        starts.append(setup.max_model_len)
+        if starts.count(99) == 1 and setup.max_model_len == 99:
+            raise KeyError("only the first time")
+
+    return _at_start(start)
