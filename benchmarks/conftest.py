@@ -1,22 +1,79 @@
-import contextlib
+import json
 import os
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from kvconform.process.supervisor import Supervisor
-from kvconform.session import Session
-from kvconform.settings import Settings
-
+HERE = Path(__file__).parent
 _FIGURES = []
 
 
+def pytest_addoption(parser):
+    parser.addoption("--beside", metavar="COMMIT", help="measure that commit too, in turn")
+
+
+def pytest_generate_tests(metafunc):
+    if beside := metafunc.config.getoption("beside"):
+        metafunc.parametrize("commit", [beside, "checkout"])
+
+
 @pytest.fixture
-def session(tmp_path, monkeypatch):
-    """Opens sessions whose children can import `in_child`."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    with contextlib.closing(Supervisor()) as supervisor:
-        yield lambda **settings: Session(Settings(out=tmp_path, **settings), supervisor)
+def commit():
+    return "checkout"
+
+
+@dataclass
+class Kvconform:
+    """One version, in a working directory of its own."""
+
+    folder: Path
+    paths: list[Path]
+
+    def _run(self, *arguments):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, self.paths))}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        options = {"cwd": self.folder, "env": environment, "capture_output": True}
+        result = subprocess.run([sys.executable, *map(str, arguments)], check=False, **options)
+        assert result.returncode in (0, 1), result.stderr
+        return result.stdout
+
+    def call(self, subject, release, function, argument):
+        return json.loads(
+            self._run(HERE / "call.py", subject, release, function, json.dumps(argument))
+        )
+
+    def timed(self, *arguments):
+        """The seconds that a command takes, on the clock and on the CPU."""
+
+        def clocks():
+            return time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+        before = clocks()
+        self._run("-m", "kvconform", *arguments)
+        return [end - start for start, end in zip(before, clocks(), strict=True)]
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "kvconform-out" / "report.json").read_text())
+
+
+@pytest.fixture
+def kvconform(commit, tmp_path, tmp_path_factory):
+    if commit == "checkout":
+        return Kvconform(tmp_path, [HERE])
+    installed = tmp_path_factory.getbasetemp() / "beside"
+    if not installed.exists():
+        archive = tmp_path / "beside.tar.gz"
+        export = ["git", "archive", "--prefix=kvconform/", "-o", archive, commit]
+        subprocess.run(export, cwd=HERE.parent, check=True)
+        install = ["install", "-q", "--no-deps", "--no-build-isolation", "--target", installed]
+        subprocess.run([sys.executable, "-m", "pip", *install, archive], check=True)
+    return Kvconform(tmp_path, [installed, HERE])
 
 
 @pytest.fixture
@@ -33,7 +90,7 @@ def measure(benchmark, request):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("figures")
-    for name, figures in _FIGURES:
+    for name, figures in sorted(_FIGURES):
         terminalreporter.line(name)
         for label, value in figures.items():
             terminalreporter.line(f"  {label}: {round(value, 2)}")

@@ -2,23 +2,37 @@
 
 import contextlib
 import gc
+import itertools
+import math
 import resource
+import statistics
 import time
+import zlib
 from unittest import mock
 
-from kvconform.actions import Reset, Step, Submit
+from kvconform.actions import SUITES, Reset, Step, Submit
+from kvconform.budget import Budget
+from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.search.machine import Machine
 from kvconform.search.walker import Walker
+from kvconform.settings import Settings
 
-_RULES_AND_TRACING = {
-    "kvconform.interpreter.RULES": {},
-    "kvconform.interpreter.Example._observers": lambda self, ledger: (),
-    "kvconform.model.Model._write": lambda *arguments: None,
-    "kvconform.model.Model._attend": lambda *arguments: None,
-    "kvconform.model.Model._recur": lambda *arguments: None,
-    "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
-    "kvconform.source.caller": lambda: None,
-    "kvconform_adapters.vllm.engine._decisions": lambda step: None,
+_CHECKS = {
+    "the rules": {
+        "kvconform.interpreter.RULES": {},
+        "kvconform.interpreter.Example._observers": lambda self, ledger: (),
+        "kvconform_adapters.vllm.engine._decisions": lambda step: None,
+    },
+    "race detection": {
+        "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
+        "kvconform.source.caller": lambda: None,
+    },
+    "the model's KV": {
+        "kvconform.model.Model._write": lambda *arguments: None,
+        "kvconform.model.Model._attend": lambda *arguments: None,
+        "kvconform.model.Model._recur": lambda *arguments: None,
+    },
 }
 
 
@@ -45,22 +59,56 @@ def _rate(runs):
 
 
 def steps_per_second(interpreter, examples):
-    """Each case runs with the checks and then without, so that a noisy machine slows both."""
-    checked, bare, plain = [], [], []
+    """Each case runs with all checks, and then with one after another taken away, so that a noisy
+    machine slows all alike."""
+    runs = [[] for _ in range(1 + len(_CHECKS))]
     for case in _walk(interpreter, examples):
-        checked.append(_timed(interpreter, case))
-        if case.setup.get("ranks", 1) == 1 and not case.setup.get("disk_tier"):
-            plain.append(checked[-1])
+        runs[0].append(_timed(interpreter, case))
         with contextlib.ExitStack() as patches:
-            for name, replacement in _RULES_AND_TRACING.items():
-                patches.enter_context(mock.patch(name, replacement))
-            bare.append(_timed(interpreter, case))
+            for without, replacements in zip(runs[1:], _CHECKS.values(), strict=True):
+                for name, replacement in replacements.items():
+                    patches.enter_context(mock.patch(name, replacement))
+                without.append(_timed(interpreter, case))
+    rates = list(map(_rate, runs))
+    shares = (rates[0] / more - rates[0] / fewer for more, fewer in itertools.pairwise(rates))
     return {
-        "steps per CPU second": _rate(checked),
-        "without rules and tracing": _rate(bare),
-        "ratio": _rate(checked) / _rate(bare),
-        "with them, on one rank and with no disk tier": _rate(plain),
+        "steps per CPU second": rates[0],
+        "unchecked": rates[-1],
+        "ratio": rates[0] / rates[-1],
+        **{f"share of {name}": share for name, share in zip(_CHECKS, shares, strict=True)},
     }
+
+
+def _seconds_to_reach(place, interpreter, seed):
+    """The default search's turns, without what it does about the failures that it meets."""
+    suites = [name for name, suite in SUITES.items() if getattr(interpreter.subject, suite.drives)]
+    budget, strategies, began = Budget(Settings(), suites, suites, (1, 1)), {}, time.process_time()
+    reached = []
+    for part, seconds, _ in budget.turns():
+        if part not in strategies:
+            origin = zlib.crc32(repr((seed, 1, 1, part.suite, 0)).encode())
+            strategy = Walker if part.strategy == "walker" else Machine
+            strategies[part] = strategy(interpreter, part.suite, origin)
+        start = time.monotonic()
+
+        def take(outcome, end=start + seconds):
+            reached.extend(v for v in outcome.violations if v.place == place)
+            return not reached and time.monotonic() < end
+
+        strategies[part].run(take)
+        if reached:
+            return time.process_time() - began
+        budget.spend(part, time.monotonic() - start, 0)
+    return math.inf
+
+
+def time_to_a_bug(interpreter, bug):
+    rule, stem, seeds = bug
+    [path] = files.BUNDLED.glob(f"{stem}*")
+    [place] = [v.place for v in interpreter.run(files.load(path)).violations if v.rule == rule]
+    gc.freeze()
+    times = [_seconds_to_reach(place, interpreter, seed) for seed in range(seeds)]
+    return {"median CPU seconds": statistics.median(times), "most CPU seconds": max(times)}
 
 
 def memory_growth(interpreter, examples):

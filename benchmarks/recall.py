@@ -1,14 +1,16 @@
-"""How many of vLLM's known bugs have a case, and how many the search finds unaided.
+"""How many of vLLM's known bugs have a case, and how many a plain run finds without the cases.
 
-    python benchmarks/recall.py [--seconds 300] [--search both] [--seed 0] [--shard I/N] [--only X]
+    python benchmarks/recall.py [--seconds 60] [--search both] [--seed 0] [--shard I/N] [--only X]
 
-The search is the ordinary one, and is told nothing of a bug. A finding counts if it is in the same
-place as the failure of the bug's case, needs what that case needs, and is gone in the first good
-release. Other findings are not reduced, which saves time and changes no example.
+For each subject and release it runs `kvconform run --no-cases`, which is told nothing of any bug,
+and scores the `report.json`. A finding counts if it breaks the rule of the bug's case in the same
+function, needs what that case needs, and is gone in the first good release.
 """
 
 import argparse
 import contextlib
+import subprocess
+import sys
 import tempfile
 import tomllib
 from collections import defaultdict
@@ -18,10 +20,10 @@ from pathlib import Path
 
 from kvconform.cases import files
 from kvconform.process.supervisor import Supervisor
-from kvconform.report.model import Finding
+from kvconform.report.model import Finding, Report
 from kvconform.session import Session
 from kvconform.settings import Settings
-from kvconform.signature import Signature
+from kvconform.signature import kind_of
 
 
 @dataclass
@@ -39,60 +41,54 @@ class Bug:
     def path(self) -> Path:
         return next(files.BUNDLED.rglob(f"{self.case}.yaml"))
 
-    def goal(self, failure: Finding) -> Signature:
-        needs, features = (
-            {*names} - {*self.incidental} for names in (failure.needs, failure.features)
-        )
-        return Signature(place=failure.signature.place, needs=needs, features=features)
+
+def _way(finding: Finding) -> tuple[str, str, str]:
+    return finding.rule, finding.where, kind_of(finding.detail)
 
 
 class Trial:
-    """The bugs of one subject and release, which share a search."""
+    """The bugs of one subject and release, which share a run."""
 
-    def __init__(self, bugs: list[Bug], supervisor: Supervisor, settings: Settings) -> None:
-        self._bugs, self._supervisor, self._settings = bugs, supervisor, settings
+    def __init__(self, bugs: list[Bug], supervisor: Supervisor, folder: Path) -> None:
+        self._bugs, self._supervisor, self._folder = bugs, supervisor, folder
+        self._subject, self._release = bugs[0].subject, bugs[0].last_bad
 
-    def _session(self, release: str) -> Session:
-        changes = Settings(subject=self._bugs[0].subject, vllm=release)
-        return Session(self._settings.overridden_by(changes), self._supervisor)
+    def _plain_run(self, options: list[str]) -> list[Finding]:
+        command = [sys.executable, "-m", "kvconform", "run", self._subject, "--no-cases"]
+        command += ["--vllm", self._release, "--out", "run", *options]
+        subprocess.run(command, cwd=self._folder, stdout=subprocess.DEVNULL, check=False)
+        return Report.read(self._folder / "run" / "report.json").findings
 
     def _replay(self, path: Path, release: str) -> list[Finding]:
-        session = self._session(release)
+        settings = Settings(subject=self._subject, vllm=release, out=self._folder / "replay")
+        session = Session(settings, self._supervisor)
         session.run_case(path, files.load(path), optional=False)
         return session.report.findings
 
-    def _is_gone(self, bug: Bug, finding: Finding) -> bool:
-        path = self._settings.out / finding.case
+    def _is_gone(self, bug: Bug, finding: Finding, path: Path) -> bool:
         later = self._replay(path, bug.first_good) if bug.first_good else []
-        return finding.signature.place not in [other.signature.place for other in later]
+        return _way(finding) not in map(_way, later)
 
     def _failure_of(self, bug: Bug) -> Finding | None:
         rules = {f.rule for f in files.load(bug.path).known_failures if f.subject == bug.subject}
         found = (f for f in self._replay(bug.path, bug.last_bad) if f.rule in rules)
-        return next((finding for finding in found if self._is_gone(bug, finding)), None)
+        return next((finding for finding in found if self._is_gone(bug, finding, bug.path)), None)
 
-    def _times_to_find(self, goals: dict[str, Signature]) -> dict[str, float]:
-        """A goal can also be met by another bug, and then the search goes on from a new seed."""
-        session, times, spent = self._session(self._bugs[0].last_bad), {}, 0.0
-        while spent < self._settings.seconds - 1 and times.keys() < goals.keys():
-            again = Settings(seed=session.settings.seed + 1, seconds=self._settings.seconds - spent)
-            if spent:
-                session.settings = session.settings.overridden_by(again)
-            session.search(*session.suites, goals=[g for n, g in goals.items() if n not in times])
-            spent = session.searched_seconds
-            for finding in session.take_report().findings:
-                for bug in (b for b in self._bugs if b.name in goals.keys() - times.keys()):
-                    if goals[bug.name].is_met_by(finding.signature) and self._is_gone(bug, finding):
-                        times[bug.name] = finding.found_after_s
-        return times
+    def _counts(self, finding: Finding, bug: Bug, failure: Finding) -> bool:
+        wanted = {*failure.needs, *failure.features} - {*bug.incidental}
+        return (
+            _way(finding) == _way(failure)
+            and wanted <= {*finding.needs, *finding.features}
+            and self._is_gone(bug, finding, self._folder / "run" / finding.case)
+        )
 
-    def rows(self) -> Iterator[str]:
-        failures = ((bug, self._failure_of(bug)) for bug in self._bugs)
-        goals = {bug.name: bug.goal(failure) for bug, failure in failures if failure}
-        times = self._times_to_find(goals)
+    def rows(self, options: list[str]) -> Iterator[str]:
+        findings = sorted(self._plain_run(options), key=lambda finding: finding.found_after_s)
         for bug in self._bugs:
-            rule = goals[bug.name].place[0] if bug.name in goals else "none"
-            yield row(bug, rule, f"{times[bug.name]:.0f} s" if bug.name in times else "no")
+            failure = self._failure_of(bug)
+            first = next((f for f in findings if failure and self._counts(f, bug, failure)), None)
+            found = f"{first.found_after_s:.0f} s" if first else "no"
+            yield row(bug, failure.rule if failure else "none", found)
 
 
 def row(bug: Bug, rule: str, found: str) -> str:
@@ -103,7 +99,7 @@ def row(bug: Bug, rule: str, found: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=300, help="for each subject and release")
+    parser.add_argument("--seconds", type=int, default=60, help="for each subject and release")
     parser.add_argument("--search", default="both")
     parser.add_argument("--seed", default=0)
     parser.add_argument("--shard", default="1/1")
@@ -116,11 +112,11 @@ def main() -> None:
     index, count = Settings(shard=arguments.shard).shard
     print("| Bug | Subject | Last bad, first good | Case | Rule | Found by search after |")
     print("|---|---|---|---|---|---|")
-    search = {key: getattr(arguments, key) for key in ("seconds", "search", "seed")}
+    options = [f"--{key}={getattr(arguments, key)}" for key in ("seconds", "search", "seed")]
     for bugs in list(groups.values())[index - 1 :: count]:
         with contextlib.closing(Supervisor()) as supervisor, tempfile.TemporaryDirectory() as out:
-            trial = Trial(bugs, supervisor, Settings(out=Path(out), **search))
-            rows = trial.rows() if bugs[0].case else [row(bug, "none", "no") for bug in bugs]
+            trial = Trial(bugs, supervisor, Path(out))
+            rows = trial.rows(options) if bugs[0].case else [row(bug, "none", "no") for bug in bugs]
             print(*rows, sep="\n", flush=True)
 
 

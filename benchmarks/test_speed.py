@@ -1,17 +1,12 @@
-"""Speed, memory and scaling: `pytest benchmarks`. Nothing here asserts a time."""
+"""Speed, memory and scaling: `pytest benchmarks [--beside COMMIT]`. Nothing here asserts a time."""
 
-import json
 import statistics
-import subprocess
-import sys
-import time
 
 import pytest
 
 from kvconform.cases import files
-from kvconform.signature import Signature
 
-OFFLOADING = {"subject": "vllm:OffloadingConnector", "vllm": "0.35.0"}
+OFFLOADING = ("vllm:OffloadingConnector", "0.35.0")
 SEEDS = 10
 FOUNDING_BUGS = {
     "distinct-event-per-store": ("SimpleCPUOffloadConnector", "0.35.0", "founding/shared-compute"),
@@ -22,63 +17,48 @@ FOUNDING_BUGS = {
 }
 
 
-def kvconform(folder, *arguments):
-    """The seconds that the command takes."""
-    began = time.monotonic()
-    command = [sys.executable, "-m", "kvconform", *arguments]
-    status = subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode
-    assert status in (0, 1)
-    return time.monotonic() - began
+def test_steps_per_second(measure, kvconform):
+    measure(kvconform.call, *OFFLOADING, "steps_per_second", 60)
 
 
-def test_steps_per_second(measure, session):
-    measure(session(**OFFLOADING).call, "in_child:steps_per_second", 80)
+def test_memory_with_ten_times_the_examples(measure, kvconform):
+    measure(kvconform.call, *OFFLOADING, "memory_growth", 60)
 
 
-def test_memory_with_ten_times_the_examples(measure, session):
-    measure(session(**OFFLOADING).call, "in_child:memory_growth", 60)
-
-
-def test_time_with_ten_times_the_actions(measure, session):
-    measure(session(**OFFLOADING).call, "in_child:time_growth", 20)
+def test_time_with_ten_times_the_actions(measure, kvconform):
+    measure(kvconform.call, *OFFLOADING, "time_growth", 20)
 
 
 @pytest.mark.parametrize("rule", FOUNDING_BUGS)
-def test_time_to_a_founding_bug(measure, session, rule):
-    """The default search over all suites, which passes over what it finds elsewhere."""
+def test_time_to_a_founding_bug(measure, kvconform, rule):
     name, release, stem = FOUNDING_BUGS[rule]
-    subject = {"subject": f"vllm:{name}", "vllm": release}
-    [path], replay = files.BUNDLED.glob(f"{stem}*"), session(**subject)
-    replay.run_case(path, files.load(path), optional=False)
-    place = next(f.signature.place for f in replay.report.findings if f.rule == rule)
-    goal = Signature(place=place, needs=(), features=())
+    measure(kvconform.call, f"vllm:{name}", release, "time_to_a_bug", [rule, stem, SEEDS])
 
-    def search(seed):
-        run = session(**subject, seed=seed, seconds=60)
-        suites, began = run.suites, time.monotonic()
-        run.search(*suites, goals=[goal])
-        reducing = time.monotonic() - began - run.searched_seconds  # with blame and timeline
-        return run.report.findings and (run.report.stats.search_cpu_s, reducing)
+
+def test_share_of_reducing_on_a_release_with_many_bugs(measure, kvconform):
+    """All that is neither start-up nor search, so also testing excuses, blame and timelines."""
+    run = ("run", OFFLOADING[0], "--vllm=0.27.1", "--no-cases", "--seed=0")
 
     def figures():
-        searched, reduced = zip(*filter(None, map(search, range(SEEDS))), strict=True)
-        return {
-            f"seeds of {SEEDS} that find it": len(searched),
-            "median CPU seconds": statistics.median(searched),
-            "most CPU seconds": max(searched),
-            "median seconds to reduce": statistics.median(reduced),
-            "most seconds to reduce": max(reduced),
-        }
+        start_up = min(kvconform.timed(*run, "--seconds=0.001")[0] for _ in range(2))
+        seconds = kvconform.timed(*run, "--seconds=60")[0]
+        return {"seconds": seconds, "share": (seconds - start_up - 60) / seconds}
 
     measure(figures)
 
 
-def test_examples_on_two_workers(measure, tmp_path):
+def test_replay_of_one_case(measure, kvconform):
+    case = files.BUNDLED / "founding" / "abort-mid-load-released-twice.yaml"
+    replay = ("replay", case, "--subject", OFFLOADING[0], "--vllm", OFFLOADING[1])
+    times = (kvconform.timed(*replay)[1] for _ in range(5))
+    measure(lambda: {"median CPU seconds": statistics.median(times)})
+
+
+def test_examples_on_two_workers(measure, kvconform):
     def examples(*options):
-        search = ("--vllm", "0.35.0", "--no-cases", "--seed", "0", "--seconds", "40")
-        kvconform(tmp_path, "run", OFFLOADING["subject"], *search, *options)
-        stats = json.loads((tmp_path / "kvconform-out" / "report.json").read_text())["stats"]
-        return stats["examples"]
+        search = ("--vllm", OFFLOADING[1], "--no-cases", "--seed=0", "--seconds=40")
+        kvconform.timed("run", OFFLOADING[0], *search, *options)
+        return kvconform.report["stats"]["examples"]
 
     def figures():
         one, two = examples(), examples("-n", "2")
@@ -91,5 +71,5 @@ def test_examples_on_two_workers(measure, tmp_path):
     "command",
     ["--help", "run --seconds 15", "run vllm:OffloadingConnector --vllm 0.35.0"],
 )
-def test_seconds_from_start_to_end(measure, tmp_path, command):
-    measure(lambda: {"seconds": kvconform(tmp_path, *command.split())})
+def test_seconds_from_start_to_end(measure, kvconform, command):
+    measure(lambda: {"seconds": kvconform.timed(*command.split())[0]})

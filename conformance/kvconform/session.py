@@ -177,14 +177,14 @@ class Session:
                 )
             ]
 
-    def _begin(self) -> None:
+    def _begin(self, *suites: str) -> None:
         """What must be known before the first job, since none of it can wait until mid-job."""
         subject, excuses = self.subject, self._excuses
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
         described.loaded, described.notes = subject.loaded, [*subject.notes, *excuses.notes]
-        described.suites, described.fixed = self.suites, excuses.fixed
-        described.changed = list(excuses.changed)
+        described.fixed, described.changed = excuses.fixed, list(excuses.changed)
+        described.suites = [suite for suite in suites if suite in subject.suites]
         described.notes += self._base.check(subject) if self._base else []
         self.report.absorb(described)
         for name in self._failed_controls:
@@ -267,7 +267,7 @@ class Session:
 
     def search(self, *suites: str, worker: tuple[int, int] = (1, 1)) -> Counter[str]:
         """As the I-th of N workers."""
-        self._begin()
+        self._begin(*suites)
         budget = self._budget = Budget(self.settings, self.suites, suites, worker)
         tallies = {suite: Tally() for suite in suites}
         campaign, begun = secrets.token_hex(4), set[Part]()
@@ -313,7 +313,7 @@ class Session:
         self.report.doubt_if_empty()
 
     def _replay(self, case: Case, reduce: bool = False) -> tuple[Tally, list[Finding]]:
-        self._begin()
+        self._begin(case.suite)
         warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_mild]
         job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
         messages = self._excuses.replays.get(case.content) or self._ask(replay=job)

@@ -168,6 +168,7 @@ class Waited(Event):
     stream: str | None
     site: Site | None
     awaited_stream: str
+    rank: int = 0
 
     @property
     def blocks_host(self) -> bool:

@@ -6,16 +6,15 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
+from kvconform.cases.format import Case
+from kvconform.doctor import examine
 from kvconform.errors import UsageError
 from kvconform.report import perfetto
 from kvconform.report.diagram import Diagram
-from kvconform.cases.format import Case
-from kvconform.doctor import examine
 from kvconform_reference.faulty import VARIANTS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
 FOUND = files.BUNDLED / "found_in_vllm"
-ENGINE_HANG = FOUND / "XX.yaml"
 
 
 @pytest.fixture
@@ -233,11 +232,13 @@ def test_a_release_on_which_nothing_ran_is_no_pass_in_the_matrix(kvconform):
 
 @pytest.mark.parametrize("module", ["toy_connectors", "vllm_lookalike"])
 def test_a_fault_of_the_engine_never_fails_a_connector_whatever_its_package(session, module):
-    config = {"kv_connector": "TakesHybridModels", "kv_connector_module_path": module}
-    run, path = session(kv_transfer_config=config, vllm="0.35.0"), ENGINE_HANG
-    run.run_case(path, files.load(path), optional=False)
+    config = {"kv_connector": "DictConnector", "kv_connector_module_path": module}
+    run = session(kv_transfer_config=config, vllm="0.35.0")
+    setup = {"max_model_len": 32, "spare_blocks": 0, "token_budget": 12, "chunk_limit": 6}
+    actions = [submit("A", 26, priority=1), {"step": {}}, submit("B", 12)]
+    run_inline(run, setup | {"priority": True}, actions)
     assert [(f.rule, f.suspect, f.warning) for f in run.report.findings] == [
-        ("eventually-completes", "engine", True)
+        ("loaded-kv-correct", "engine", True)
     ]
 
 
@@ -266,8 +267,8 @@ def test_a_fork_in_a_slot_of_the_last_rank_is_no_store_twice(session, tmp_path):
 
 def test_a_long_race_keeps_the_steps_and_lines_that_decided_it(session, tmp_path):
     (path := tmp_path / "a.yaml").write_text(
-        "{format: 1, suite: lifecycle, setup: {groups: [{block_size: 8}, {block_size: 8, state: true}],"
-        " spare_blocks: 0, ranks: 2}, actions: [hold: {role: store},"
+        "{format: 1, suite: lifecycle, setup: {spare_blocks: 0, ranks: 2,"
+        " groups: [{block_size: 8}, {block_size: 8, state: true}]}, actions: [hold: {role: store},"
         " submit: {request: A, tokens: 11, max_tokens: 110}, step: {times: 90},"
         " submit: {request: B, tokens: 27, max_tokens: 7}, step: {times: 15}]}"
     )

@@ -115,6 +115,7 @@ class _Recorder:
         self._launches: dict[trace.Operation, _Entry] = {}
         self._changes_of_hands: list[tuple[int, trace.ChangedHands]] = []
         self._deciding_lines = DecidingLines(example.bench)
+        self._ranks: defaultdict[str, set[int]] = defaultdict(set)
         self.lines: list[Line] = []
         self._trace.listen_to_all(self._hear)
 
@@ -200,6 +201,7 @@ class _Recorder:
                     event.stream or f"thread {event.thread}", "wait", "wait", event.site
                 )
                 entry.awaits = record
+                self._ranks[entry.mark.lane].add(event.rank)
                 return entry
             case trace.Submitted() if event.request.startswith("("):
                 self.add(SCHEDULER, "action", f"submit {event.request}")
@@ -259,7 +261,7 @@ class _Recorder:
         return kept + shown[-_MAX_MARKS:]
 
     def _name_ranks(self, marks: Sequence[Mark]) -> None:
-        ranks: defaultdict[str, set[int]] = defaultdict(set)
+        ranks = self._ranks
         for operation in self._operations:
             for lane in filter(None, (operation.stream, f"thread {operation.thread}")):
                 ranks[lane].add(operation.rank)

@@ -151,8 +151,10 @@ class Simulation:
             self.synchronize(mark)
 
     def _note_wait(self, mark: Mark, event_id: int | None, stream: str | None) -> None:
-        thread, site = self.scheduler.current.name, source.caller()
-        self.trace.emit(Waited(event_id, mark.recorded_at, thread, stream, site, mark.stream.name))
+        task, site, awaited = self.scheduler.current, source.caller(), mark.stream.name
+        self.trace.emit(
+            Waited(event_id, mark.recorded_at, task.name, stream, site, awaited, task.rank)
+        )
 
     def launch(
         self,
