@@ -10,23 +10,23 @@ import time
 import zlib
 from unittest import mock
 
-from kvconform.actions import SUITES, Reset, Step, Submit
-from kvconform.budget import Budget
 from kvconform.cases import files
+from kvconform.cases.actions import SUITES, Reset, Step, Submit
 from kvconform.cases.format import Case
+from kvconform.config.settings import Settings
+from kvconform.runner.budget import Budget
+from kvconform.search.fuzzer import Walker
 from kvconform.search.machine import Machine
-from kvconform.search.walker import Walker
-from kvconform.settings import Settings
 
 _CHECKS = {
     "the rules": {
-        "kvconform.interpreter.RULES": {},
-        "kvconform.interpreter.Example._observers": lambda self, ledger: (),
+        "kvconform.harness.interpreter.RULES": {},
+        "kvconform.harness.interpreter.Example._observers": lambda self, ledger: (),
         "kvconform_adapters.vllm.engine._decisions": lambda step: None,
     },
     "race detection": {
         "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
-        "kvconform.source.caller": lambda: None,
+        "kvconform.core.source.caller": lambda: None,
     },
     "the model's KV": {
         "kvconform.model.Model._write": lambda *arguments: None,

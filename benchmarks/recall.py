@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.cases import files
+from kvconform.cases.signature import kind_of
+from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
-from kvconform.report.model import Finding, Report
-from kvconform.session import Session
-from kvconform.settings import Settings
-from kvconform.signature import kind_of
+from kvconform.results.report import Finding, Report
+from kvconform.runner.session import Session
 
 
 @dataclass

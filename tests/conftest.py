@@ -24,8 +24,8 @@ def device():
 
 @pytest.fixture(scope="session")
 def interpreter(device):
-    from kvconform.interpreter import Interpreter
-    from kvconform.plugins import load_subject
+    from kvconform.config.plugins import load_subject
+    from kvconform.harness.interpreter import Interpreter
 
     journal = mock.NonCallableMock(begin=id, action=id, alive=tuple)
     return lambda name="reference": Interpreter(load_subject(name, None), device, journal)

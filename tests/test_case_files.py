@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from kvconform import settings
 from kvconform.cases import files
-from kvconform.cases.trust import replay_settings
-from kvconform.errors import UsageError
-from kvconform.settings import Settings
+from kvconform.config import settings
+from kvconform.config.settings import Settings
+from kvconform.config.trust import replay_settings
+from kvconform.core.errors import UsageError
 
 CLEAN = """\
 format: 1

@@ -8,11 +8,11 @@ import yaml
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from kvconform.baseline import Entry
 from kvconform.cases.format import Case
+from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
-from kvconform.session import Session
-from kvconform.settings import Settings
+from kvconform.runner.session import Session
+from kvconform.verdict.baseline import Entry
 
 SWITCHES = ["priority", "offload_decode", "async_scheduling"]
 SEARCH = ("--suite=lifecycle", "--no-cases", "--search=walker", "--examples=25")

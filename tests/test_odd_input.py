@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from kvconform import settings
 from kvconform.cases import files
-from kvconform.errors import UsageError
-from kvconform.kept_cases import KeptCases
-from kvconform.process.messages import Kept
+from kvconform.config import settings
+from kvconform.core.errors import UsageError
+from kvconform.results.messages import Kept
+from kvconform.runner.corpus_file import KeptCases
 
 RING = {"format": 1, "suite": "ring", "actions": ["forward"]}
 

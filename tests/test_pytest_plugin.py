@@ -13,7 +13,7 @@ def test_the_plugin_costs_nothing_unless_it_is_used(pytester):
 
         def test_imports(request):
             assert request.config.pluginmanager.has_plugin("kvconform")
-            assert not {"torch", "pydantic", "yaml", "kvconform.session"} & sys.modules.keys()
+            assert not {"torch", "pydantic", "yaml", "kvconform.runner"} & sys.modules.keys()
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -20,11 +20,11 @@ from markdown_it import MarkdownIt
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.config.settings import Settings
 from kvconform.report import folder, perfetto
-from kvconform.report.model import Report, by_cause
+from kvconform.results.report import Report, by_cause
 from kvconform.rules.checker import Consequence
-from kvconform.session import Session
-from kvconform.settings import Settings
+from kvconform.runner.session import Session
 from kvconform_reference.faulty import VARIANTS
 
 NAME = "<img src=x onerror=alert(1)>"

@@ -9,11 +9,11 @@ from pathlib import Path
 import execnet.script
 import pytest
 
-from kvconform.budget import Budget
-from kvconform.errors import UsageError
-from kvconform.kept_cases import KeptCases
-from kvconform.session import Session
-from kvconform.settings import Settings
+from kvconform.config.settings import Settings
+from kvconform.core.errors import UsageError
+from kvconform.runner.budget import Budget
+from kvconform.runner.corpus_file import KeptCases
+from kvconform.runner.session import Session
 
 FAULTY_RING = ("reference:wrapping-ring", "--suite=ring", "--no-cases")
 

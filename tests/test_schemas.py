@@ -6,8 +6,8 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from kvconform import schemas
 from kvconform.cases import files
+from kvconform.cli import schemas
 
 ROOT = Path(__file__).parents[1]
 CASE = "format: 1\nsuite: lifecycle\nactions: [step, {reset: }, submit: {request: A, tokens: 3}]\n"

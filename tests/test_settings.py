@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kvconform import settings
-from kvconform.errors import UsageError
-from kvconform.matrix import Row, parse_releases
-from kvconform.starter import write_settings
+from kvconform.cli.init import write_settings
+from kvconform.config import settings
+from kvconform.core.errors import UsageError
+from kvconform.runner.matrix import Row, parse_releases
 
 
 def test_init_finds_the_connector_and_writes_what_reads_back(tmp_path):

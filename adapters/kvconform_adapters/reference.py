@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from kvconform import source, trace
-from kvconform.cache_layer import CacheLayer
-from kvconform.errors import UsageError
+from kvconform import trace
+from kvconform.core import source
+from kvconform.core.errors import UsageError
+from kvconform.core.setups import LAYERS_PER_GROUP, EngineSetup, QueueSetup, RingSetup
+from kvconform.core.validation import suggestion
 from kvconform.model import Work, page_bytes
+from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench, Output, Prompt, Subject
 from kvconform.rules import RULES
-from kvconform.setups import LAYERS_PER_GROUP, EngineSetup, QueueSetup, RingSetup
-from kvconform.validation import suggestion
 from kvconform_adapters.tap import tap
 from kvconform_reference.config import Config, Group
 from kvconform_reference.engine import Engine

@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from kvconform.space import Space
+from kvconform.core.space import Space
 
 if TYPE_CHECKING:
     import torch
 
+    from kvconform.core.setups import EngineSetup, QueueSetup, RingSetup
     from kvconform.model import Model
-    from kvconform.setups import EngineSetup, QueueSetup, RingSetup
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
 Capability = Literal[

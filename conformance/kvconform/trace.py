@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from kvconform.source import Site
+from kvconform.core.source import Site
 
 if TYPE_CHECKING:
-    from kvconform.fingerprints import Page, Text
+    from kvconform.model.fingerprints import Page, Text
 
 Role = Literal["compute", "store", "load", "thread", "rank"]
 Span = tuple[int, int]

@@ -17,7 +17,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import ENVIRONMENT
 from kvconform_adapters.vllm import releases
 from kvconform_hardware.evidence import commit_of
@@ -33,7 +33,7 @@ _NEEDED_BY_VLLM = """
     prometheus-client propcache psutil pybase64 pyzmq requests urllib3 uvloop xgrammar yarl
 """
 _LOAD_SUBJECTS = f"""
-from kvconform import plugins
+from kvconform.config import plugins
 plugins.installed("devices")["sim"].load()()
 for name in {BUNDLED_SUBJECTS["vllm"]}:
     plugins.load_subject(name, None)

@@ -9,7 +9,7 @@ import torch
 
 from kvconform import trace
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter
+from kvconform.harness.interpreter import Interpreter
 from kvconform_reference.event_queue import EventQueue
 
 _QUEUED_STORES = ("C", "D", "E")

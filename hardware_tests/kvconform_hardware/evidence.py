@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from kvconform.pytest_items import settings_of
+from kvconform.pytest_plugin.items import settings_of
 
 FILE_NAME = "hardware-evidence.json"
 COMMIT = "KVCONFORM_COMMIT"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvconform.interpreter import Interpreter
+from kvconform.harness.interpreter import Interpreter
 from kvconform.trace import Role
 from kvconform_hardware.probes.workbench import workbench
 

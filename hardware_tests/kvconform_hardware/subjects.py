@@ -5,10 +5,10 @@ from functools import cached_property
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.report.model import Finding
-from kvconform.session import Session
-from kvconform.settings import Settings
-from kvconform.signature import Signature
+from kvconform.cases.signature import Signature
+from kvconform.config.settings import Settings
+from kvconform.results.report import Finding
+from kvconform.runner.session import Session
 
 BUNDLED_SUBJECTS = {
     "vllm": ("vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:prefetch"),

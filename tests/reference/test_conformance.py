@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from kvconform.actions import SUITES
+from kvconform.cases.actions import SUITES
+from kvconform.config.settings import Settings
 from kvconform.rules import RULES
+from kvconform.runner.session import Session
 from kvconform.search.failure import Failure, Retrier
+from kvconform.search.fuzzer import Walker
 from kvconform.search.machine import Machine
 from kvconform.search.reducer import Limits, reduce
-from kvconform.search.walker import Walker
-from kvconform.session import Session
-from kvconform.settings import Settings
 from kvconform_reference.faulty import VARIANTS
 
 FOUNDING = list(VARIANTS)[:5]

@@ -3,7 +3,7 @@ import ctypes
 import pytest
 import torch
 
-from kvconform.errors import Unmodelled
+from kvconform.core.errors import Unmodelled
 
 
 def filled(value, size=4):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvconform.errors import Deadlock
+from kvconform.core.errors import Deadlock
 
 SCHEDULES = [(), (1,), (0, 1), (2, 0, 0, 1), (0, 0, 1, 2, 0)]
 

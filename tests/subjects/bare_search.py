@@ -1,7 +1,7 @@
 """Questions that are answered beside the subject, in the child."""
 
+from kvconform.cases.signature import disturbances
 from kvconform.search.machine import Machine
-from kvconform.signature import disturbances
 
 
 def machine_reaches(interpreter, goal):

@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from kvconform import settings
+from kvconform.config import settings
 from kvconform.process.supervisor import Supervisor
-from kvconform.session import Session
+from kvconform.runner.session import Session
 
 with contextlib.closing(Supervisor()) as supervisor:
     around = settings.from_file(Path.cwd()).model_copy(update={"vllm": "0.35.0"})

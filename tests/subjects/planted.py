@@ -11,7 +11,7 @@ import socket
 import time
 from pathlib import Path
 
-from kvconform.plugins import load_subject
+from kvconform.config.plugins import load_subject
 
 SWITCHES = ("priority", "offload_decode", "async_scheduling")
 BUGS = Path(os.environ.get("PLANTED", ""), "bugs")

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.session import Session
-from kvconform.settings import Settings
+from kvconform.config.settings import Settings
+from kvconform.runner.session import Session
 
 SUBJECTS = Path(__file__).parents[1] / "subjects"
 

@@ -7,10 +7,10 @@ import pytest
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.doctor import examine
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.report import perfetto
 from kvconform.report.diagram import Diagram
+from kvconform.runner.doctor import examine
 from kvconform_reference.faulty import VARIANTS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]

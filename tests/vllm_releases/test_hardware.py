@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.rules import RULES, ordering
 from kvconform_adapters.vllm import releases
 from kvconform_hardware.bundle import installed_in, link_into, on_the_machine

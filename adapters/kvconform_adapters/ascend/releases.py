@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kvconform.validation import is_version
+from kvconform.core.validation import is_version
 from kvconform_adapters.vllm import releases
 
 DEFAULT_RELEASE = "0.23.0"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
+from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
-from kvconform.validation import suggestion
 from kvconform_adapters.vllm import platform
 
 _KV_POOL = "vllm_ascend.distributed.kv_transfer.kv_pool"

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.trace import Trace
 from kvconform_adapters.devices import gates, hooks
 from kvconform_adapters.devices.memory import PinnedArena

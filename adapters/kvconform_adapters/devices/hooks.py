@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from kvconform import source, trace
+from kvconform import trace
+from kvconform.core import source
 from kvconform.sim.libraries import batch_copy_type, cover_operators
 from kvconform.trace import Role, Span
 from kvconform_adapters.devices import generic

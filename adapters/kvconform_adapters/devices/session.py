@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvconform import source, trace
-from kvconform.errors import Unmodelled
+from kvconform import trace
+from kvconform.core import source
+from kvconform.core.errors import Unmodelled
 from kvconform.protocols import Mismatch, Run
 from kvconform.trace import Role, Span
 from kvconform_adapters.devices import memory

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kvconform.cache_layer import CacheLayer
 from kvconform.model import Work
+from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import DeviceSession
 
 

@@ -18,7 +18,7 @@ from vllm.v1.engine import core
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker import utils as worker_utils
 
-from kvconform.setups import EngineSetup, Group
+from kvconform.core.setups import EngineSetup, Group
 
 
 @functools.cache

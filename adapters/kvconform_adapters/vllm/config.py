@@ -11,7 +11,7 @@ import torch
 from vllm import config
 from vllm.model_executor.models.registry import ModelRegistry
 
-from kvconform.setups import EngineSetup
+from kvconform.core.setups import EngineSetup
 from kvconform_adapters.vllm import compat
 
 _MODEL_FOLDER = Path(__file__).parent / "model"

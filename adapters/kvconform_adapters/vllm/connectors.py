@@ -16,11 +16,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, supports_hma
 from vllm.plugins import load_general_plugins
 
-from kvconform import surroundings
-from kvconform.errors import UsageError, describe
+from kvconform.config import environment as surroundings
+from kvconform.core.errors import UsageError, describe
+from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
-from kvconform.setups import EngineSetup, Group, QueueSetup
 from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine

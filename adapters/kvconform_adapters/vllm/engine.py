@@ -11,9 +11,10 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
-from kvconform import source, trace
+from kvconform import trace
+from kvconform.core import source
+from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Output, Prompt
-from kvconform.setups import EngineSetup
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat
 from kvconform_adapters.vllm.executor import InProcessExecutor

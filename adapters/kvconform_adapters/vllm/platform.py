@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from kvconform import source
-from kvconform.errors import UsageError
+from kvconform.core import source
+from kvconform.core.errors import UsageError
 from kvconform_adapters.vllm import ranks
 
 

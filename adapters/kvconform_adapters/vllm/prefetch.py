@@ -7,8 +7,8 @@ import torch
 from vllm.model_executor.offloader.base import set_offloader
 from vllm.model_executor.offloader.prefetch import PrefetchOffloader
 
+from kvconform.core.setups import RingSetup
 from kvconform.protocols import Bench
-from kvconform.setups import RingSetup
 
 
 def ring(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from kvconform import trace
-from kvconform.fingerprints import Text
+from kvconform.core.setups import EngineSetup
+from kvconform.model.fingerprints import Text
 from kvconform.protocols import Bench, Output, Prompt
-from kvconform.setups import EngineSetup
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.worker import Seat
 

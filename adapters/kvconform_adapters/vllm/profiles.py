@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvconform.config.environment import TMP
+from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Capability
-from kvconform.setups import EngineSetup
-from kvconform.surroundings import TMP
 from kvconform_adapters.vllm import compat, mooncake, nixl
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
 

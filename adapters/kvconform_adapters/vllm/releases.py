@@ -21,8 +21,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from kvconform.errors import UsageError
-from kvconform.validation import expanded, is_version
+from kvconform.core.errors import UsageError
+from kvconform.core.validation import expanded, is_version
 
 NEWEST_TESTED = "0.35.0"
 _NOT_FOR_A_CPU = re.compile(

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvconform.cache_layer import CacheLayer
+from kvconform.core.setups import EngineSetup
 from kvconform.model import Work
+from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
-from kvconform.setups import EngineSetup
 from kvconform_adapters.vllm import compat
 
 

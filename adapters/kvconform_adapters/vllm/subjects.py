@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.protocols import Subject
 from kvconform_adapters.vllm import platform
 

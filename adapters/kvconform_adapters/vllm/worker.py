@@ -12,9 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.forward_context import set_forward_context
 from vllm.v1.outputs import DraftTokenIds
 
-from kvconform.cache_layer import CacheLayer
+from kvconform.core.setups import EngineSetup
+from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
-from kvconform.setups import EngineSetup
 from kvconform_adapters.vllm import compat, ranks
 from kvconform_adapters.vllm.attention_layer import AttentionLayer
 from kvconform_adapters.vllm.attention_metadata import AttentionMetadata

@@ -7,7 +7,7 @@ from typing import Any
 
 import zmq
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import active
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from kvconform.actions import SUITES
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case, KnownFailure
-from kvconform.errors import UsageError
-from kvconform.setups import Group
-from kvconform.validation import Location, Model, in_file, is_version, read_text, validate
+from kvconform.core.errors import UsageError
+from kvconform.core.setups import Group
+from kvconform.core.validation import Location, Model, in_file, is_version, read_text, validate
 
 BUNDLED = Path(__file__).parent
 CONTROLS = BUNDLED / "controls"

@@ -16,10 +16,10 @@ from pydantic import (
     field_validator,
 )
 
-from kvconform.actions import SUITES, Action, Submit
+from kvconform.cases.actions import SUITES, Action, Submit
+from kvconform.core.setups import Strict
+from kvconform.core.validation import FormatOne, QuotedVersion, one_of, parsed_version
 from kvconform.rules import RULES
-from kvconform.setups import Strict
-from kvconform.validation import FormatOne, QuotedVersion, one_of, parsed_version
 
 MAX_ACTIONS = 2000
 MAX_SCHEDULE = 4096

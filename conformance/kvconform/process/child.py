@@ -12,12 +12,12 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from kvconform import plugins
-from kvconform.errors import UsageError, clipped
+from kvconform.config import plugins
+from kvconform.core.errors import UsageError, clipped
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.leftovers import Leftovers
-from kvconform.process.messages import Job, Message
+from kvconform.results.messages import Job, Message
 
 
 def _start_server(

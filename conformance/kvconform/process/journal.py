@@ -6,7 +6,7 @@ from pathlib import Path
 from time import monotonic as real_clock
 from typing import Any
 
-from kvconform.actions import Action
+from kvconform.cases.actions import Action
 from kvconform.cases.format import Case
 from kvconform.process.leftovers import Leftovers
 

@@ -8,20 +8,20 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import cast
 
-from kvconform import debugger, logged_errors
-from kvconform.actions import SUITES
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.errors import UsageError
-from kvconform.fitting import Fit, fit, round_trip
-from kvconform.interpreter import Interpreter
-from kvconform.plugins import SubjectChoice
+from kvconform.config.plugins import SubjectChoice
+from kvconform.core.errors import UsageError
+from kvconform.harness import debugger, logged_errors
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.probing import Fit, fit, round_trip
+from kvconform.harness.refused_connections import Unreachable, giving_up_soon
+from kvconform.harness.salts import Salts
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
-from kvconform.process.messages import Job, Message, OnBase, Replay, SubjectInfo, Tally
 from kvconform.protocols import Device, Subject
-from kvconform.refused_connections import Unreachable, giving_up_soon
+from kvconform.results.messages import Job, Message, OnBase, Replay, SubjectInfo, Tally
 from kvconform.rules.checker import Violation
-from kvconform.salts import Salts
 from kvconform.search.campaign import Campaign, count
 from kvconform.search.examination import examine
 from kvconform.search.failure import Failure, Retrier

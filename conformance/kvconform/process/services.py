@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvconform import surroundings
-from kvconform.errors import UsageError, clipped
-from kvconform.surroundings import Service
+from kvconform.config import environment as surroundings
+from kvconform.config.environment import Service
+from kvconform.core.errors import UsageError, clipped
 
 LOOPBACK = "127.0.0.1"
 _LOOK_EVERY_SECONDS = 0.05

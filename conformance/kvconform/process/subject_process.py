@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvconform import plugins
-from kvconform.errors import UsageError
-from kvconform.process.messages import Job, Message, SubjectInfo
+from kvconform.config import plugins
+from kvconform.config.environment import Surroundings
+from kvconform.config.settings import Settings, with_preset
+from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import ChildLost, Launch, Supervisor
-from kvconform.settings import Settings, with_preset
-from kvconform.surroundings import Surroundings
+from kvconform.results.messages import Job, Message, SubjectInfo
 
 
 class SubjectProcess:

@@ -16,18 +16,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from kvconform import source
 from kvconform.cases.format import Case
-from kvconform.errors import clipped
+from kvconform.cases.signature import Signature
+from kvconform.config.environment import SET_BY_USER, Surroundings
+from kvconform.core import source
+from kvconform.core.errors import clipped
 from kvconform.process import leftovers
 from kvconform.process.journal import last_case
-from kvconform.process.messages import Found, Job, Message
 from kvconform.process.services import Placeholders, RunningService, tail
+from kvconform.results.messages import Found, Job, Message
 from kvconform.rules.checker import Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.progress import EventuallyCompletes
-from kvconform.signature import Signature
-from kvconform.surroundings import SET_BY_USER, Surroundings
 
 # Importing vLLM for the first time, without bytecode, takes most of a minute on a small machine.
 _IMPORT_SECONDS = 300

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvconform.report.timeline import Mark, Timeline
+from kvconform.results.timeline import Mark, Timeline
 
 ROW = 22
 _GUTTER = 16

@@ -9,12 +9,12 @@ from typing import Any
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.cases.trust import untrusted_parts
-from kvconform.process.messages import Found, SubjectInfo
-from kvconform.report.model import Finding
+from kvconform.config.settings import Settings
+from kvconform.config.trust import untrusted_parts
+from kvconform.core.validation import expanded, is_version
+from kvconform.results.messages import Found, SubjectInfo
+from kvconform.results.report import Finding
 from kvconform.rules import RULES
-from kvconform.settings import Settings
-from kvconform.validation import expanded, is_version
 
 REPLAY_FOLDER = "replay"
 """Within the output folder, so that a replay leaves the report that it came from whole."""

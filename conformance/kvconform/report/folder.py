@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kvconform.errors import UsageError
+from kvconform.core.errors import UsageError
 from kvconform.report import junit, markdown, page, perfetto
 from kvconform.report.findings import as_typed, replay_command_from
-from kvconform.report.model import Report
+from kvconform.results.report import Report
 
 _OUR_BEGINNINGS = {
     "report.json": r'\{\s*"format": ?1,\s*"subject"',

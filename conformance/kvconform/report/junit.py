@@ -4,8 +4,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from kvconform.cases import files
-from kvconform.report.model import Finding, Report, by_cause
 from kvconform.report.text import describe_finding, printable
+from kvconform.results.report import Finding, Report, by_cause
 
 
 def _add(

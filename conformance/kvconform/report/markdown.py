@@ -2,9 +2,9 @@
 
 import re
 
-from kvconform.report.model import Report, by_cause
 from kvconform.report.scope import checked, not_checked
 from kvconform.report.text import about_the_baseline, describe_finding, outcome, printable
+from kvconform.results.report import Report, by_cause
 
 # GitHub drops a summary of more than 1 MiB.
 _MAX_FINDINGS = 25

@@ -10,8 +10,8 @@ from kvconform.cases import files
 from kvconform.report import scope, text
 from kvconform.report.diagram import Diagram
 from kvconform.report.findings import replay_command_from
-from kvconform.report.model import Report, by_cause
-from kvconform.report.timeline import Timeline
+from kvconform.results.report import Report, by_cause
+from kvconform.results.timeline import Timeline
 from kvconform.rules import RULES
 
 _STATES = ("broken", "held", "not exercised")

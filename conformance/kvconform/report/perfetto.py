@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kvconform.report.timeline import Timeline
+from kvconform.results.timeline import Timeline
 
 # There is no real time to show, so every mark is equally long.
 _MICROSECONDS_PER_MARK = 1000

@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from kvconform.report.model import Finding, Report, by_cause
 from kvconform.report.scope import count
 from kvconform.report.text import describe_finding, printable
+from kvconform.results.report import Finding, Report, by_cause
 
 _SECONDS_BETWEEN_PLAIN_LINES = 15
 _ERASE_LINE = "\r\x1b[K"

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from kvconform.actions import SUITES
-from kvconform.report.model import Report
+from kvconform.cases.actions import SUITES
+from kvconform.results.report import Report
 from kvconform.rules import RULES
 
 _MOST_NAMED = 4

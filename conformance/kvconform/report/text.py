@@ -5,8 +5,8 @@ import textwrap
 
 import yaml
 
-from kvconform.report.model import Finding, Report, by_cause
 from kvconform.report.scope import checked, count, not_checked
+from kvconform.results.report import Finding, Report, by_cause
 
 _WIDTH = 100
 _EVIDENCE_LINES = 40

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from kvconform.errors import clipped
-from kvconform.source import Site
+from kvconform.core.errors import clipped
+from kvconform.core.source import Site
 from kvconform.trace import Operation
 
 if TYPE_CHECKING:

@@ -3,8 +3,9 @@
 import pickle
 from functools import cached_property
 
-from kvconform import source, trace
-from kvconform.errors import describe
+from kvconform import trace
+from kvconform.core import source
+from kvconform.core.errors import describe
 from kvconform.rules.checker import AT, Checker
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvconform import trace
+from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import Checker
 from kvconform.rules.ledger import RequestRecord
-from kvconform.setups import EngineSetup
 
 
 class StoresAreReusable(Checker):

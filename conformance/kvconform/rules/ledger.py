@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from kvconform import trace
-from kvconform.setups import EngineSetup, Strict
+from kvconform.core.setups import EngineSetup, Strict
 
 if TYPE_CHECKING:
-    from kvconform.cache_layer import CacheLayer
-    from kvconform.fingerprints import Page, Text
+    from kvconform.model.cache_layer import CacheLayer
+    from kvconform.model.fingerprints import Page, Text
     from kvconform.protocols import Bench, Subject
 
 # A finished request's last store is planned in the next step and may be launched in the one after.

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvconform import trace
+from kvconform.core.source import Site
 from kvconform.rules.checker import AT, Checker
-from kvconform.source import Site
 
 _RELEASE = "waits to be reported sent"
 _LOAD = "waits for its load to be reported"

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvconform import trace
+from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import Checker
 from kvconform.rules.ledger import Ledger, RequestRecord
-from kvconform.setups import EngineSetup
 
 if TYPE_CHECKING:
-    from kvconform.cache_layer import CacheLayer
-    from kvconform.fingerprints import Page
+    from kvconform.model.cache_layer import CacheLayer
+    from kvconform.model.fingerprints import Page
 
 _DRAFTS = "with drafts, which pages belong in the tier is up to the release"
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from kvconform.actions import SUITES
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter, Outcome
-from kvconform.report.model import Suspect
+from kvconform.cases.signature import kind_of
+from kvconform.core.setups import OPTIONS
+from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.results.report import Suspect
 from kvconform.rules.checker import Violation
-from kvconform.setups import OPTIONS
-from kvconform.signature import kind_of
 
 
 def _is_alike(violation: Violation, controls: Violation) -> bool:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter, Outcome
-from kvconform.process.messages import Kept, Message, Search, Tally
+from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.results.messages import Kept, Message, Search, Tally
+from kvconform.search.fuzzer import Walker
 from kvconform.search.strategy import Strategy
 from kvconform.search.triage import AskBase, Triage
-from kvconform.search.walker import Walker
 
 _TALLY_EVERY_SECONDS = 0.5
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from kvconform.cases.format import Case
-from kvconform.signature import features
+from kvconform.cases.signature import features
 
 
 class Corpus:

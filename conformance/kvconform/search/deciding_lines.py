@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from kvconform import trace
+from kvconform.core.source import Site
 from kvconform.protocols import Bench
-from kvconform.report.model import Line
-from kvconform.source import Site
+from kvconform.results.report import Line
 
 _MOST_CALLERS = 6
 

@@ -1,12 +1,12 @@
 """What is asked of a failure before it is reported: whether it comes back, and why it happens."""
 
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter
-from kvconform.process.messages import Found
+from kvconform.cases.signature import Signature
+from kvconform.harness.interpreter import Interpreter
+from kvconform.results.messages import Found
 from kvconform.search.blame import suspect
 from kvconform.search.failure import Failure
 from kvconform.search.recorder import record
-from kvconform.signature import Signature
 
 _REPLAYS = 3
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter, Outcome
+from kvconform.cases.signature import Signature, without
+from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.rules.checker import Violation
-from kvconform.signature import Signature, without
 
 
 @dataclass(frozen=True)

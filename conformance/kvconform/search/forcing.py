@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvconform import trace
-from kvconform.actions import SUITES, Action, Hold, Poll, Release, Step
+from kvconform.cases.actions import SUITES, Action, Hold, Poll, Release, Step
 from kvconform.cases.format import MAX_ACTIONS, Case
-from kvconform.interpreter import Interpreter
-from kvconform.process.messages import ForcedRace
+from kvconform.harness.interpreter import Interpreter
 from kvconform.protocols import Device, DeviceSession
+from kvconform.results.messages import ForcedRace
 
 # A real device keeps no schedule. These let the streams lag as far as they may, and run at once.
 _SCHEDULES = ((), (1,))

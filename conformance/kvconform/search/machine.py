@@ -17,10 +17,10 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
-from kvconform.actions import SUITES
-from kvconform.interpreter import Example, Interpreter, Outcome
+from kvconform.cases.actions import SUITES
+from kvconform.harness.interpreter import Example, Interpreter, Outcome
+from kvconform.search.generators.generator import Moves
 from kvconform.search.strategy import MOVES, start_example
-from kvconform.suites.moves import Moves
 
 # After ten examples Hypothesis turns mostly to variations on earlier ones, which here repeat a
 # set-up and reach little that is new. A search is therefore many short runs.

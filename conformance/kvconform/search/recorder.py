@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvconform import trace
-from kvconform.actions import Step
+from kvconform.cases.actions import Step
 from kvconform.cases.format import Case
-from kvconform.interpreter import Example, Interpreter
+from kvconform.harness.interpreter import Example, Interpreter
 from kvconform.model import Model
-from kvconform.report.model import Line
-from kvconform.report.timeline import SCHEDULER, Kind, Mark, Timeline
+from kvconform.results.report import Line
+from kvconform.results.timeline import SCHEDULER, Kind, Mark, Timeline
 from kvconform.rules.checker import Violation
 from kvconform.search.deciding_lines import DecidingLines
 

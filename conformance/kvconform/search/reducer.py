@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from kvconform.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
+from kvconform.cases.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
 from kvconform.cases.format import Case
-from kvconform.interpreter import resolve_setup
+from kvconform.cases.signature import disturbances, features
+from kvconform.harness.interpreter import resolve_setup
 from kvconform.search.failure import Failure, Retrier
-from kvconform.signature import disturbances, features
-from kvconform.suites.moves import nth_name
+from kvconform.search.generators.generator import nth_name
 
 # A count, so that a search for a number of examples gives the same case on any machine.
 MAX_RUNS = 200

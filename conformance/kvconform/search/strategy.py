@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kvconform.cases.format import Case
-from kvconform.interpreter import Example, Interpreter, Outcome
-from kvconform.suites.lifecycle import LifecycleMoves
-from kvconform.suites.moves import Moves
-from kvconform.suites.queue import QueueMoves
-from kvconform.suites.ring import RingMoves
-from kvconform.suites.stores import StoresMoves
+from kvconform.harness.interpreter import Example, Interpreter, Outcome
+from kvconform.search.generators.generator import Moves
+from kvconform.search.generators.lifecycle import LifecycleMoves
+from kvconform.search.generators.queue import QueueMoves
+from kvconform.search.generators.ring import RingMoves
+from kvconform.search.generators.stores import StoresMoves
 
 MOVES: dict[str, type[Moves[Any]]] = {
     moves.suite: moves for moves in (LifecycleMoves, StoresMoves, QueueMoves, RingMoves)

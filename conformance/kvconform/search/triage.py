@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from kvconform.cases.format import Case
-from kvconform.interpreter import Interpreter, Outcome
-from kvconform.process.messages import (
+from kvconform.cases.signature import without
+from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.results.messages import (
     BY_THE_BASE,
     BY_THE_ENGINE,
     Found,
@@ -28,7 +29,6 @@ from kvconform.search.blame import suspect
 from kvconform.search.examination import as_found, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import reduce
-from kvconform.signature import without
 
 AskBase = Callable[[Case, Violation], OnBase]
 

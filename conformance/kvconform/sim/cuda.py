@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim import face
 from kvconform.sim.libraries import (
     Library,

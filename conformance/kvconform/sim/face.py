@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim import tensors
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import DEFAULT_STREAM, NETWORK_STREAMS, active, local

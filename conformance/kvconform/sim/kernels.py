@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim import tensors
 from kvconform.sim.simulation import DeviceError, Footprint, Simulation
 from kvconform.sim.tensors import element_offsets, is_pinned, on_device, place, raw, spans

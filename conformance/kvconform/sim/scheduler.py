@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic as real_clock
 from time import sleep as real_sleep
 
-from kvconform import source
-from kvconform.errors import Deadlock
+from kvconform.core import source
+from kvconform.core.errors import Deadlock
 from kvconform.sim.streams import StreamQueue
 from kvconform.trace import ENGINE_THREAD, Role
 

@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvconform import source
-from kvconform.errors import Unmodelled
+from kvconform.core import source
+from kvconform.core.errors import Unmodelled
+from kvconform.core.source import Site
 from kvconform.sim.memory import MEMORY, AddressRanges
 from kvconform.sim.races import Clock, RaceDetector, Touch, merge
 from kvconform.sim.scheduler import Scheduler
 from kvconform.sim.streams import Mark, StreamQueue
-from kvconform.source import Site
 from kvconform.trace import (
     Access,
     Computed,

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim.simulation import local
 
 _real_select = select.select

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim.simulation import active, local
 from kvconform.trace import NotPortable, Span
 

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.sim.modes import intercepting
 from kvconform.sim.scheduler import Killed, Task
 from kvconform.sim.simulation import DEFAULT_STREAM, Simulation, active, local

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvconform.interpreter import Interpreter
+from kvconform.harness.interpreter import Interpreter
 from kvconform.protocols import DeviceSession
 from kvconform.trace import LostTrack, Trace
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import pytest
 
-from kvconform import baseline
-from kvconform.errors import UsageError
+from kvconform.config.settings import Settings
+from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import Supervisor
-from kvconform.pytest_items import settings_of
+from kvconform.pytest_plugin.items import settings_of
 from kvconform.report.text import printable
-from kvconform.session import Session
-from kvconform.settings import Settings
+from kvconform.runner.session import Session
+from kvconform.verdict import baseline
 from kvconform_hardware.subjects import subjects_to_test
 
 OpenSession = Callable[..., Session]

@@ -6,7 +6,7 @@ import pytest
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.session import Session
+from kvconform.runner.session import Session
 from kvconform_hardware.tests.conftest import OpenSession
 
 pytestmark = pytest.mark.hardware

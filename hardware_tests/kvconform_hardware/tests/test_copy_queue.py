@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from kvconform.session import Session
+from kvconform.runner.session import Session
 from kvconform_hardware.tests.conftest import OpenSession
 
 pytestmark = pytest.mark.hardware

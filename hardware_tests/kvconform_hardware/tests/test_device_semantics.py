@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from kvconform.session import Session
+from kvconform.runner.session import Session
 
 pytestmark = pytest.mark.hardware
 

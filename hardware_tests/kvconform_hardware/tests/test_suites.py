@@ -7,11 +7,11 @@ from typing import Any
 
 import pytest
 
-from kvconform.actions import SUITES
 from kvconform.cases import files
-from kvconform.pytest_items import conclude, settings_of
-from kvconform.report.model import Report
-from kvconform.session import NOT_REPRODUCED, Session, regression_cases
+from kvconform.cases.actions import SUITES
+from kvconform.pytest_plugin.items import conclude, settings_of
+from kvconform.results.report import Report
+from kvconform.runner.session import NOT_REPRODUCED, Session, regression_cases
 from kvconform_hardware import subjects
 from kvconform_hardware.tests.conftest import OpenSession
 

@@ -10,11 +10,11 @@ from unittest import mock
 
 import zmq
 
-from kvconform import source
+from kvconform.config.environment import SET_BY_USER
+from kvconform.core import source
 from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
 from kvconform.sim.libraries import Library
-from kvconform.surroundings import SET_BY_USER
 from kvconform_adapters.vllm import zmq_sockets
 from kvconform_adapters.vllm.mooncake import store
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import zmq
 
-from kvconform import source
+from kvconform.core import source
 from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
 from kvconform_adapters.vllm import zmq_sockets

@@ -1,0 +1,198 @@
+"""What a case may do. The machines, the walker, the reducer and case files share these."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from kvconform.core.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup, Strict
+from kvconform.trace import Role
+
+Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
+Times = Annotated[int, Field(ge=1, le=1000)]
+
+
+class Action(Strict):
+    name: ClassVar[str]
+
+    @property
+    def disturbance(self) -> str | None:
+        """Its kind, if it is a fault or cuts something short."""
+        return None
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+    def __str__(self) -> str:
+        """For example `submit A (tokens 20)` or `reset (external)`."""
+        arguments = self.arguments()
+        subject = [str(arguments.pop(k)) for k in ("request", "job", "role") if k in arguments]
+        times = [f"x{arguments.pop('times')}"] if "times" in arguments else []
+        rest = ", ".join(k if v is True else f"{k} {v}" for k, v in arguments.items())
+        return " ".join([self.name, *subject, *times, *([f"({rest})"] if rest else [])])
+
+
+class Submit(Action):
+    """A request's text is its prompt and then its output. With `prefix`, the first `shared`
+    tokens (all of them by default) are that request's, so a longer prompt is a follow-up. With
+    `differs_for`, only so many tokens after those are its own."""
+
+    name = "submit"
+    request: Name
+    tokens: int = Field(ge=1, lt=MAX_TOKENS)
+    max_tokens: int = Field(default=1, ge=1, lt=MAX_TOKENS)
+    prefix: Name | None = None
+    shared: int | None = Field(default=None, ge=0, le=MAX_TOKENS)
+    differs_for: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    priority: int = Field(default=0, ge=0, le=100)
+    salt: Name | None = None
+    adapter: Name | None = None
+    skips_cache: bool = False
+    stops: bool = False
+    """Its last token is a stop token, so the scheduler does not see the end coming."""
+
+
+class Step(Action):
+    name = "step"
+    times: Times = 1
+
+
+class Wait(Action):
+    """Steps once a second, on the virtual clock."""
+
+    name = "wait"
+    seconds: Times = 1
+
+
+class Abort(Action):
+    """With `mid_step`, runs one step, during whose forward pass the abort arrives."""
+
+    name = "abort"
+    request: Name
+    mid_step: bool = False
+    error: bool = False
+
+    @property
+    def disturbance(self) -> str:
+        return self.name
+
+
+class Reset(Action):
+    """Resets the device's prefix cache; also the `external` one; after preempting `running`."""
+
+    name = "reset"
+    external: bool = False
+    running: bool = False
+
+    @property
+    def disturbance(self) -> str | None:
+        return "external reset" if self.external else "forced reset" if self.running else None
+
+
+class Fault(Action):
+    @property
+    def disturbance(self) -> str:
+        return self.name
+
+
+class FailLoad(Fault):
+    name = "fail_load"
+
+
+class FailStore(Fault):
+    name = "fail_store"
+
+
+class Evict(Fault):
+    """The store behind the connector drops every `every`-th object, whatever it has promised."""
+
+    name = "evict"
+    every: int = Field(default=1, ge=1, le=16)
+
+
+class Damage(Evict):
+    """As `evict`, but the objects stay listed, and reading them fails from then on."""
+
+    name = "damage"
+
+
+class Restart(Fault):
+    """Drains the engine and starts another, over whatever outlives it."""
+
+    name = "restart"
+
+
+class Hold(Action):
+    name = "hold"
+    role: Role
+
+
+class Release(Action):
+    name = "release"
+    role: Role
+
+
+class Store(Action):
+    """Computes `blocks` blocks and submits their store at once."""
+
+    name = "store"
+    job: Name
+    blocks: int = Field(default=1, ge=1, le=32)
+
+
+class Load(Action):
+    """Loads what the completed store `source` wrote."""
+
+    name = "load"
+    job: Name
+    source: Name
+
+
+class Poll(Action):
+    name = "poll"
+
+
+class Flush(Action):
+    name = "flush"
+
+
+class Shutdown(Action):
+    name = "shutdown"
+
+
+class Forward(Action):
+    name = "forward"
+    times: Times = 1
+
+
+class Vocabulary(NamedTuple):
+    drives: str
+    """The field of `Subject` that the suite needs."""
+    setup: type[Strict]
+    actions: dict[str, type[Action]]
+
+
+def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Vocabulary:
+    actions += (Hold, Release)
+    return Vocabulary(drives, setup, {action.name: action for action in actions})
+
+
+_ENGINE = _vocabulary(
+    "engine",
+    EngineSetup,
+    Submit,
+    Step,
+    Wait,
+    Abort,
+    Reset,
+    FailLoad,
+    FailStore,
+    Evict,
+    Damage,
+    Restart,
+)
+SUITES = {
+    "lifecycle": _ENGINE,
+    "stores": _ENGINE,
+    "queue": _vocabulary("queue", QueueSetup, Store, Load, Poll, Flush, Shutdown),
+    "ring": _vocabulary("ring", RingSetup, Forward),
+}

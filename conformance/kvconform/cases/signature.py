@@ -1,0 +1,124 @@
+"""What makes one finding distinct from another: its place, and the conditions that it needs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from kvconform.cases.actions import SUITES, Abort, Action, Step
+from kvconform.cases.format import Case
+from kvconform.core.setups import EngineSetup
+from kvconform.rules.checker import AT, Place
+
+_SWITCHES = (
+    "async_scheduling",
+    "priority",
+    "offload_decode",
+    "lazy",
+    "sync_load",
+    "retention",
+    "disk_tier",
+    "v1_runner",
+    "single_decoder",
+    "mla",
+    "draft_tokens",
+    "multi_module_draft",
+    "context_parallel",
+    "match_unit",
+)
+_COUNTS = ("blocks_per_chunk", "ranks")
+_GROUP_KINDS = ("window", "state")
+_SIZES = ("host_blocks", "spare_blocks")
+_KEYS_THAT_GO_WITH = {
+    "state": "match_unit",
+    "ranks": "context_parallel",
+    "mla": "context_parallel",
+    "draft_tokens": "multi_module_draft",
+}
+
+
+def disturbances(case: Case) -> frozenset[str]:
+    """The kinds of fault and abort in a case. A failure that needs one is a different bug from a
+    failure in the same place that does not."""
+    return frozenset(filter(None, (action.disturbance for action in case.actions)))
+
+
+def features(case: Case) -> frozenset[str]:
+    found = {key for key in _SWITCHES if case.setup.get(key)}
+    found |= {action.name for action in case.actions if action.name in ("flush", "shutdown")}
+    found |= {key for key in _COUNTS if case.setup.get(key, 1) > 1}
+    groups = case.setup.get("groups", ())
+    found |= {kind for kind in _GROUP_KINDS if any(group.get(kind) for group in groups)}
+    return frozenset(found)
+
+
+def pressure(case: Case) -> frozenset[str]:
+    """The pools that are smaller than the default, which has room for all that most cases do."""
+    if SUITES[case.suite].setup is not EngineSetup:
+        return frozenset()
+    ample = {key: EngineSetup.model_fields[key].default for key in _SIZES}
+    return frozenset(key for key, size in ample.items() if case.setup.get(key, size) < size)
+
+
+def without(case: Case, conditions: Iterable[str]) -> Case | None:
+    """The case without these disturbances, features or pressure, unless that leaves it invalid."""
+    dropped = {*conditions}
+    dropped |= {key for owner, key in _KEYS_THAT_GO_WITH.items() if owner in dropped}
+    actions: list[Action] = []
+    for action in case.actions:
+        if dropped.isdisjoint((action.disturbance, action.name)):
+            actions.append(action)
+        elif isinstance(action, Abort) and action.mid_step:
+            actions.append(Step())
+    setup: dict[str, Any] = {key: v for key, v in case.setup.items() if key not in dropped}
+    if "groups" in setup:
+        setup["groups"] = [
+            {k: v for k, v in g.items() if k not in dropped} for g in setup["groups"]
+        ]
+    try:
+        SUITES[case.suite].setup(**setup)
+    except ValidationError:
+        return None
+    return case.model_copy(update={"setup": setup, "actions": tuple(actions)})
+
+
+def kind_of(detail: str) -> str:
+    return detail.partition(AT)[0]
+
+
+def are_alike(one: Place, other: Place) -> bool:
+    """Whether one case fails in the same way on two versions of the code. A function or what it
+    calls may have been renamed, or its file moved."""
+    (rule, where, detail), (other_rule, other_where, other_detail) = one, other
+    if rule != other_rule or kind_of(detail) != kind_of(other_detail):
+        return False
+    file_or_function = zip(where.rsplit(":", 1), other_where.rsplit(":", 1), strict=False)
+    return where == other_where or (
+        detail == other_detail and any(mine == theirs for mine, theirs in file_or_function)
+    )
+
+
+class Signature(BaseModel, frozen=True):
+    place: Place
+    needs: frozenset[str]
+    """Disturbances."""
+    features: frozenset[str]
+    pressure: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, place: Place, case: Case) -> "Signature":
+        """With all the conditions that are in the case."""
+        return cls(
+            place=place, needs=disturbances(case), features=features(case), pressure=pressure(case)
+        )
+
+    @property
+    def conditions(self) -> frozenset[str]:
+        return self.needs | self.features | self.pressure
+
+    def is_met_by(self, other: "Signature") -> bool:
+        """Whether `other` is in the same place, and takes at least what this one takes."""
+        return self.place == other.place and self.conditions <= other.conditions
+
+    def explains(self, other: "Signature") -> bool:
+        return self.is_met_by(other) and self.needs == other.needs

@@ -1,0 +1,82 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from kvconform.core.errors import UsageError
+from kvconform.core.flags import FLAGS, SUBJECT_HELP
+
+_MAX_WORKERS = 256
+_INIT_FLAGS = ("kv-transfer-config", "vllm")
+_REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "out", "strict", "watchdog")
+
+
+def _workers(text: str) -> int:
+    if text == "auto":
+        return len(os.sched_getaffinity(0))
+    if not (text.isdecimal() and int(text) <= _MAX_WORKERS):
+        raise argparse.ArgumentTypeError(f"expected auto, or a number up to {_MAX_WORKERS}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvconform",
+        description="Finds order-dependent bugs in vLLM's KV cache and weight offloading.",
+        epilog="Exit status: 0 pass, 1 findings, 2 wrong usage, 3 inconclusive.",
+    )
+    parser.add_argument("--version", action="version", version=version("kvconform"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, flags: Iterable[str] = ()) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for flag in flags:
+            subparser.add_argument(f"--{flag}", default=None, **FLAGS[flag])
+        return subparser
+
+    run = command("run", "replay the regression cases, then search for new failures", FLAGS)
+    replay = command("replay", "run saved cases", _REPLAY_FLAGS)
+    replay.add_argument("case", nargs="+", type=Path, metavar="CASE")
+    replay.add_argument("--subject", help="default: the one that the case remembers")
+    replay.add_argument("--pdb", action="store_true", help="debug where a rule breaks")
+    replay.add_argument("--reduce", action="store_true", help="shrink the case while it fails")
+    init = command("init", "write a kvconform.toml for your connector", _INIT_FLAGS)
+    init.add_argument("--force", action="store_true", help="replace an existing file")
+    doctor = command("doctor", "check that the connector loads, stores and hits", _REPLAY_FLAGS)
+    baseline = command("baseline", "accept the last run's failures as known", FLAGS)
+    baseline.add_argument("--link", metavar="URL", help="where the new entries are tracked")
+    matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.35", FLAGS)
+    for subparser in (run, init, doctor, baseline, matrix):
+        subparser.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
+    for subparser in (run, baseline):
+        subparser.add_argument(
+            "-n", type=_workers, metavar="N", help="search on N workers at once, or on `auto`"
+        )
+    merge = command("merge", "join the reports of a run's shards", ["out"])
+    merge.add_argument("folder", nargs="+", type=Path, metavar="DIR", help="a shard's --out")
+    schema = command("schema", "print a JSON Schema for editors")
+    schema.add_argument("file", nargs="?", default="case", choices=("case", "settings", "baseline"))
+    command("demo", "show the five founding bugs being caught, without vLLM", ["out"])
+    command("rules", "list the rules")
+    promote = command("promote", "keep found cases as regression tests", ["cases"])
+    promote.add_argument("case", nargs="+", type=Path, metavar="CASE")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Only now, so that --help answers at once.
+    from kvconform.cli import commands
+    from kvconform.report.text import printable
+
+    try:
+        status: int = getattr(commands, arguments.command)(arguments)
+    except UsageError as error:
+        print(printable(f"kvconform: {error}"), file=sys.stderr)
+        return 2
+    return status

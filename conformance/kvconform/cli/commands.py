@@ -1,0 +1,198 @@
+"""What each command does. Each returns its exit status."""
+
+import contextlib
+import json
+import signal
+import tempfile
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvconform.cases import files
+from kvconform.cli import schemas
+from kvconform.cli.init import write_settings
+from kvconform.config import settings as settings_module
+from kvconform.config.settings import Settings
+from kvconform.config.trust import replay_settings
+from kvconform.process.supervisor import Supervisor
+from kvconform.report import folder
+from kvconform.report.progress import Console
+from kvconform.report.text import summarise
+from kvconform.results.report import EXIT_STATUS, Report, by_cause
+from kvconform.rules import RULES
+from kvconform.rules.checker import MILD
+from kvconform.runner.doctor import examine
+from kvconform.runner.matrix import Matrix, parse_releases
+from kvconform.runner.session import Session, regression_cases
+from kvconform.verdict import baseline as baselines
+
+_console = Console()
+_say, _show = _console.say, _console.show_finding
+
+
+def _settings(arguments: Namespace) -> tuple[Settings, Settings]:
+    return settings_module.from_file(Path.cwd()), settings_module.from_flags(vars(arguments))
+
+
+def _merged_settings(arguments: Namespace) -> Settings:
+    from_file, flags = _settings(arguments)
+    return from_file.overridden_by(flags)
+
+
+@contextlib.contextmanager
+def _supervising(report: Report) -> Iterator[Supervisor]:
+    """Ctrl-C, or a CI runner's SIGTERM, ends the work but not the command."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.closing(Supervisor()) as supervisor:
+        try:
+            yield supervisor
+        except KeyboardInterrupt:
+            report.inconclusive.append("the run was interrupted")
+
+
+def _conclude(report: Report, out: Path) -> int:
+    _say(f"\n{summarise(report)}\nreport: {folder.write(report, out)}")
+    return EXIT_STATUS[report.verdict]
+
+
+def _run(arguments: Namespace) -> Report:
+    folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
+    settings = _merged_settings(arguments)
+    cases, known_failures = regression_cases(settings), baselines.read(settings)
+    report = Report()
+    with _supervising(report) as supervisor:
+        if arguments.n and arguments.n > 1:
+            from kvconform.cli import parallel  # only this needs pytest
+
+            return parallel.run(vars(arguments), settings, arguments.n, _console)
+        session = Session(settings, supervisor, _console.show_finding, known_failures)
+        session.on_progress = _console.show_progress
+        try:
+            title = f"{session.title}; {', '.join(session.suites)}"
+            _console.introduce(title, settings.seed, session.subject.loaded)
+            session.run_all(cases)
+        finally:
+            report.absorb(session.report)
+    return report
+
+
+def run(arguments: Namespace) -> int:
+    return _conclude(_run(arguments), _merged_settings(arguments).out)
+
+
+def merge(arguments: Namespace) -> int:
+    out = _merged_settings(arguments).out
+    report = folder.merge(arguments.folder, out)
+    for finding in by_cause(report.findings):
+        _console.show_finding(finding)
+    return _conclude(report, out)
+
+
+def schema(arguments: Namespace) -> int:
+    print(json.dumps(schemas.of(arguments.file), indent=2))
+    return 0
+
+
+def baseline(arguments: Namespace) -> int:
+    """From the last run's report, unless there is none or the options ask for another run."""
+    settings, flags = _merged_settings(arguments), _settings(arguments)[1]
+    path = settings.out / "report.json"
+    if path.exists() and flags.model_fields_set <= {"out", "cases", "baseline"}:
+        _say(f"from the last run's {path}")
+        report = Report.read(path)
+    else:
+        _conclude(report := _run(arguments), settings.out)
+    if report.verdict == "inconclusive":
+        _say("The run was inconclusive, so the baseline is left as it is.")
+        return EXIT_STATUS["inconclusive"]
+    change = baselines.update(settings, report, arguments.link)
+    for verb, entries in (("added", change.added), ("dropped", change.dropped)):
+        for entry in entries:
+            _say(f"{verb}: {entry.rule} at {entry.where}, {entry.case}")
+    _say(f"{settings.baseline}: {len(change.added)} added, {len(change.dropped)} dropped")
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    settings, report = _merged_settings(arguments), Report()
+    regression_cases(settings)
+    baselines.read(settings)
+    with _supervising(report) as supervisor:
+        return examine(Session(settings, supervisor), _say)
+    return EXIT_STATUS["inconclusive"]
+
+
+def init(arguments: Namespace) -> int:
+    path = write_settings(Path.cwd(), settings_module.from_flags(vars(arguments)), arguments.force)
+    _say(f"Wrote {path.name}. Next: `kvconform doctor`, then `pytest --kvconform`.")
+    return 0
+
+
+def matrix(arguments: Namespace) -> int:
+    wanted, arguments.vllm = arguments.vllm, None
+    settings = _merged_settings(arguments)
+    releases = parse_releases(wanted)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    table = Matrix.fill(settings, releases, _say)
+    _say(f"\n{table}\nreport: {table.write(settings.out)}")
+    return table.exit_status
+
+
+def replay(arguments: Namespace) -> int:
+    folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
+    from_file, flags = _settings(arguments)
+    cases = {path: files.load(path) for path in arguments.case}
+    plans = {path: replay_settings(path, case, from_file, flags) for path, case in cases.items()}
+    report = Report()
+    with _supervising(report) as supervisor:
+        for path, settings in plans.items():
+            settings = settings.model_copy(update={"against": None})
+            session = Session(settings, supervisor, _show, debug=arguments.pdb)
+            _say(f"{path}: {session.title}")
+            session.run_case(path, cases[path], optional=False, reduce=arguments.reduce)
+            report.absorb(session.report)
+            report.stats.examples += 1
+    return _conclude(report, from_file.overridden_by(flags).out)
+
+
+def demo(arguments: Namespace) -> int:
+    """Replay each founding bug's case on the faulty variant that has it, and on the reference."""
+    settings, report, missed = settings_module.from_flags(vars(arguments)), Report(), []
+    with _supervising(report) as supervisor, tempfile.TemporaryDirectory() as scratch:
+        control = Session(Settings(out=Path(scratch)), supervisor)
+        for path, case in files.load_folder(files.BUNDLED / "founding").items():
+            [failure] = [f for f in case.known_failures if f.subject.startswith("reference:")]
+            print(f"\n== {case.title}" + (f"\n   {case.source}" if case.source else ""))
+            session = Session(
+                settings.overridden_by(Settings(subject=failure.subject)), supervisor, _show
+            )
+            session.run_case(path, case, optional=False)
+            verdict = control.run_case(path, case, optional=False).verdict
+            print(f"  the same case on the reference: {verdict}")
+            if verdict != "pass" or failure.rule not in [f.rule for f in session.report.findings]:
+                missed.append(path.stem)
+    if missed or report.inconclusive:
+        print(f"\nThe demo did not go as it should: {'; '.join(missed + report.inconclusive)}")
+        return EXIT_STATUS["inconclusive"]
+    print("\nEach fault was caught by its rule, and the reference passed each case.")
+    return 0
+
+
+def rules(arguments: Namespace) -> int:
+    for name, checker in RULES.items():
+        remark = ""
+        if checker.only_if_claimed:
+            remark = "; checked only if claimed"
+        elif checker.consequence in MILD:
+            remark = "; a warning unless claimed or --strict"
+        print(f"{name} ({checker.consequence}{remark})")
+        print(textwrap.indent(textwrap.fill(checker.statement(), 96), "    "))
+    return 0
+
+
+def promote(arguments: Namespace) -> int:
+    for path in arguments.case:
+        target = files.keep(path, _merged_settings(arguments).cases)
+        _say(f"{target} now runs with `kvconform run` and `pytest --kvconform`.")
+    return 0

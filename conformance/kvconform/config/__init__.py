@@ -1,0 +1,1 @@
+"""The settings, and the plug-ins that they name."""

@@ -1,0 +1,78 @@
+"""Finds subjects, devices and releases by entry point, so that the suite imports none of them."""
+
+import dataclasses
+import pkgutil
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from pydantic import BaseModel
+
+from kvconform.core.errors import UsageError, describe
+from kvconform.core.space import Space
+from kvconform.core.validation import suggestion
+from kvconform.protocols import Subject
+
+
+def installed(kind: str) -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=f"kvconform.{kind}")}
+
+
+def names_a_module(subject: str) -> bool:
+    return subject.partition(":")[0] not in installed("subjects")
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise UsageError(f"cannot load {name}: {describe(error)}") from None
+
+
+def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
+    """Imports the code under test, so it is for the child process only."""
+    family, _, member = name.partition(":")
+    families = installed("subjects")
+    if family in families:
+        subject = families[family].load()(member, kv_transfer_config)
+    elif not member:
+        hint = suggestion(name, [*families, "package.module:factory"])
+        raise UsageError(f"unknown subject {name!r}; {hint}")
+    else:
+        factory = _resolve(name)
+        try:
+            subject = factory()
+        except Exception as error:
+            raise UsageError(f"cannot load {name}: {describe(error)}") from None
+    if not isinstance(subject, Subject):
+        raise UsageError(f"{name} returned {type(subject).__name__}, not a kvconform Subject")
+    return subject
+
+
+class SubjectChoice(BaseModel):
+    """A subject, with what the settings add to it."""
+
+    name: str
+    kv_transfer_config: dict[str, Any] | None = None
+    claims: tuple[str, ...] = ()
+    reset_hook: str | None = None
+    fault_hook: str | None = None
+    fixed: dict[str, Any] = {}
+    block_size: int | None = None
+
+    def load(self) -> Subject:
+        subject = load_subject(self.name, self.kv_transfer_config)
+        changes: dict[str, Any] = {"claims": (*subject.claims, *self.claims)}
+        if names_a_module(self.name):
+            changes["modules"] = (self.name.partition(":")[0], *subject.modules)
+        if self.reset_hook:
+            changes["reset"] = _resolve(self.reset_hook)
+        changes["capabilities"] = capabilities = {*subject.capabilities}
+        if self.fault_hook:
+            changes["fail_loads"] = _resolve(self.fault_hook)
+            capabilities.add("load-failure")
+        if self.fixed.get("ranks", 1) > 1:
+            capabilities.add("ranks")
+        if self.fixed or self.block_size:
+            sizes = (self.block_size,) if self.block_size else subject.space.block_sizes
+            changes["space"] = Space({**subject.space.fixed, **self.fixed}, sizes)
+        return dataclasses.replace(subject, **changes)

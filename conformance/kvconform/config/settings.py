@@ -1,0 +1,260 @@
+"""A run's options. The command line, pytest's flags and the settings file all set the same ones."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from kvconform.cases.format import RuleName, SuiteName
+from kvconform.config import plugins
+from kvconform.config.environment import Readiness, Service, Surroundings
+from kvconform.config.model_shape import ModelShape
+from kvconform.core.errors import UsageError
+from kvconform.core.setups import Strict
+from kvconform.core.validation import (
+    FormatOne,
+    Location,
+    QuotedVersion,
+    expanded,
+    in_file,
+    is_version,
+    read_text,
+    validate,
+)
+
+Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+_OF_THE_SUBJECT = ("claims", "reset_hook", "fault_hook", "model", "env", "files", "service")
+_TABLES: dict[str, type[Strict]] = {"model": ModelShape, "service": Service, "ready": Readiness}
+
+
+class Settings(Surroundings):
+    _home: Path = PrivateAttr(default_factory=Path.cwd)
+
+    format: FormatOne = 1
+    subject: str | None = None
+    kv_transfer_config: dict[str, Any] | None = None
+    vllm: QuotedVersion | None = None
+    against: QuotedVersion | None = None
+    device: str | None = None
+    out: Path = Path("kvconform-out")
+    strict: bool = False
+    watchdog: float = Field(default=30, gt=0, allow_inf_nan=False)
+    suite: tuple[SuiteName, ...] = ()
+    seconds: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    examples: int | None = Field(default=None, ge=0)
+    seed: int = 0
+    search: Literal["machine", "walker", "both"] = "both"
+    shard: tuple[int, int] = (1, 1)
+    no_cases: bool = False
+    cases: Path = Path("kvconform_cases")
+    corpus: Path | None = None
+    baseline: Path = Path("kvconform-baseline.yaml")
+    claims: tuple[RuleName, ...] = ()
+    reset_hook: Hook | None = None
+    fault_hook: Hook | None = None
+    model: ModelShape = ModelShape()
+
+    @field_validator("kv_transfer_config", mode="before")
+    @classmethod
+    def _parse_json(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            return json.loads(read_text(expanded(value[1:])) if value.startswith("@") else value)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"not valid JSON: {error}") from None
+
+    @field_validator("out", "cases", "corpus", "baseline")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and expanded(path)
+
+    @field_validator("vllm", "against")
+    @classmethod
+    def _is_not_a_range(cls, release: str | None) -> str | None:
+        if release and re.match(r"\s*([<>!~=]=|[<>^]|~\d)", release):
+            raise ValueError(
+                f'{release!r} is a range; give one release, such as "0.35", or a folder'
+            )
+        return release
+
+    @field_validator("suite", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("shard", mode="before")
+    @classmethod
+    def _parse_shard(cls, value: Any) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d+)/(\d+)", str(value))
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise ValueError("expected I/N with I from 1 to N, such as 1/4")
+        return int(match[1]), int(match[2])
+
+    @field_validator("device")
+    @classmethod
+    def _is_installed(cls, name: str) -> str:
+        if name not in (devices := plugins.installed("devices")):
+            raise ValueError(f"there is no device {name!r}; available: {', '.join(devices)}")
+        return name
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.seconds is not None and self.examples is not None:
+            raise ValueError("give either seconds or examples, not both")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def overridden_by(self, other: "Settings") -> "Settings":
+        changes = other.given()
+        # These go together: half of one pair from each side would mean something else.
+        for pair in (("seconds", "examples"), ("subject", "kv_transfer_config")):
+            if changes.keys() & pair and not self._only_restates_subject(changes, pair):
+                changes = dict.fromkeys(pair) | changes
+        merged = self.model_copy(update=changes)
+        if (self.subject or self.kv_transfer_config) and merged.subject_name != self.subject_name:
+            defaults = Settings()
+            unset = {key: getattr(defaults, key) for key in _OF_THE_SUBJECT if key not in changes}
+            merged = merged.model_copy(update=unset)
+            merged.model_fields_set.difference_update(unset)
+        return merged
+
+    def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
+        return "subject" in pair and changes.get("subject") == self.subject_name
+
+    @property
+    def home(self) -> Path:
+        """The settings file's folder, or else the working directory."""
+        return self._home
+
+    @property
+    def device_name(self) -> str:
+        return self.device or ("sim-npu" if self.family == "ascend" else "sim")
+
+    @property
+    def simulator_name(self) -> str:
+        """The simulator of the same kind of accelerator as the device."""
+        return "sim-npu" if "npu" in self.device_name else "sim"
+
+    @property
+    def family(self) -> str:
+        return self.subject_name.partition(":")[0]
+
+    @property
+    def subject_name(self) -> str:
+        if self.kv_transfer_config is None:
+            return self.subject or "reference"
+        connector = self.kv_transfer_config.get("kv_connector")
+        if self.subject is None and not connector:
+            raise UsageError("--kv-transfer-config: kv_connector is missing")
+        name = self.subject or f"vllm:{connector}"
+        if not name.startswith("vllm:") or (connector and name != f"vllm:{connector}"):
+            raise UsageError(f"--kv-transfer-config does not describe the subject {name}")
+        return name
+
+
+def _validate(data: Any, place: Callable[[Any], str]) -> Settings:
+    def valid_keys(location: Location) -> Collection[str]:
+        names = [part for part in location if isinstance(part, str)]
+        return (_TABLES[names[-1]] if names else Settings).model_fields
+
+    return validate(Settings, data, place, valid_keys)
+
+
+def from_flags(values: Mapping[str, Any], prefix: str = "--") -> Settings:
+    given = {key: value for key in Settings.model_fields if (value := values.get(key)) is not None}
+    return _validate(given, lambda at: prefix + str(at[0]).replace("_", "-") if at else "")
+
+
+def from_file(start: Path) -> Settings:
+    """From the nearest `kvconform.toml` or `[tool.kvconform]`, in `start` or above it."""
+    for folder in (start, *start.parents):
+        for path in (folder / "kvconform.toml", folder / "pyproject.toml"):
+            if path.is_file() and (settings := _read(path)):
+                return settings
+    return Settings()
+
+
+def output_folder(start: Path, flag: str | None) -> Path:
+    """Known even if the other options are wrong, so that an old verdict can be taken back."""
+    if flag is not None:
+        return Settings(out=Path(flag)).out
+    try:
+        return from_file(start).out
+    except UsageError:
+        return Settings().out
+
+
+def _line_of(text: str, location: Location) -> int:
+    """tomllib keeps no positions, so look for each key of the path after the one before it."""
+    position = 0
+    for part, index in zip(location, [*location[1:], 0], strict=False):
+        if isinstance(part, str):
+            name = "[-_]".join(map(re.escape, re.split("[-_]", part)))
+            key = re.compile(
+                rf"^(?:[^#\n]*?[ \t\[{{,.])??[\"']?{name}[\"']?[ \t]*[=.\]]", re.MULTILINE
+            )
+            starts = [match.start() for match in key.finditer(text, position)]
+            earlier_tables = index if isinstance(index, int) else 0
+            position = [position, *starts[: earlier_tables + 1]][-1]
+    return 1 + text.count("\n", 0, position)
+
+
+def _read(path: Path) -> Settings | None:
+    text, table = read_text(path), ("tool", "kvconform") if path.name == "pyproject.toml" else ()
+    try:
+        data: Any = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
+    for key in table:
+        if not isinstance(data, dict) or (data := data.get(key)) is None:
+            return None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path}:{_line_of(text, table)}: write one table, as [tool.kvconform]")
+    data = {key.replace("-", "_"): value for key, value in data.items()}
+    folder, config = path.parent, data.get("kv_transfer_config")
+    if isinstance(config, str) and config.startswith("@"):
+        data["kv_transfer_config"] = f"@{folder / expanded(config[1:])}"
+    settings = _validate(data, lambda at: in_file(f"{path}:{_line_of(text, (*table, *at))}", at))
+    # Paths are relative to the file, wherever the command is run from.
+    anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
+    if settings.corpus:
+        anchored["corpus"] = folder / settings.corpus
+    if settings.model.config:
+        config_path = folder / expanded(settings.model.config)
+        anchored["model"] = settings.model.model_copy(update={"config": config_path})
+    if "cases" in data or (folder / settings.cases).is_dir():
+        anchored["cases"] = folder / settings.cases
+    for key in ("vllm", "against"):
+        if (release := getattr(settings, key)) and not is_version(release):
+            anchored[key] = str(folder / expanded(release))
+    settings = settings.model_copy(update=anchored)
+    settings._home = folder
+    return settings
+
+
+def preset_of(settings: Settings) -> Path | None:
+    presets = plugins.installed("presets")
+    return (
+        presets[settings.family].load()(settings.subject_name)
+        if settings.family in presets
+        else None
+    )
+
+
+def with_preset(settings: Settings) -> Settings:
+    """A bundled subject that is chosen by name alone comes with the services that it needs."""
+    path = None if settings.kv_transfer_config or settings.service else preset_of(settings)
+    if not (preset := path and _read(path)):
+        return settings
+    given = settings.given()
+    return settings.model_copy(
+        update={k: v for k, v in preset.given().items() if k in _OF_THE_SUBJECT and k not in given}
+        | {"kv_transfer_config": preset.kv_transfer_config}
+    )

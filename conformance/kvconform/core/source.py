@@ -1,0 +1,183 @@
+"""Finds the line of the subject that is responsible for a call or an exception."""
+
+import dis
+import enum
+import functools
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from kvconform.core.errors import describe
+
+
+class Site(NamedTuple):
+    """A line of the subject. `path` starts at its package, so it is the same on any machine."""
+
+    path: str
+    function: str
+    line: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.function}"
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class _Owner(enum.Enum):
+    SUBJECT = enum.auto()
+    HARNESS = enum.auto()
+    PLUMBING = enum.auto()  # acts on behalf of whoever called it
+
+
+_plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
+_STACK_DEPTH = 8
+_HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
+
+
+def look_through(module: str) -> None:
+    """Attribute what `module` does to its callers, because it only forwards to native code."""
+    _plumbing.add(module)
+    _owner.cache_clear()
+
+
+@functools.cache
+def _owner(module: str) -> _Owner:
+    parts = module.split(".")
+    if any(".".join(parts[: depth + 1]) in _plumbing for depth in range(len(parts))):
+        return _Owner.PLUMBING
+    return _Owner.HARNESS if parts[0] in _HARNESS else _Owner.SUBJECT
+
+
+@functools.cache
+def _path(module: str, filename: str) -> str:
+    return module.replace(".", "/") + (
+        "/__init__.py" if filename.endswith("__init__.py") else ".py"
+    )
+
+
+def _site(module: str, code: CodeType, line: int) -> Site:
+    return Site(_path(module, code.co_filename), code.co_name, line)
+
+
+def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site | None:
+    for frame, line in innermost_first:
+        module = frame.f_globals.get("__name__", "builtins")
+        owner = _owner(module)
+        if owner is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, line) if owner is _Owner.SUBJECT else None
+    return None
+
+
+def caller(frame: FrameType | None = None) -> Site | None:
+    """The subject's line on whose behalf `frame` runs, or None if it runs for the harness."""
+    frame = frame or sys._getframe(1)
+    while frame:  # not walk_stack, which works out a line number for each frame
+        owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
+        if owner is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, frame.f_lineno) if owner is _Owner.SUBJECT else None
+        frame = frame.f_back
+    return None
+
+
+def callers() -> list[Site]:
+    """The subject's lines that led here, innermost first, back to where the harness called it."""
+    sites = []
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
+        if owner is _Owner.SUBJECT:
+            sites.append(_site(module, frame.f_code, line))
+        elif owner is _Owner.HARNESS and sites:
+            break
+    return sites
+
+
+def innermost_frame_of_subject() -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(
+        (f for f in frames if _owner(f.f_globals.get("__name__", "builtins")) is _Owner.SUBJECT),
+        None,
+    )
+
+
+def library_call(frame: FrameType) -> str:
+    """The outermost library function that `frame` runs within, such as `Queue.get`."""
+    name = frame.f_code.co_qualname
+    for outer, _ in traceback.walk_stack(frame):
+        if _owner(outer.f_globals.get("__name__", "builtins")) is not _Owner.PLUMBING:
+            break
+        name = outer.f_code.co_qualname
+    return name.lstrip("_")
+
+
+def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def blame(error: BaseException) -> Site | None:
+    """The subject's line that raised `error`, or None if the harness raised it."""
+    return _first_in_subject(_frames_of(error))
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, and not an operation that went wrong."""
+    frame = error.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    opcode = frame and frame.tb_frame.f_code.co_code[frame.tb_lasti]
+    return opcode == dis.opmap["RAISE_VARARGS"]
+
+
+def subject_stack(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    """The subject's innermost frames, outermost first, each with its line of source."""
+    frames = []
+    for frame, line in innermost_first:
+        module, code = frame.f_globals.get("__name__", "builtins"), frame.f_code
+        if _owner(module) is _Owner.SUBJECT:
+            text = linecache.getline(code.co_filename, line).strip()
+            frames.append(f"{_site(module, code, line)} in {code.co_name}\n    {text}")
+    if left_out := len(frames[_STACK_DEPTH:]):
+        frames[_STACK_DEPTH:] = [f"[outer frames left out: {left_out}]"]
+    return "\n".join(reversed(frames))
+
+
+def statement_of(error: BaseException) -> str:
+    """The subject's line of source that raised it."""
+    return subject_stack(_frames_of(error)).rpartition("\n")[2].strip()
+
+
+def stack_of(error: BaseException) -> str:
+    """With the errors that led to it."""
+    chain = [error]
+    while cause := chain[-1].__cause__ or (
+        None if chain[-1].__suppress_context__ else chain[-1].__context__
+    ):
+        if cause in chain:
+            break
+        chain.append(cause)
+    parts = [subject_stack(_frames_of(error))]
+    for cause in chain[1:]:
+        parts += [f"caused by {describe(cause)}", subject_stack(_frames_of(cause))]
+    return "\n".join(filter(None, parts))
+
+
+def definition(function: Callable[..., Any]) -> Site | None:
+    """Where a hook of the subject is defined, for faults that lie in its answer."""
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
+    if code is None or _owner(function.__module__) is not _Owner.SUBJECT:
+        return None
+    return _site(function.__module__, code, code.co_firstlineno)
+
+
+def site_in_file(filename: str, function: str, line: int, roots: Iterable[str]) -> Site | None:
+    """The site of a frame in a dead process's stack dump, if that frame is the subject's."""
+    inside = [filename[len(root) + 1 :] for root in roots if filename.startswith(root + "/")]
+    path = min(inside, key=len, default=filename)
+    is_subject = _owner(path.removesuffix(".py").replace("/", ".")) is _Owner.SUBJECT
+    return Site(path, function, line) if is_subject and path.endswith(".py") else None

@@ -1,0 +1,40 @@
+"""The part of the set-up space that one subject accepts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvconform.core.setups import MAX_TOKENS
+
+_USUAL_BLOCK = 4
+_USUAL_SPAN = 16
+
+
+@dataclass(frozen=True)
+class Space:
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Set-up keys that are not varied."""
+    block_sizes: tuple[int, ...] = ()
+    """The only ones that it takes, if it does not take all."""
+    span: int = 0
+    """It loads nothing for a prefix of fewer tokens."""
+
+    def defaults(self) -> dict[str, Any]:
+        groups = {"groups": [{"block_size": self.block_sizes[0]}]} if self.block_sizes else {}
+        return {**groups, **self.fixed}
+
+    def fit(self, setup: dict[str, Any], choice: int) -> dict[str, Any]:
+        """A set-up that was drawn for small blocks and short prompts, stretched to suit."""
+        groups = setup["groups"]
+        if self.block_sizes and not {g["block_size"] for g in groups} <= set(self.block_sizes):
+            size = self.block_sizes[choice % len(self.block_sizes)]
+            groups = [group | {"block_size": size} for group in groups]
+        smallest = min(self.block_sizes, default=_USUAL_BLOCK)
+        stretch = max(1, self.span // _USUAL_SPAN, smallest // (2 * _USUAL_BLOCK))
+        lengths = {
+            key: min(setup[key] * stretch, MAX_TOKENS) for key in ("max_model_len", "token_budget")
+        }
+        if "spare_blocks" in setup:
+            lengths["spare_blocks"] = setup["spare_blocks"] * stretch * _USUAL_BLOCK // smallest
+        groups = [g | {"window": g["window"] * stretch} if "window" in g else g for g in groups]
+        return setup | lengths | {"groups": groups} | dict(self.fixed)

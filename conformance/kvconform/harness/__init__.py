@@ -1,0 +1,1 @@
+"""Runs one case against a subject, with the rules listening."""

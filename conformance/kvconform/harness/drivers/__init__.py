@@ -1,0 +1,1 @@
+"""A driver applies a suite's actions to an engine, a copy queue or a prefetch ring."""

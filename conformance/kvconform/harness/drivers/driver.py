@@ -1,0 +1,87 @@
+"""Applies a case's actions to a subject. This part is common to all suites."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kvconform.cases.actions import Action, Hold, Release
+from kvconform.protocols import Bench, Subject
+from kvconform.trace import HoldLifted, Role, ShutDown, StepEnded
+
+STEP_SECONDS = 0.001
+
+
+class NotApplicable(Exception):
+    """The action makes no sense in the present state, so it was skipped."""
+
+
+class Driver:
+    """Has a method for each action of its suite, under the action's name."""
+
+    def __init__(self, subject: Subject, bench: Bench, checkpoint: Callable[[], None]) -> None:
+        """`checkpoint` is called between steps, and raises once the example is decided."""
+        self.subject = subject
+        self.bench = bench
+        self.stats: Counter[str] = Counter()
+        self.held: list[Role] = []
+        self.unmet: list[str] = []
+        """Holds and faults that never took effect."""
+        self.is_shut_down = False
+        self._checkpoint = checkpoint
+        bench.trace.listen(HoldLifted, self._note_lifted)
+
+    def _note_lifted(self, event: HoldLifted) -> None:
+        self.stats["lifted_holds"] += 1
+        self.unmet.append(f"hold {event.role} was lifted early, because {event.reason}")
+
+    def apply(self, action: Action) -> None:
+        getattr(self, action.name)(action)
+
+    def hold(self, action: Hold) -> None:
+        if action.role in self.held:
+            raise NotApplicable("it is held already")
+        self.held.append(action.role)
+        self.bench.device.hold(action.role)
+
+    def release(self, action: Release) -> None:
+        if action.role not in self.held:
+            raise NotApplicable("it is not held")
+        self._lift(action.role)
+        self.pause(polled=False)
+
+    def _lift(self, role: Role) -> None:
+        self.held.remove(role)
+        if not self.bench.device.release(role):
+            self.unmet.append(f"hold {role} held nothing back")
+
+    def pause(self, polled: bool, seconds: float = STEP_SECONDS) -> None:
+        """Between two calls, whatever is not held back has time to finish, as on a real device."""
+        self.bench.device.settle(seconds)
+        self.bench.trace.emit(StepEnded(bool(self.held), polled, seconds))
+        self._checkpoint()
+
+    def stop_interfering(self) -> None:
+        for role in list(self.held):
+            self._lift(role)
+        if self.bench.device.fail_next_load(False):
+            self.unmet.append("fail_load met no load")
+        self.bench.device.settle(STEP_SECONDS)
+
+    def drain(self) -> None:
+        """The fair ending: everything that was started must now complete."""
+        raise NotImplementedError
+
+    def audit(self) -> None:
+        """Read back what was stored, so that a poisoned entry comes out."""
+
+    def close(self) -> None:
+        """Shut the subject down, if it has a way to."""
+
+    def _note_shutdown(self) -> None:
+        self.is_shut_down = True
+        self.bench.device.observe()
+        self.bench.trace.emit(ShutDown(self.bench.device.live_threads()))
+
+
+def stall_seconds(idle_steps: int) -> float:
+    """Time passes ever faster during a stall, so that a subject's own timeouts get to fire."""
+    return float(min(STEP_SECONDS * 1.1 ** min(idle_steps, 100), 10.0))

@@ -1,0 +1,321 @@
+"""Runs a case. The machines, the walker, the reducer and fixtures all come through here."""
+
+import bdb
+import itertools
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pydantic import ValidationError
+
+from kvconform import trace
+from kvconform.cases.actions import SUITES, Action
+from kvconform.cases.format import Case
+from kvconform.core import source
+from kvconform.core.errors import Deadlock, clipped, describe
+from kvconform.core.setups import OPTIONS, EngineSetup, Strict
+from kvconform.harness import logged_errors
+from kvconform.harness.drivers.driver import Driver, NotApplicable
+from kvconform.harness.drivers.engine import EngineDriver
+from kvconform.harness.drivers.queue import QueueDriver
+from kvconform.harness.drivers.ring import RingDriver
+from kvconform.harness.refused_connections import Unreachable, giving_up_soon
+from kvconform.harness.salts import EarlierState, Salts
+from kvconform.model import Model
+from kvconform.model.cache_watcher import CacheWatcher
+from kvconform.protocols import Bench, Device, Subject
+from kvconform.rules import RULES
+from kvconform.rules.checker import Place, Violation
+from kvconform.rules.engine_health import NoCrashOnLegalInput
+from kvconform.rules.ledger import Ledger
+from kvconform.rules.novelty import Behaviours
+from kvconform.rules.reach import Reach
+
+_DRIVERS: dict[str, Callable[..., Driver]] = {
+    "engine": EngineDriver,
+    "queue": QueueDriver,
+    "ring": RingDriver,
+}
+_SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
+_nonces = itertools.count(1)
+
+
+class Journal(Protocol):
+    """Told of each thing before it happens, so that it is known if the process dies of it."""
+
+    def begin(self, case: Case) -> None: ...
+    def action(self, action: Action) -> None: ...
+    def alive(self) -> None: ...
+
+
+@dataclass
+class Outcome:
+    case: Case
+    """What ran: up to the action that decided it, without those that were skipped."""
+    violations: list[Violation] = field(default_factory=list)
+    refusal: str | None = None
+    """Why the subject could not start with this set-up."""
+    unjudged: str | None = None
+    """Why the harness could not follow the subject."""
+    unapplied: list[str] = field(default_factory=list)
+    before_audit: list[Violation] = field(default_factory=list)
+    stats: Counter[str] = field(default_factory=Counter)
+    exercised: set[str] = field(default_factory=set)
+    exemptions: set[str] = field(default_factory=set)
+    logged_errors: list[str] = field(default_factory=list)
+    reached: set[str] = field(default_factory=set)
+    behaviours: set[str] = field(default_factory=set)
+    is_novel: bool = False
+    """Whether the walker keeps it for its behaviours."""
+    threads_left: set[str] = field(default_factory=set)
+    may_vary: bool = False
+    """Whether real time had a part in it."""
+    met_earlier_state: bool = False
+    """Whether the subject's store held one of its prompts from the start."""
+
+    @property
+    def failed(self) -> bool:
+        return not all(violation.mild for violation in self.violations)
+
+
+class _Decided(BaseException):
+    """Leaves a multi-step action once more steps could only blur the finding."""
+
+
+def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Strict:
+    vocabulary = SUITES[suite]
+    if vocabulary.setup is not EngineSetup:
+        return vocabulary.setup(**given)
+    options = {key: values[0] for key, values in subject.options.items()}
+    return EngineSetup(**options | subject.space.defaults() | dict(given))
+
+
+def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
+    if getattr(subject, SUITES[suite].drives) is None:
+        return f"it has no {SUITES[suite].drives}"
+    if not isinstance(setup, EngineSetup):
+        return None
+    for capability in setup.needs - set(subject.capabilities):
+        return f"it lacks the capability {capability}"
+    for key in OPTIONS:
+        values = subject.options.get(key, [EngineSetup.model_fields[key].default])
+        if len(values) == 1 and getattr(setup, key) != values[0]:
+            return f"it does not offer {key}: {getattr(setup, key)}"
+    return None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether an error at start-up is the subject's way to say that it does not take a set-up."""
+    says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
+    return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
+
+
+def _may_be_the_machines_fault(error: Exception) -> bool:
+    """A server that is down or a package that is missing, or what may be either."""
+    is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
+    cause = error.__cause__ or error.__context__
+    return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))
+
+
+class Example:
+    """One run of a case, fed an action at a time."""
+
+    def __init__(self, interpreter: "Interpreter", case: Case) -> None:
+        subject, device, journal = interpreter.subject, interpreter.device, interpreter.journal
+        if subject.keeps_state:
+            case = case.model_copy(update={"prompt_salt": interpreter.salts.for_a_run_of(case)})
+        journal.begin(case)
+        logged_errors.take()
+        self.driver: Driver | None = None
+        self._journal = journal
+        self._actions: list[Action] = []
+        self._outcome = Outcome(case)
+        self.violations: list[Violation] = []
+
+        events = trace.Trace()
+        events.listen(trace.LostTrack, self._stop_judging)
+        session = device.session(events, case.schedule)
+        model = Model(session, events, 0 if device.detects_races else next(_nonces))
+        self.bench = bench = Bench(
+            session, events, model, device.detects_races, case.prompt_salt or ""
+        )
+        self._earlier_state = EarlierState()
+        if subject.keeps_state:
+            session.expect_outsiders()
+            events.subscribe(self._earlier_state)
+        events.listen(trace.ShutDown, self._note_threads)
+        setup = resolve_setup(subject, case.suite, case.setup)
+        ledger = Ledger(subject, setup, bench)
+        self._checkers = [
+            checker(ledger, self.violations)
+            for name, checker in RULES.items()
+            if name not in interpreter.overlooked_rules
+            and (name in subject.claims or not checker.only_if_claimed)
+            and (device.detects_races or not checker.needs_race_detector)
+        ]
+        self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
+        for observer in self._observers(ledger):
+            events.subscribe(observer)
+        if interpreter.watch:
+            interpreter.watch(self)
+
+        def start() -> None:
+            make = _DRIVERS[SUITES[case.suite].drives]
+            try:
+                if subject.reset:
+                    subject.reset()
+                with giving_up_soon():
+                    self.driver = make(subject, bench, self._checkpoint, setup)
+            except Unreachable as error:
+                events.emit(trace.LostTrack(f"the subject did not start: {error}"))
+            except Exception as error:
+                site = source.blame(error)
+                cause = describe(error) + (f" (at {site})" if site else "")
+                if _may_be_the_machines_fault(error):
+                    events.emit(trace.LostTrack(f"the subject did not start: {cause}"))
+                elif _is_refusal(error):
+                    self._outcome.refusal = cause
+                else:
+                    raise
+
+        self._outcome.refusal = _missing_support(subject, case.suite, setup)
+        if not self.decided:
+            self._attempt(start)
+
+    def _observers(self, ledger: Ledger) -> Sequence[object]:
+        """The ledger comes after those that ask it about the state before an event."""
+        return *self._checkers, self._reach, self._behaviours, ledger, CacheWatcher(self.bench)
+
+    def has_broken(self, place: Place) -> bool:
+        return any(violation.place == place for violation in self.violations)
+
+    @property
+    def decided(self) -> bool:
+        stopped = self._outcome.refusal or self._outcome.unjudged
+        return bool(stopped) or not all(violation.mild for violation in self.violations)
+
+    def _stop_judging(self, event: trace.LostTrack) -> None:
+        # After a grave violation, trouble in the harness is most likely just its echo.
+        if not self.decided:
+            self._outcome.unjudged = event.reason
+        self.bench.trace.close()
+
+    def _note_threads(self, event: trace.ShutDown) -> None:
+        self._outcome.threads_left = {thread.name for thread in event.threads}
+
+    def _checkpoint(self) -> None:
+        self._journal.alive()
+        if self.decided:
+            raise _Decided
+
+    def _attempt(self, operation: Callable[[], None]) -> None:
+        """Run code that calls the subject, and turn whatever goes wrong into events."""
+        device, events = self.bench.device, self.bench.trace
+        try:
+            with device.running():
+                operation()
+        except _Decided:
+            pass
+        except NotApplicable:
+            raise
+        except Deadlock as deadlock:
+            events.emit(trace.Deadlocked(*deadlock.args))
+        except bdb.BdbQuit:
+            events.emit(trace.LostTrack("a debugger was left, or started without `replay --pdb`"))
+        except (Exception, SystemExit) as error:
+            if site := source.blame(error):
+                events.emit(trace.Crashed(error, site))
+            else:
+                stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
+                events.emit(trace.LostTrack(f"an error in the harness:\n{clipped(stack, 5000)}"))
+
+    def apply(self, action: Action) -> None:
+        if self.decided or not (driver := self.driver):
+            return
+        self._journal.action(action)
+        try:
+            self._attempt(lambda: driver.apply(action))
+            self._actions.append(action)
+        except NotApplicable as reason:
+            self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
+
+    def finish(self, audit: bool = True) -> Outcome:
+        outcome, driver = self._outcome, self.driver
+        if driver:
+            # Also after a violation: a race is seen when its second access runs, and it names
+            # the fault better than the wrong bytes that it caused.
+            self._attempt(driver.stop_interfering)
+            if not self.decided:
+                self._attempt(driver.drain)
+            outcome.before_audit = list(self.violations)
+            outcome.reached = set(self._reach.reached)
+            outcome.behaviours = self._behaviours.seen | outcome.reached
+            if audit and not self.decided:
+                self._attempt(driver.audit)
+            if not self.decided:
+                self._attempt(driver.close)
+                self._attempt(driver.stop_interfering)
+            outcome.unapplied += driver.unmet
+            outcome.stats = driver.stats
+        outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
+        outcome.violations = _one_per_fault(self.violations)
+        outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
+        outcome.exemptions = {f"{c.name}: {why}" for c in self._checkers for why in c.exemptions}
+        outcome.logged_errors = logged_errors.take()
+        outcome.met_earlier_state = self._earlier_state.was_hit
+        outcome.may_vary = self.bench.device.used_real_time
+        self.abandon()
+        return outcome
+
+    def abandon(self) -> None:
+        """Give back threads and memory, judging nothing."""
+        self.bench.trace.close()
+        if self.driver and not self.driver.is_shut_down:
+            self._attempt(self.driver.stop_interfering)
+            self._attempt(self.driver.close)
+        self.bench.device.close()
+        self.bench.cleanup.close()
+
+
+def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:
+    """The mild violations that came first, and the most specific of the grave ones."""
+    grave = [violation for violation in violations if not violation.mild]
+    if not grave:
+        return list(violations)
+    earlier = violations[: violations.index(grave[0])]
+    if grave[0].rule == NoCrashOnLegalInput.name:  # in a thread or a kernel; the rest is its echo
+        return [*earlier, grave[0]]
+    return [*earlier, min(grave, key=lambda violation: _SPECIFICITY[violation.rule])]
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    subject: Subject
+    device: Device
+    journal: Journal
+    overlooked_rules: frozenset[str] = frozenset()
+    salts: Salts = field(default_factory=Salts)
+    watch: Callable[[Example], None] | None = None
+    """Given each example before its subject starts, to listen to its trace after the rules."""
+
+    def start(self, case: Case) -> Example:
+        return Example(self, case)
+
+    def run_once(self, case: Case, audit: bool = True) -> Outcome:
+        example = self.start(case)
+        for action in case.actions:
+            example.apply(action)
+        return example.finish(audit)
+
+    def run(self, case: Case, audit: bool = True) -> Outcome:
+        outcome = self.run_once(case, audit)
+        return self.run_once(case, audit) if self.must_run_again(outcome) else outcome
+
+    def must_run_again(self, outcome: Outcome) -> bool:
+        """What an earlier process stored, perhaps with a bug that is now fixed, must not count."""
+        if self.salts.are_random or not outcome.met_earlier_state:
+            return False
+        self.salts.are_random = True
+        return True

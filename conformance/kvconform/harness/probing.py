@@ -1,0 +1,157 @@
+"""Tries a connector out, to learn which set-ups it starts with and how long a hit must be.
+
+Only a refusal to start narrows the search. A set-up that starts and then goes wrong stays in.
+"""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvconform.cases.format import Case
+from kvconform.core.space import Space
+from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.protocols import Capability, Subject
+
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
+_SMALL_SIZES = (4, 8, 16, 32)
+_SPANS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+_SERVING_SHAPE = {"kv_heads": 2, "head_size": 64}
+_SWITCHES = {
+    "on_load_failure": ("recompute", "fail"),
+    "async_scheduling": (False, True),
+    "priority": (False, True),
+}
+_WINDOW = {"window": 512}
+
+
+@dataclass
+class Fit:
+    subject: Subject
+    notes: list[str] = field(default_factory=list)
+    out_of_reach: str | None = None
+    """Why not even the plainest example can be judged."""
+    logged_errors: list[str] = field(default_factory=list)
+
+
+def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
+    """One prompt. The audit then drops it from the device and asks for it again."""
+    room = {"max_model_len": tokens + 64, "token_budget": tokens + 64}
+    return Case.model_validate(
+        {
+            "format": 1,
+            "title": "A prompt is stored, and then hit",
+            "suite": "stores",
+            "setup": space.defaults() | room | changes,
+            "actions": [{"submit": {"request": "A", "tokens": tokens + 1, "max_tokens": 3}}],
+        }
+    )
+
+
+def _full(block_size: int) -> list[dict[str, int]]:
+    return [{"block_size": block_size}]
+
+
+class _Fitter:
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+        self._given = self.space = interpreter.subject.space
+        self.capabilities = set(interpreter.subject.capabilities)
+        self.notes: list[str] = []
+
+    def _start(self, space: Space, **changes: Any) -> Outcome:
+        example = self._interpreter.start(round_trip(space, _SPANS[0], **changes))
+        return example.finish(audit=False)
+
+    def _with(self, **fixed: Any) -> Space:
+        return dataclasses.replace(self.space, fixed={**fixed, **self.space.fixed})
+
+    def find_a_start(self) -> Outcome:
+        """Move to the first set-up that it takes, and return how the last one tried went."""
+        first = self._start(self.space)
+        if not first.refusal or first.unjudged:
+            return first
+        sizes = [self._given.block_sizes] + [(size,) for size in _BLOCK_SIZES] * (
+            not self._given.block_sizes
+        )
+        for size, shape, policy in itertools.product(
+            sizes, ({}, _SERVING_SHAPE), ({}, {"on_load_failure": "fail"})
+        ):
+            space = dataclasses.replace(self._with(**shape, **policy), block_sizes=size)
+            if not (outcome := self._start(space)).refusal:
+                self.space = space
+                needs = {**({"block_size": size[0]} if size else {}), **shape, **policy}
+                needs_text = ", ".join(f"{key} {value}" for key, value in needs.items())
+                self.notes.append(f"only set-ups with {needs_text} were tried: {first.refusal}")
+                return outcome
+        return first
+
+    def leave_out_what_is_refused(self) -> None:
+        for key, (usual, other) in _SWITCHES.items():
+            if key not in self.space.fixed and self._refuses(f"{key} {other}", **{key: other}):
+                self.space = self._with(**{key: usual})
+        size = self.space.block_sizes[0] if self.space.block_sizes else 4
+        full = {"block_size": size}
+        needs: dict[Capability, dict[str, Any]] = {
+            "hybrid": {"groups": [full, full | _WINDOW]},
+            "state": {"groups": [full, full | {"state": True}]},
+            "match-unit": {"groups": [full, full | {"state": True}], "match_unit": size // 2},
+            "drafts": {"draft_tokens": 2},
+            "ranks": {"ranks": 2},
+            "mla": {"mla": True, "kv_heads": 1},
+            "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
+        }
+        for capability, changes in needs.items():
+            lacks_ranks = "ranks" in changes and "ranks" not in self.capabilities
+            if lacks_ranks or (self.space.fixed.get("mla") and "groups" in changes):
+                self.capabilities.discard(capability)
+            elif capability in self.capabilities and self._refuses(capability, **changes):
+                self.capabilities.remove(capability)
+        if not self.space.block_sizes:
+            sizes = [
+                n for n in _SMALL_SIZES if not self._refuses(f"block size {n}", groups=_full(n))
+            ]
+            can_mix = "hybrid" in self.capabilities and len(sizes) > 1
+            mixed = [*_full(2 * size), full | _WINDOW]
+            if can_mix and self._refuses("unequal block sizes", groups=mixed):
+                sizes = [size]
+            if sizes != list(_SMALL_SIZES):
+                self.space = dataclasses.replace(self.space, block_sizes=tuple(sizes))
+
+    def _refuses(self, what: str, **changes: Any) -> bool:
+        if refusal := self._start(self.space, **changes).refusal:
+            self.notes.append(f"left out, since the subject does not start with {what}: {refusal}")
+        return bool(refusal)
+
+    def find_the_span(self) -> Outcome:
+        for span in _SPANS:
+            outcome = self._interpreter.run(round_trip(self.space, span))
+            if outcome.stats["loads"] and span > _SPANS[0]:
+                self.space = dataclasses.replace(self.space, span=span)
+                self.notes.append(f"prompts were lengthened: no hit came below {span} tokens")
+                if span >= 128 and not self.space.block_sizes:
+                    self.space = dataclasses.replace(self.space, block_sizes=(16,))  # for speed
+            if outcome.stats["loads"] or outcome.unjudged or outcome.failed:
+                break
+        return outcome
+
+    def learn_whether_salts_may_repeat(self) -> None:
+        """They may if the same prompt goes the same way twice, as with a fresh folder each time."""
+        salts = self._interpreter.salts
+        first = self._interpreter.run(round_trip(self.space, self.space.span or _SPANS[0]))
+        salts.may_repeat = True
+        again = self._interpreter.run_once(first.case)
+        is_alike = again.stats == first.stats and again.violations == first.violations
+        salts.may_repeat = is_alike and not (again.met_earlier_state or first.failed)
+
+
+def fit(interpreter: Interpreter) -> Fit:
+    subject, fitter = interpreter.subject, _Fitter(interpreter)
+    outcome = fitter.find_a_start()
+    if not (outcome.refusal or outcome.unjudged):
+        fitter.leave_out_what_is_refused()
+        outcome = fitter.find_the_span()
+        fitter.learn_whether_salts_may_repeat()
+    fitted = dataclasses.replace(subject, space=fitter.space, capabilities=fitter.capabilities)
+    refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
+    return Fit(fitted, fitter.notes, outcome.unjudged or refusal, outcome.logged_errors)

@@ -1,0 +1,76 @@
+"""Where in device memory one layer of one rank keeps each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kvconform.model.fingerprints import WORD_BYTES, Text
+from kvconform.protocols import Run
+
+
+@dataclass
+class CacheLayer:
+    """`tensor[block]` is a dense page, in token order either as a whole or head by head."""
+
+    name: str
+    tensor: torch.Tensor
+    number: int
+    """What its fingerprints say. Ranks that hold the same bytes have the same number."""
+    group: int
+    block_size: int
+    """The tokens that one block stands for, on all ranks together."""
+    window: int | None = None
+    is_state: bool = False
+    """Whether a page is one recurrent state, as in Mamba, instead of a slot for each token."""
+    rank: int = 0
+    shards: int = 1
+    """Under context parallelism, so many ranks take a block's tokens in turn."""
+
+    def __post_init__(self) -> None:
+        element = self.tensor.element_size()
+        base, stride = self.tensor.data_ptr(), self.tensor.stride(0) * element
+        self.page_bytes = self.tensor.numel() // len(self.tensor) * element
+        self.pages = range(base, base + stride * len(self.tensor), stride)
+        is_by_head = self.tensor.dim() == 4 and self.tensor.stride(1) > self.tensor.stride(2)
+        self._piece_bytes = self.page_bytes // (self.tensor.shape[1] if is_by_head else 1)
+        self._pieces = tuple(range(0, self.page_bytes, self._piece_bytes))
+        self._page_slots = self.block_size // self.shards
+        self._slot_bytes = self._piece_bytes // self._page_slots
+        self._shard = self.rank % self.shards
+
+    def _slots_before(self, position: int) -> int:
+        return (position - self._shard + self.shards - 1) // self.shards
+
+    def runs(
+        self, text: Text, epoch: int, table: Sequence[int], start: int, end: int
+    ) -> list[tuple[Run, int]]:
+        """The bytes of tokens `start` to `end` with their addresses, and the block of each run."""
+        size, slot = self._page_slots, self._slot_bytes
+        slots = text.slots(self.number, epoch, slot, self._shard, self.shards)
+        first, last = self._slots_before(start), self._slots_before(end)
+        runs = []
+        while first < last:
+            column, offset = divmod(first, size)
+            stop, block = first - offset + size, table[column]
+            if not offset and stop <= last:  # a whole page is one run, however many heads it has
+                data = slots[first * slot : stop * slot] * len(self._pieces)
+                runs.append(((self.pages[block], data), block))
+            else:
+                address = self.pages[block] + offset * slot
+                data = slots[first * slot : min(stop, last) * slot]
+                runs += [((address + piece, data), block) for piece in self._pieces]
+            first = stop
+        return runs
+
+    def state(self, text: Text, epoch: int, tokens: int) -> bytes:
+        """The page of a state that has seen so many tokens."""
+        words = text.slots(self.number, epoch, WORD_BYTES)
+        return words[(tokens - 1) * WORD_BYTES :][:WORD_BYTES] * (self.page_bytes // WORD_BYTES)
+
+    def page_ending_at(self, text: Text, epoch: int, position: int) -> bytes:
+        if self.is_state:
+            return self.state(text, epoch, position + 1)
+        slots = text.slots(self.number, epoch, self._slot_bytes, self._shard, self.shards)
+        start = position // self.block_size * self._piece_bytes
+        return slots[start : start + self._piece_bytes] * len(self._pieces)

@@ -1,0 +1,150 @@
+"""What the supervisor and its child say to each other, one JSON object a line."""
+
+from collections import Counter
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from kvconform.cases.signature import Signature
+from kvconform.config.plugins import SubjectChoice
+from kvconform.core.validation import FormatOne
+from kvconform.results.report import Line, Suspect
+from kvconform.results.timeline import Timeline
+from kvconform.rules.checker import Place, Violation
+
+BY_THE_BASE, BY_THE_ENGINE = "the base", "the engine"
+Standing = Literal["fails", "warning", "engine", "base", "baseline"]
+OnBase = Literal["alike", "other", "passes"]
+"""How a failing case goes on the code before the change: it fails alike, in another way, or not."""
+
+
+class Known(BaseModel):
+    """A finding that has been reported, or an entry of the baseline."""
+
+    signature: Signature
+    standing: Standing
+    entry: str | None = None
+    """The case of a baseline's entry."""
+
+
+class Kept(BaseModel):
+    """A case of the walker's corpus. It is saved in this form."""
+
+    format: FormatOne
+    case: dict[str, Any]
+    behaviours: list[str]
+
+
+class Search(BaseModel):
+    """One turn of a campaign. Only a strategy's first turn looks at `seed` and `kept`."""
+
+    campaign: str
+    suite: str
+    strategy: str
+    seed: int
+    seconds: float | None = None
+    examples: int | None = None
+    seconds_in_all: float | None = None
+    examples_in_all: int | None = None
+    known: list[Known]
+    strict: bool = False
+    has_base: bool = False
+    kept: list[Kept] = Field(default_factory=list)
+
+
+class Replay(BaseModel):
+    case: dict[str, Any]
+    reduce: bool = False
+    debug: bool = False
+    known_warnings: list[Place] = Field(default_factory=list)
+    """These are only counted."""
+
+
+class Job(BaseModel):
+    """Load a subject, and then replay, search or call if asked to."""
+
+    subject: SubjectChoice
+    replay: Replay | None = None
+    search: Search | None = None
+    call: tuple[str, Any] | None = None
+    """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
+    fit: bool = True
+
+
+class SubjectInfo(BaseModel):
+    name: str
+    loaded: list[str]
+    vllm_version: str | None
+    suites: list[str]
+    capabilities: list[str]
+    claims: list[str]
+    answers_for_engine: bool
+    notes: list[str]
+    out_of_reach: str | None
+    logged_errors: list[str]
+    files: list[str]
+    """Those of its `modules`."""
+    round_trip: dict[str, Any]
+    """A case in which it should store and hit."""
+    import_roots: list[str]
+    device: dict[str, str]
+    detects_races: bool
+
+
+class Found(BaseModel):
+    violation: Violation
+    case: dict[str, Any]
+    signature: Signature
+    """With only the conditions that it needs."""
+    timeline: Timeline | None = None
+    lines: list[Line] = Field(default_factory=list)
+    logged_errors: list[str] = Field(default_factory=list)
+    is_reduced: bool = True
+    is_preexisting: bool = False
+    suspect: Suspect | None = None
+    rate: str | None = None
+
+
+class ForcedRace(BaseModel):
+    rule: str
+    cases: list[dict[str, Any]] = Field(default_factory=list)
+    """The case with each hold under which the race gives wrong bytes."""
+
+
+class Tally(BaseModel):
+    """What has run since the last one was sent."""
+
+    stats: Counter[str] = Field(default_factory=Counter)
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    triage_seconds: float = 0.0
+    exercised: set[str] = Field(default_factory=set)
+    violations: Counter[str] = Field(default_factory=Counter)
+    excused: Counter[str] = Field(default_factory=Counter)
+    exemptions: Counter[str] = Field(default_factory=Counter)
+    logged_errors: Counter[str] = Field(default_factory=Counter)
+    refusals: Counter[str] = Field(default_factory=Counter)
+    unjudged: set[str] = Field(default_factory=set)
+    unapplied: list[str] = Field(default_factory=list)
+    reached: Counter[str] = Field(default_factory=Counter)
+    threads_left: set[str] = Field(default_factory=set)
+
+    def add(self, other: "Tally") -> None:
+        for name, mine in self:
+            theirs = getattr(other, name)
+            setattr(self, name, mine | theirs if isinstance(mine, set) else mine + theirs)
+
+
+class Message(BaseModel):
+    subject: SubjectInfo | None = None
+    tally: Tally | None = None
+    reducing: Found | None = None
+    """A finding that is being reduced, in case the run is stopped before `found` follows."""
+    found: Found | None = None
+    for_the_base: tuple[dict[str, Any], Violation] | None = None
+    """The child waits for a line with the answer, an `OnBase`."""
+    kept: Kept | None = None
+    returned: Any = None
+    usage_error: str | None = None
+    harness_error: str | None = None
+    done: bool = False

@@ -1,0 +1,251 @@
+"""`report.json`. docs/reports.md describes each field; a released field is never removed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, Field, computed_field, field_serializer, field_validator
+
+from kvconform.cases.signature import Signature, kind_of
+from kvconform.core.errors import UsageError
+from kvconform.core.validation import FormatOne, validate_json
+from kvconform.rules import RULES
+from kvconform.rules.checker import MILD, Consequence
+from kvconform.rules.reach import SITUATIONS
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+RuleState = Literal["held", "broken", "not exercised"]
+Suspect = Literal["connector", "engine", "unknown"]
+_NOT_EXERCISED: RuleState = "not exercised"
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+_MOST_LOGGED_ERRORS = 10
+
+
+class Line(BaseModel):
+    """A line of the subject that had a part in a failure."""
+
+    role: str
+    site: str
+    """`path:line`."""
+    functions: list[str]
+    """Its own, and then its callers."""
+
+    def __str__(self) -> str:
+        return f"{self.role}: {self.site} in {' < '.join(self.functions)}"
+
+
+class Finding(BaseModel):
+    rule: str
+    consequence: Consequence
+    warning: bool
+    where: str
+    message: str
+    evidence: str
+    subject: str
+    case: Annotated[str, Field(pattern=r"^cases/[\w-]+\.yaml$")]
+    trace: Annotated[str, Field(pattern=r"^traces/[\w-]+\.json$")] | None = None
+    title: str | None = None
+    actions: int
+    setup: dict[str, Any]
+    steps: list[str]
+    origin: Literal["search", "case"]
+    found_after_s: float
+    known: bool
+    replay: str
+    detail: str = ""
+    latent: bool = False
+    needs: list[str] = Field(default_factory=list)
+    features: list[str] = Field(default_factory=list)
+    pressure: list[str] = Field(default_factory=list)
+    lines: list[Line] = Field(default_factory=list)
+    logged_errors: list[str] = Field(default_factory=list)
+    reduced: bool = True
+    suspect: Suspect | None = None
+    rate: str | None = None
+    baselined: bool = False
+    preexisting: bool = False
+    link: str | None = None
+    others: list["Finding"] = Field(default_factory=list)
+    """Further findings of the same cause. Only `by_cause` fills it."""
+
+    @property
+    def fails(self) -> bool:
+        return not (self.warning or self.baselined)
+
+    @property
+    def is_mild(self) -> bool:
+        return self.consequence in MILD or self.latent
+
+    @property
+    def label(self) -> str:
+        return "WARN" if self.warning else "KNOWN" if self.baselined else "FAIL"
+
+    @property
+    def files(self) -> list[str]:
+        return [self.case, self.trace] if self.trace else [self.case]
+
+    @property
+    def signature(self) -> Signature:
+        place = self.rule, self.where, self.detail
+        return Signature(
+            place=place,
+            needs=frozenset(self.needs),
+            features=frozenset(self.features),
+            pressure=frozenset(self.pressure),
+        )
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        return not self.fails, self.warning, get_args(Consequence).index(self.consequence)
+
+    def _is_beside(self, other: "Finding") -> bool:
+        mine, theirs = ((f.subject, f.label, f.rule, f.where) for f in (self, other))
+        return mine == theirs
+
+    def makes_needless(self, other: "Finding") -> bool:
+        """A case that fails is always named, but one case will do for a warning."""
+        if not self._is_beside(other) or self.detail != other.detail:
+            return False
+        if self.case == other.case or (other.warning and other.is_mild):
+            return True
+        if other.origin == "case":
+            return not other.fails and self.message == other.message
+        return self.signature.explains(other.signature)
+
+    def seems_to_cause(self, other: "Finding") -> bool:
+        """Whether `other` is in the same place, and takes at least the same faults and features.
+        One missing wait races with several kernels, so a corruption's detail does not count."""
+        if not self._is_beside(other):
+            return False
+        if self.consequence == "crash" and kind_of(self.detail) != self.detail:
+            return self.detail == other.detail  # one statement raises one error
+        is_alike = self.consequence == "corruption" or kind_of(self.detail) == kind_of(other.detail)
+        return is_alike and {*self.needs, *self.features} <= {*other.needs, *other.features}
+
+
+def by_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """The simplest finding of each cause, with the rest as its `others`; the worst cause first."""
+    heads: list[Finding] = []
+    for finding in sorted(findings, key=lambda f: (len(f.needs + f.features), f.actions, f.origin)):
+        if head := next((head for head in heads if head.seems_to_cause(finding)), None):
+            head.others.append(finding)
+        else:
+            heads.append(finding.model_copy(update={"others": []}))
+    return sorted(heads, key=lambda finding: finding.rank)
+
+
+class CaseResult(BaseModel):
+    file: str
+    verdict: Verdict | Literal["skipped"]
+    reason: str = ""
+    baselined: bool = False
+
+
+class Stats(BaseModel):
+    examples: int = 0
+    steps: int = 0
+    loads: int = 0
+    stores: int = 0
+    preemptions: int = 0
+    lifted_holds: int = 0
+    search_cpu_s: float = 0.0
+    reducing_s: float = 0.0
+
+
+class Report(BaseModel):
+    format: FormatOne = 1
+    subject: str = ""
+    loaded: list[str] = Field(default_factory=list)
+    vllm: str | None = None
+    device: str = ""
+    device_details: dict[str, str] = Field(default_factory=dict)
+    seed: int = 0
+    shards: list[tuple[int, int]] = Field(default_factory=list)
+    suites: list[str] = Field(default_factory=list)
+    against: str | None = None
+    findings: list[Finding] = Field(default_factory=list)
+    """One by one here, and `by_cause` in the file."""
+    violations: Counter[str] = Field(default_factory=Counter)
+    excused: Counter[str] = Field(default_factory=Counter)
+    exemptions: Counter[str] = Field(default_factory=Counter)
+    logged_errors: list[str] = Field(default_factory=list)
+    inconclusive: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    fixed: list[str] = Field(default_factory=list)
+    changed: list[str] = Field(default_factory=list)
+    cases: list[CaseResult] = Field(default_factory=list)
+    stats: Stats = Field(default_factory=Stats)
+    reach: dict[str, int] = Field(default=dict.fromkeys(SITUATIONS, 0))
+    rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, _NOT_EXERCISED))
+
+    @field_serializer("findings")
+    def _grouped(self, findings: list[Finding]) -> list[Finding]:
+        return by_cause(findings)
+
+    @field_validator("findings")
+    @classmethod
+    def _one_by_one(cls, heads: list[Finding]) -> list[Finding]:
+        return [f.model_copy(update={"others": []}) for head in heads for f in (head, *head.others)]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.fails for finding in self.findings):
+            return "fail"
+        return "inconclusive" if self.inconclusive else "pass"
+
+    @property
+    def title(self) -> str:
+        if len(subjects := dict.fromkeys(finding.subject for finding in self.findings)) > 1:
+            return "; ".join(subjects)
+        return ", ".join(
+            filter(None, (self.subject, self.vllm and f"vLLM {self.vllm}", self.device))
+        )
+
+    def absorb(self, part: "Report") -> None:
+        """Add what another part of the same run has found."""
+        if part.subject:
+            self.subject, self.vllm, self.against = part.subject, part.vllm, part.against
+            self.device, self.seed = part.device, part.seed
+        for name in (
+            "loaded",
+            "suites",
+            "inconclusive",
+            "notes",
+            "fixed",
+            "changed",
+            "logged_errors",
+        ):
+            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(part, name))))
+        del self.logged_errors[_MOST_LOGGED_ERRORS:]
+        for name in ("violations", "excused", "exemptions"):
+            getattr(self, name).update(getattr(part, name))
+        self.shards = sorted({*self.shards, *part.shards})
+        self.device_details |= part.device_details
+        for finding in part.findings:
+            if not any(other.makes_needless(finding) for other in self.findings):
+                self.findings = [f for f in self.findings if not finding.makes_needless(f)]
+                self.findings.append(finding)
+        self.cases += part.cases
+        for name, value in part.stats:
+            setattr(self.stats, name, round(getattr(self.stats, name) + value, 3))
+        for situation, examples in part.reach.items():
+            self.reach[situation] = self.reach.get(situation, 0) + examples
+        for rule, state in part.rules.items():
+            if state != _NOT_EXERCISED and self.rules.get(rule) != "broken":
+                self.rules[rule] = state
+
+    def doubt_if_empty(self) -> None:
+        ran = self.stats.examples or any(case.verdict != "skipped" for case in self.cases)
+        if not ran and not self.inconclusive:
+            self.inconclusive.append("nothing was run")
+
+    @classmethod
+    def read(cls, path: Path) -> "Report":
+        try:
+            return validate_json(cls, path.read_bytes(), str(path))
+        except OSError as error:
+            raise UsageError(f"{path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""A whole run: the regression cases, then the search within its budget."""

@@ -1,0 +1,49 @@
+"""Says whether a connector can be judged here, before any time is spent on a search."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from kvconform.cases.format import Case
+from kvconform.report.text import describe_finding
+from kvconform.results.report import EXIT_STATUS
+from kvconform.runner.session import Session
+
+_NO_HIT = (
+    "a stored prompt was never hit, at any length up to 2,048 tokens. Check that the connector "
+    "reaches its store, that kv_role lets it both save and load, and the shapes under [model]"
+)
+
+
+def examine(session: Session, say: Callable[[str], None]) -> int:
+    say(f"...      loading {session.settings.subject_name}, and trying it out")
+    subject = session.subject
+    say(f"ok       {session.title}")
+    for loaded in subject.loaded:
+        say(f"ok       loaded {loaded}")
+    for service in session.settings.service:
+        say(f"ok       service {service.label} is ready")
+    for note in subject.notes:
+        say(f"note     {note}")
+    for error in subject.logged_errors:
+        say(f"logged   {error}")
+    if subject.out_of_reach:
+        say(f"PROBLEM  {subject.out_of_reach}")
+        return EXIT_STATUS["inconclusive"]
+    say(f"ok       suites: {', '.join(subject.suites)}")
+    if "stores" not in subject.suites:
+        return 0
+    say("...      storing a prompt, and asking for it again")
+    session.run_case(Path("the round trip"), Case.model_validate(subject.round_trip), False)
+    report = session.report
+    for finding in report.findings:
+        say(f"\n{describe_finding(finding)}")
+    if report.verdict == "pass":
+        say("ok       no call that kvconform does not model")
+        report.inconclusive += [] if report.stats.loads else [_NO_HIT]
+    for error in (error for error in report.logged_errors if error not in subject.logged_errors):
+        say(f"logged   {error}")
+    for reason in report.inconclusive:
+        say(f"PROBLEM  {reason}")
+    if report.verdict == "pass":
+        say("ok       a prompt was stored, hit and loaded, and its KV was right")
+    return EXIT_STATUS[report.verdict]

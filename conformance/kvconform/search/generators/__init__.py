@@ -1,0 +1,1 @@
+"""Each suite's set-ups and actions, drawn from a random source."""

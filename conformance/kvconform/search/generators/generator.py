@@ -1,0 +1,99 @@
+"""How a suite invents set-ups and actions. The machine and the walker differ only in `Dice`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from kvconform.cases.actions import Action, Hold, Release
+from kvconform.harness.drivers.driver import Driver
+from kvconform.protocols import Subject
+from kvconform.trace import Role
+
+Item = TypeVar("Item")
+SuiteDriver = TypeVar("SuiteDriver", bound=Driver)
+
+
+class Dice(Protocol):
+    def integer(self, low: int, high: int) -> int:
+        """A value from `low` to `high`, both included."""
+
+
+class Moves(Generic[SuiteDriver]):
+    """For one example. Has a method that draws each action, under the action's name."""
+
+    suite: ClassVar[str]
+    length: ClassVar[int]
+    """The most actions in an example."""
+    always: ClassVar[dict[str, float]]
+    """The actions of every walk, with their weights."""
+    sometimes: ClassVar[dict[str, float]]
+    """The actions of half the walks."""
+    driver: SuiteDriver
+
+    def __init__(self, dice: Dice, subject: Subject) -> None:
+        self.dice = dice
+        self.subject = subject
+        self.names: set[str] = set()
+        """Those that a new request or job may not have."""
+
+    @staticmethod
+    def small_setups() -> Iterator[dict[str, Any]]:
+        """Every set-up up to some size, where there are few enough to try them all."""
+        return iter(())
+
+    def new_name(self) -> str:
+        name = next(name for name in map(nth_name, itertools.count()) if name not in self.names)
+        self.names.add(name)
+        return name
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return "compute", "store", "load", "thread"
+
+    def pick(self, items: Sequence[Item]) -> Item:
+        return items[self.dice.integer(0, len(items) - 1)]
+
+    def chance(self, one_in: int) -> bool:
+        return self.dice.integer(1, one_in) == one_in
+
+    def setup(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def fitted_setup(self) -> dict[str, Any]:
+        return self.setup()
+
+    def schedule(self) -> tuple[int, ...]:
+        if self.chance(2):
+            return ()
+        rarity = self.pick((2, 4, 12))
+        length = self.pick((5, 11, 23))
+        return tuple(self.dice.integer(1, 4) if self.chance(rarity) else 0 for _ in range(length))
+
+    def opening(self) -> Iterator[Action]:
+        """Actions that bring about a state which a random walk seldom reaches soon."""
+        return iter(())
+
+    def possible(self, name: str) -> bool:
+        """Whether the action makes sense now."""
+        if name == "hold":
+            return len(self.driver.held) < len(self.roles)
+        return name != "release" or bool(self.driver.held)
+
+    def urgency(self, name: str) -> float:
+        """A factor on the action's weight, for moments that would soon be over."""
+        return 1
+
+    def draw(self, name: str) -> Action:
+        action: Action = getattr(self, name)()
+        return action
+
+    def hold(self) -> Hold:
+        return Hold(role=self.pick([role for role in self.roles if role not in self.driver.held]))
+
+    def release(self) -> Release:
+        return Release(role=self.pick(self.driver.held))
+
+
+def nth_name(number: int) -> str:
+    """A, B, ... Z, A1, B1 and so on."""
+    return chr(ord("A") + number % 26) + (str(number // 26) if number >= 26 else "")

@@ -1,0 +1,39 @@
+"""Forward passes through prefetch rings of every small size."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from kvconform.cases.actions import Forward
+from kvconform.harness.drivers.ring import RingDriver
+from kvconform.search.generators.generator import Moves
+
+
+class RingMoves(Moves[RingDriver]):
+    suite = "ring"
+    length = 4
+    always: ClassVar[dict[str, float]] = {"forward": 2}
+    sometimes: ClassVar[dict[str, float]] = {"hold": 1}
+    roles = property(lambda self: ("compute", "load"))
+
+    @staticmethod
+    def small_setups() -> Iterator[dict[str, Any]]:
+        selections = [(size, count) for size in (1, 2, 3) for count in range(1, size + 1)]
+        for (size, count), shapes, modules, step in itertools.product(
+            selections, (1, 2), range(1, 9), range(1, 5)
+        ):
+            ring = {"modules": modules, "prefetch_step": step}
+            yield ring | {"group_size": size, "num_in_group": count, "shapes": shapes}
+
+    def setup(self) -> dict[str, Any]:
+        group_size = self.pick((1, 1, 2, 3))
+        return {
+            "modules": self.dice.integer(1, 10),
+            "prefetch_step": self.dice.integer(1, 5),
+            "group_size": group_size,
+            "num_in_group": self.dice.integer(1, group_size),
+            "shapes": self.pick((1, 1, 2, 3)),
+        }
+
+    def forward(self) -> Forward:
+        return Forward()

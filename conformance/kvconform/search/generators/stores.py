@@ -1,0 +1,38 @@
+"""Long prompts in chunked prefill, with room for everything, to see which pages get stored."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from kvconform.cases.actions import Action, Reset, Step
+from kvconform.search.generators.lifecycle import LifecycleMoves
+
+
+class StoresMoves(LifecycleMoves):
+    suite = "stores"
+    length = 14
+    always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5}
+    sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
+
+    def groups(self) -> list[dict[str, int]]:
+        if "hybrid" not in self.subject.capabilities or self.chance(3):
+            return super().groups()
+        # Only a window that is shorter than the larger block leaves chunks not worth storing.
+        return [{"block_size": self.pick((16, 32, 8))}, self.window_group()]
+
+    def setup(self) -> dict[str, Any]:
+        return {
+            "groups": self.groups(),
+            "max_model_len": self.pick((64, 96)),
+            "token_budget": self.dice.integer(6, 48),
+            "async_scheduling": self.chance(2),
+            **self.options(),
+        }
+
+    def opening(self) -> Iterator[Action]:
+        yield self.submit()
+
+    def step(self) -> Step:
+        return Step(times=self.pick((1, 1, 2, 3, 8)))
+
+    def reset(self) -> Reset:
+        return Reset(running=self.chance(3))

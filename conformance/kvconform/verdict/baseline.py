@@ -1,0 +1,93 @@
+"""The user's own list of known failures, each pinned to a saved case."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kvconform.cases import files
+from kvconform.cases.format import Case, KnownFailure
+from kvconform.cases.signature import are_alike
+from kvconform.config.settings import Settings
+from kvconform.core.errors import UsageError
+from kvconform.core.setups import Strict
+from kvconform.core.validation import FormatOne, parsed_version
+from kvconform.results.report import Finding, Report
+from kvconform.rules.checker import Violation
+
+_HEADING = "# Known failures: each passes CI for as long as its case fails in the same way.\n"
+
+
+class Entry(KnownFailure):
+    case: str
+    """Relative to the baseline file."""
+    where: str | None = None
+    detail: str | None = None
+    link: str | None = None
+
+    def applies_to(self, vllm_version: str | None) -> bool:
+        """A development version's number says little, and the replay shows whether it is right."""
+        version = parsed_version(vllm_version)
+        is_in_development = bool(vllm_version) and (version is None or version.is_devrelease)
+        return is_in_development or self.covers(self.subject, vllm_version)
+
+    def describes(self, violation: Violation) -> bool:
+        listed = self.rule, self.where or violation.where, self.detail or violation.detail
+        return are_alike(listed, violation.place)
+
+
+class Baseline(Strict):
+    format: FormatOne
+    failures: tuple[Entry, ...] = ()
+
+
+class Change(BaseModel):
+    added: list[Entry] = []
+    dropped: list[Entry] = []
+
+
+def read(settings: Settings) -> list[tuple[Entry, Case]]:
+    path = settings.baseline
+    if not path.exists():
+        return []
+    baseline = files.load_as(
+        Baseline, path, lambda data, at: (Entry if at else Baseline).model_fields
+    )
+    return [(entry, files.load(path.parent / entry.case)) for entry in baseline.failures]
+
+
+def _pin(finding: Finding, report: Report, settings: Settings, link: str | None) -> Entry:
+    saved = files.keep(settings.out / finding.case, settings.cases / "baseline")
+    version = parsed_version(report.vllm)
+    return Entry(
+        subject=report.subject,
+        vllm=f"=={version.major}.{version.minor}.*"
+        if version and not version.is_devrelease
+        else None,
+        rule=finding.rule,
+        case=Path(os.path.relpath(saved, settings.baseline.parent)).as_posix(),
+        where=finding.where,
+        detail=finding.detail or None,
+        link=link,
+    )
+
+
+def update(settings: Settings, report: Report, link: str | None) -> Change:
+    """Add the report's failures, and drop the entries that it found fixed or changed."""
+    change, entries = Change(), list[Entry]()
+    for entry, _ in read(settings):
+        is_over = entry.case in (*report.fixed, *report.changed)
+        is_over &= entry.covers(report.subject, report.vllm)
+        (change.dropped if is_over else entries).append(entry)
+    for finding in (finding for finding in report.findings if finding.fails):
+        entry = _pin(finding, report, settings, link)
+        if all((e.case, e.vllm) != (entry.case, entry.vllm) for e in (*entries, *change.added)):
+            change.added.append(entry)
+    data = Baseline(format=1, failures=(*entries, *change.added))
+    text = files.as_yaml(data.model_dump(mode="json", exclude_none=True), inline=False)
+    try:
+        if change.added or change.dropped or not settings.baseline.exists():
+            settings.baseline.write_text(_HEADING + text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{settings.baseline}: {error.strerror}") from None
+    return change

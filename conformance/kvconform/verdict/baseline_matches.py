@@ -1,0 +1,70 @@
+"""Replays the baseline's cases, to learn which failures they excuse today."""
+
+from collections.abc import Callable, Sequence
+
+from kvconform.cases.format import Case
+from kvconform.results.messages import Found, Known, Message, SubjectInfo
+from kvconform.verdict.baseline import Entry
+
+# Before a known failure is called fixed, in case it depends on real time.
+_TRIES = 3
+
+
+class Excuses:
+    def __init__(
+        self,
+        known_failures: Sequence[tuple[Entry, Case]],
+        subject: SubjectInfo,
+        chosen_as: str,
+        replay: Callable[[Case], list[Message]],
+    ) -> None:
+        self.known: list[Known] = []
+        self.fixed: list[str] = []
+        self.changed: dict[str, Case] = {}
+        """The entries whose cases fail, but not as listed."""
+        self.notes: list[str] = []
+        self.replays: dict[str, list[Message]] = {}
+        """By the case's content, so that it need not run again as a regression case."""
+        self._subject, self._replay = subject, replay
+        own = [(e, case) for e, case in known_failures if e.subject in (subject.name, chosen_as)]
+        self._entries = [(e, case) for e, case in own if e.applies_to(subject.vllm_version)]
+        if own and not self._entries:
+            self.notes.append(f"no entry of the baseline is for vLLM {subject.vllm_version}")
+        for entry, case in self._entries:
+            self._try(entry, case)
+
+    def _try(self, entry: Entry, case: Case) -> None:
+        for attempt in range(_TRIES):
+            if attempt or case.content not in self.replays:
+                self.replays[case.content] = self._replay(case)
+            founds = [m.found for m in self.replays[case.content] if m.found]
+            for found in (found for found in founds if entry.describes(found.violation)):
+                self.known.append(
+                    Known(signature=found.signature, standing="baseline", entry=entry.case)
+                )
+                return
+        tallies = [m.tally for m in self.replays[case.content] if m.tally]
+        others = [e for e, its_case in self._entries if its_case.content == case.content]
+        violations = [f.violation for f in founds if f.violation.fails(self._subject.claims, False)]
+        if any(not any(e.describes(violation) for e in others) for violation in violations):
+            self.changed[entry.case] = case
+            return
+        has_run = tallies and not any(tally.unjudged or tally.refusals for tally in tallies)
+        # On a development version, an entry for a release may be needed yet.
+        is_its_version = entry.covers(entry.subject, self._subject.vllm_version)
+        if has_run and is_its_version and not violations:
+            self.fixed.append(entry.case)
+
+    def of_case(self, case: Case, found: Found) -> Entry | None:
+        """Somebody wrote or kept this case for a reason, so only an entry of its own excuses it."""
+        own = (entry for entry, its_case in self._entries if its_case.content == case.content)
+        return next((entry for entry in own if entry.describes(found.violation)), None)
+
+    def of_lost_child(self, found: Found) -> Entry | None:
+        """A death or a hang ends the child, and so cannot be run again and again to test it."""
+        cases = {known.entry for known in self.known if known.signature.is_met_by(found.signature)}
+        return next((entry for entry, _ in self._entries if entry.case in cases), None)
+
+    def has_one_near(self, found: Found) -> bool:
+        place = found.violation.place
+        return any(known.signature.place[:2] == place[:2] for known in self.known)
