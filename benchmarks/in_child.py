@@ -15,7 +15,7 @@ from kvconform.cases.actions import SUITES, Reset, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.runner.budget import Budget
-from kvconform.search.fuzzer import Walker
+from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.machine import Machine
 
 _CHECKS = {
@@ -39,7 +39,7 @@ _CHECKS = {
 def _walk(interpreter, examples):
     """The cases that passed. It also warms up, as a search does."""
     outcomes = []
-    Walker(interpreter, "lifecycle", 0).run(
+    Fuzzer(interpreter, "lifecycle", 0).run(
         lambda o: outcomes.append(o) or len(outcomes) < examples
     )
     gc.collect()
@@ -87,7 +87,7 @@ def _seconds_to_reach(place, interpreter, seed):
     for part, seconds, _ in budget.turns():
         if part not in strategies:
             origin = zlib.crc32(repr((seed, 1, 1, part.suite, 0)).encode())
-            strategy = Walker if part.strategy == "walker" else Machine
+            strategy = Fuzzer if part.strategy == "walker" else Machine
             strategies[part] = strategy(interpreter, part.suite, origin)
         start = time.monotonic()
 
@@ -118,7 +118,7 @@ def memory_growth(interpreter, examples):
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
         return len(peaks) < 10 * examples
 
-    Walker(interpreter, "lifecycle", 0).run(take)
+    Fuzzer(interpreter, "lifecycle", 0).run(take)
     few, many = peaks[examples - 1], peaks[-1]
     return {"peak MiB": few, "after ten times the examples": many, "ratio": many / few}
 

@@ -8,7 +8,7 @@ from kvconform.cases import files
 
 OFFLOADING = ("vllm:OffloadingConnector", "0.35.0")
 SEEDS = 10
-FOUNDING_BUGS = {
+ORIGINAL_BUGS = {
     "distinct-event-per-store": ("SimpleCPUOffloadConnector", "0.35.0", "founding/shared-compute"),
     "slot-ownership": ("prefetch", "0.29.0", "founding/ring-wraps"),
     "stores-are-reachable": ("OffloadingConnector", "0.29.0", "founding/frontier-taken"),
@@ -29,14 +29,14 @@ def test_time_with_ten_times_the_actions(measure, kvconform):
     measure(kvconform.call, *OFFLOADING, "time_growth", 20)
 
 
-@pytest.mark.parametrize("rule", FOUNDING_BUGS)
-def test_time_to_a_founding_bug(measure, kvconform, rule):
-    name, release, stem = FOUNDING_BUGS[rule]
+@pytest.mark.parametrize("rule", ORIGINAL_BUGS)
+def test_time_to_a_original_bug(measure, kvconform, rule):
+    name, release, stem = ORIGINAL_BUGS[rule]
     measure(kvconform.call, f"vllm:{name}", release, "time_to_a_bug", [rule, stem, SEEDS])
 
 
 def test_share_of_reducing_on_a_release_with_many_bugs(measure, kvconform):
-    """All that is neither start-up nor search, so also testing excuses, blame and timelines."""
+    """All that is neither start-up nor search, so also testing known bugs, blame and timelines."""
     run = ("run", OFFLOADING[0], "--vllm=0.27.1", "--no-cases", "--seed=0")
 
     def figures():

@@ -82,7 +82,7 @@ def simulate(device):
         session.races, session.crashes, session.lost = [], [], []
         events.listen(trace.Race, session.races.append)
         events.listen(trace.Crashed, session.crashes.append)
-        events.listen(trace.LostTrack, session.lost.append)
+        events.listen(trace.Inconclusive, session.lost.append)
         try:
             with session.running():
                 yield session

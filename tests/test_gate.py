@@ -69,7 +69,7 @@ def test_a_run_fails_exactly_if_a_bug_struck_that_no_entry_lists(
     assert set(report.fixed) == listed - bugs
     assert all(report.rules[rule] == "broken" for rule in report.violations)
     if report.verdict != "fail":
-        assert report.violations.total() == report.excused.total()
+        assert report.violations.total() == report.suppressed.total()
 
 
 def test_a_baseline_made_from_a_run_lets_that_run_pass_also_after_a_rename(kvconform, user_folder):
@@ -77,7 +77,7 @@ def test_a_baseline_made_from_a_run_lets_that_run_pass_also_after_a_rename(kvcon
     assert kvconform("baseline", "planted:subject", *SEARCH).status == 0
     (user_folder / "bugs").write_text("priority async_scheduling renamed version=dev")
     run = kvconform("run", "planted:subject", *SEARCH)
-    assert (run.status, run.report["fixed"], len(run.report["excused"])) == (0, [], 2)
+    assert (run.status, run.report["fixed"], len(run.report["suppressed"])) == (0, [], 2)
     (user_folder / "bugs").write_text("priority async_scheduling long version=dev")
     assert kvconform("baseline", "planted:subject", *SEARCH).status == 0
     entries = yaml.safe_load((user_folder / "kvconform-baseline.yaml").read_text())["failures"]
@@ -94,7 +94,7 @@ def listing_priority(user_folder):
 
 
 @pytest.mark.usefixtures("listing_priority")
-def test_a_named_case_is_excused_only_by_its_own_entry(kvconform, user_folder):
+def test_a_named_case_is_suppressed_only_by_its_own_entry(kvconform, user_folder):
     (user_folder / "bugs").write_text("priority")
     (user_folder / "kvconform_cases").mkdir()
     (user_folder / "kvconform_cases" / "mine.yaml").write_text(yaml.dump(case_with("priority", 4)))
@@ -129,7 +129,7 @@ def test_what_fails_alike_on_the_base_passes(kvconform, checkouts):
     run = kvconform("run", "mine:subject", "--against=base", *SEARCH, "--suite=stores")
     [finding] = run.report["findings"]
     assert (run.status, finding["baselined"], finding["preexisting"]) == (0, True, True)
-    assert run.report["excused"]["the base"] == sum(run.report["violations"].values()) > 1
+    assert run.report["suppressed"]["the base"] == sum(run.report["violations"].values()) > 1
 
 
 def test_a_new_bug_in_the_place_of_an_old_one_stays_new_through_reducing(kvconform, checkouts):

@@ -7,8 +7,8 @@ import pytest
 from kvconform.cases import files
 from kvconform.config import settings
 from kvconform.core.errors import UsageError
-from kvconform.results.messages import Kept
-from kvconform.runner.corpus_file import KeptCases
+from kvconform.results.messages import CorpusEntry
+from kvconform.runner.corpus_file import CorpusFile
 
 RING = {"format": 1, "suite": "ring", "actions": ["forward"]}
 
@@ -53,8 +53,8 @@ def test_a_prefix_that_differs_from_a_request_only_in_case_is_refused(tmp_path):
 
 
 def test_a_corpus_whose_last_line_was_cut_off_goes_on(tmp_path):
-    corpus = KeptCases(settings.Settings(corpus=tmp_path))
-    first, cut, last = (Kept(format=1, case=RING, behaviours=[name]) for name in "abc")
+    corpus = CorpusFile(settings.Settings(corpus=tmp_path))
+    first, cut, last = (CorpusEntry(format=1, case=RING, behaviours=[name]) for name in "abc")
     corpus.add("ring", first)
     corpus.add("ring", cut)
     [path] = tmp_path.iterdir()

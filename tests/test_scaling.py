@@ -12,7 +12,7 @@ import pytest
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.runner.budget import Budget
-from kvconform.runner.corpus_file import KeptCases
+from kvconform.runner.corpus_file import CorpusFile
 from kvconform.runner.session import Session
 
 FAULTY_RING = ("reference:wrapping-ring", "--suite=ring", "--no-cases")
@@ -35,7 +35,7 @@ def test_a_subject_that_no_worker_can_load_is_wrong_usage(kvconform):
 def kept_by(supervisor, folder, worker=(1, 1), **changes):
     settings = Settings(out=folder, corpus=folder, search="walker", suite="stores", **changes)
     Session(settings, supervisor).search("stores", worker=worker)
-    return [json.dumps(kept.case) for kept in KeptCases(settings).read("stores")]
+    return [json.dumps(kept.case) for kept in CorpusFile(settings).read("stores")]
 
 
 def test_workers_and_shards_search_different_ground(supervisor, tmp_path):

@@ -19,7 +19,7 @@ def test_settings_baseline_cases_and_corpus(kvconform, user_folder):
     kept = corpus.read_text()
     run = kvconform("run")
     assert (run.status, run.report["fixed"], run.report["changed"]) == (0, [], [])
-    assert run.report["excused"]
+    assert run.report["suppressed"]
     assert corpus.read_text().startswith(kept) and len(list(corpus.parent.iterdir())) == 1
     (user_folder / "bugs").write_text("priority long version=0.35.0")
     assert kvconform("run").status == 1
@@ -28,7 +28,7 @@ def test_settings_baseline_cases_and_corpus(kvconform, user_folder):
 def test_an_entry_for_a_race_that_has_no_detail(kvconform):
     options = ("--suite=ring", "--no-cases", "--baseline=ring-baseline.yaml", "--examples=5")
     run = kvconform("run", "reference:wrapping-ring", *options)
-    assert (run.status, sum(run.report["excused"].values()) > 0) == (0, True)
+    assert (run.status, sum(run.report["suppressed"].values()) > 0) == (0, True)
 
 
 def test_a_report_merges_whole_and_its_case_replays(kvconform, user_folder):

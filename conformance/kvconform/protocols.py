@@ -112,7 +112,7 @@ class Subject:
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The connector options among the set-up keys: the values to try, the default first."""
     claims: Collection[str] = ()
-    """The mild rules whose breach fails this subject instead of warning."""
+    """The rules on waste and delay whose breach fails this subject instead of warning."""
     keeps_state: bool = False
     """Whether anything of one example may outlive it. Each then gets prompts of its own."""
     space: Space = field(default_factory=Space)
@@ -123,7 +123,7 @@ class Subject:
     control: Callable[[], Subject] | None = None
     """The same engine with a correct connector."""
     answers_for_engine: bool = True
-    """If not, a finding that the control shares is only a warning."""
+    """If not, a finding that the reference connector shares is only a warning."""
     loaded: Sequence[str] = ()
     """The classes that were really loaded."""
     modules: Sequence[str] = ()
@@ -185,7 +185,7 @@ class DeviceSession(Protocol):
 
     def live_threads(self) -> Sequence[LiveThread]: ...
 
-    def expect_outsiders(self) -> None:
+    def expect_unsimulated_threads(self) -> None:
         """Say that native threads, other processes or an earlier example's threads may do part
         of the subject's work, so that a wait is given real time before it is called a hang."""
 
@@ -211,7 +211,7 @@ class Device(Protocol):
 
 @dataclass
 class StoreFaults:
-    """What a case can do to a store behind the connector. The functions hit every so-manieth of
+    """What a case can do to a store behind the connector. The functions hit every Nth of
     its objects, and return how many that were."""
 
     evict: Callable[[int], int]

@@ -205,7 +205,7 @@ class Crashed(Event):
 
 
 @dataclass
-class LostTrack(Event):
+class Inconclusive(Event):
     """The harness cannot follow the subject, so nothing that comes after this is judged."""
 
     reason: str

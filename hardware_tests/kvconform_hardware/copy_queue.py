@@ -51,7 +51,7 @@ def shut_down_with_stores_queued(interpreter: Interpreter, _: None) -> dict[str,
     }
     return {
         "problems": [v.message for v in outcome.violations] + outcome.unapplied,
-        "unjudged": outcome.unjudged or outcome.refusal,
+        "inconclusive": outcome.inconclusive or outcome.refusal,
         "exercised": sorted(outcome.exercised),
         "jobs_not_whole_on_host": [
             name for name, count in stored.items() if count != len(model.layers)

@@ -9,7 +9,7 @@ from kvconform.config.settings import Settings
 from kvconform.rules import RULES
 from kvconform.runner.session import Session
 from kvconform.search.failure import Failure, Retrier
-from kvconform.search.fuzzer import Walker
+from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.machine import Machine
 from kvconform.search.reducer import Limits, reduce
 from kvconform_reference.faulty import VARIANTS
@@ -34,12 +34,12 @@ def test_every_rule_has_a_faulty_variant():
     assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
 
 
-@pytest.mark.parametrize(("strategy", "examples"), [(Walker, 160), (Machine, 50)])
+@pytest.mark.parametrize(("strategy", "examples"), [(Fuzzer, 160), (Machine, 50)])
 def test_the_reference_holds_every_rule(interpreter, strategy, examples):
     stats, exercised = Counter(), set()
 
     def take(outcome):
-        assert (outcome.violations, outcome.unjudged, outcome.refusal) == ([], None, None)
+        assert (outcome.violations, outcome.inconclusive, outcome.refusal) == ([], None, None)
         stats.update(outcome.stats, examples=1)
         exercised.update(outcome.exercised)
         return stats["examples"] % examples
@@ -62,9 +62,9 @@ def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
-def test_the_walker_catches_each_variant(interpreter, name):
+def test_the_fuzzer_catches_each_variant(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
-    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, Walker)
+    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, Fuzzer)
     assert not interpreter().run(outcome.case).violations
 
 
@@ -82,7 +82,7 @@ def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpret
 @pytest.mark.parametrize("name", ["shared-event"])
 def test_a_rule_that_cannot_see_its_fault_in_a_suite_has_not_held_there(interpreter, name):
     outcomes = []
-    walker = Walker(interpreter(f"reference:{name}"), "lifecycle", 0)
-    walker.run(lambda outcome: outcomes.append(outcome) or len(outcomes) < 10)
+    fuzzer = Fuzzer(interpreter(f"reference:{name}"), "lifecycle", 0)
+    fuzzer.run(lambda outcome: outcomes.append(outcome) or len(outcomes) < 10)
     assert any(outcome.stats["stores"] for outcome in outcomes)
     assert not any(VARIANTS[name].rule in outcome.exercised for outcome in outcomes)

@@ -1,6 +1,6 @@
 """Questions that are answered beside the subject, in the child."""
 
-from kvconform.cases.signature import disturbances
+from kvconform.cases.signature import injected_faults
 from kvconform.search.machine import Machine
 
 
@@ -10,7 +10,7 @@ def machine_reaches(interpreter, goal):
 
     def take(outcome):
         is_there = tuple(place) in [violation.place for violation in outcome.violations]
-        reached.append(is_there and set(needs) <= disturbances(outcome.case))
+        reached.append(is_there and set(needs) <= injected_faults(outcome.case))
         return not reached[-1] and len(reached) < 400
 
     Machine(interpreter, "lifecycle", 0).run(take)

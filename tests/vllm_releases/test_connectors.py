@@ -153,7 +153,7 @@ def submit(request, tokens, **more):
 
 
 def test_the_engine_is_blamed_when_the_control_breaks_another_rule_first(session):
-    """The victim reads a block that it never computed. The control has stored it by then."""
+    """The victim reads a block that it never computed. The reference has stored it by then."""
     report = replayed(
         session,
         {"token_budget": 12, "chunk_limit": 6, "priority": True},

@@ -20,15 +20,13 @@ assert len(FINDINGS) == PAGE.count("### ")
 def test_the_case_fails_and_its_control_passes(session, name, subject, control):
     run, path = session(subject=subject, vllm="0.35.0"), next(files.BUNDLED.rglob(f"{name}.yaml"))
 
-    def grave_findings(case):
+    def errors(case):
         assert run.run_case(path, case, optional=True).verdict != "inconclusive"
         report = run.take_report()
         assert report.stats.steps
         return [f.rule for f in report.findings if f.fails or f.suspect == "engine"]
 
     case = files.load(path)
-    assert grave_findings(case) == [
-        f.rule for f in case.known_failures if f.covers(subject, "0.35.0")
-    ]
+    assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.35.0")]
     changed = case.to_data() | {"setup": case.setup | yaml.safe_load(control)}
-    assert grave_findings(Case.model_validate(changed)) == []
+    assert errors(Case.model_validate(changed)) == []

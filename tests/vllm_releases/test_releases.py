@@ -49,7 +49,7 @@ def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
         on("0.35.0", SIMPLE, "queue", "distinct-event-per-store", "delay", None),
     ],
 )
-def test_search_alone_finds_the_founding_bugs(
+def test_search_alone_finds_the_original_bugs(
     session, tmp_path, search, release, subject, suite, rule, consequence, fixed_in
 ):
     run = session(subject=subject, vllm=release, suite=[suite], search=search, examples=50)
@@ -71,7 +71,7 @@ def test_search_alone_finds_the_founding_bugs(
         on("0.29.0", "save-without-block-table", "no-crash-on-legal-input", []),
     ],
 )
-def test_the_machine_finds_the_founding_bugs_in_mooncake(session, release, name, rule, needs):
+def test_the_machine_finds_the_original_bugs_in_mooncake(session, release, name, rule, needs):
     run = session(subject=MOONCAKE, vllm=release)
     path = files.BUNDLED / "founding" / f"{name}.yaml"
     run.run_case(path, files.load(path), optional=False)

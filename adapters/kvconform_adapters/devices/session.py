@@ -107,7 +107,7 @@ class HardwareSession:
         return self.give_up(f"kvconform does not model {call}")
 
     def give_up(self, reason: str) -> Exception:
-        self.trace.emit(trace.LostTrack(reason))
+        self.trace.emit(trace.Inconclusive(reason))
         return Unmodelled(reason)
 
     def _close_gate(self, stream: Any) -> Opener:
@@ -369,7 +369,7 @@ class HardwareSession:
     def live_threads(self) -> list[trace.LiveThread]:
         return self.threads.live()
 
-    def expect_outsiders(self) -> None:
+    def expect_unsimulated_threads(self) -> None:
         """All time is real here."""
 
     def close(self) -> None:

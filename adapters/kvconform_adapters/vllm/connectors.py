@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, supports_hma
 from vllm.plugins import load_general_plugins
 
-from kvconform.config import environment as surroundings
+from kvconform.config import environment
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.protocols import Bench, Capability, Engine, Subject
@@ -26,7 +26,7 @@ from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.prefill_decode import PrefillDecode
 from kvconform_adapters.vllm.profiles import Extra, Profile
-from kvconform_adapters.vllm.worker import Seat
+from kvconform_adapters.vllm.worker import Placement
 
 _EXTRA = "kv_connector_extra_config"
 
@@ -151,8 +151,10 @@ def connector_subject(
         options |= part.options()
     keeps_state = any(part.profile.keeps_state for part in connector)
 
-    def one_engine(bench: Bench, setup: EngineSetup, role: str | None, seat: Seat) -> VllmEngine:
-        transfer = surroundings.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
+    def one_engine(
+        bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
+    ) -> VllmEngine:
+        transfer = environment.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
         transfer |= {"kv_role": role} if role else {}
         if setup.disk_tier and "disk tier" not in bench.kept:
             bench.kept["disk tier"] = disk_tier.faults(Path(_folder_of(bench)))
@@ -162,11 +164,11 @@ def connector_subject(
             for stand_ins in dict.fromkeys(part.profile.stand_ins for part in connector):
                 scope.enter_context(stand_ins(bench) if stand_ins else contextlib.nullcontext())
             # Some connectors pass what they know between their roles as statistics.
-            return VllmEngine(config, setup, bench, seat, collects_stats=keeps_state)
+            return VllmEngine(config, setup, bench, placement, collects_stats=keeps_state)
 
     def engine(setup: EngineSetup, bench: Bench) -> Engine:
         if "prefill-decode" not in capabilities:
-            return one_engine(bench, setup, None, Seat())
+            return one_engine(bench, setup, None, Placement())
         lease = connector.extra.get("kv_lease_duration", 30)
         return PrefillDecode(functools.partial(one_engine, bench), setup, bench, lease)
 
@@ -178,7 +180,7 @@ def connector_subject(
             spare_blocks=setup.device_blocks,
             host_blocks=setup.host_blocks,
         )
-        return connector.profile.queue(one_engine(bench, engine_setup, None, Seat()), bench)
+        return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
     modules = [*(part.cls.__module__ for part in connector), *_modules_named_in(given)]

@@ -18,7 +18,7 @@ from kvconform.protocols import Bench, Output, Prompt
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat
 from kvconform_adapters.vllm.executor import InProcessExecutor
-from kvconform_adapters.vllm.worker import Seat, Worker
+from kvconform_adapters.vllm.worker import Placement, Worker
 
 Hook = Callable[..., Any]
 _UNUSED_TOKENS = 8
@@ -118,9 +118,16 @@ class _Watcher:
 
 class VllmEngine:
     def __init__(
-        self, config: Any, setup: EngineSetup, bench: Bench, seat: Seat, collects_stats: bool
+        self,
+        config: Any,
+        setup: EngineSetup,
+        bench: Bench,
+        placement: Placement,
+        collects_stats: bool,
     ) -> None:
-        self.workers = [Worker(config, setup, bench, seat, rank) for rank in range(setup.ranks)]
+        self.workers = [
+            Worker(config, setup, bench, placement, rank) for rank in range(setup.ranks)
+        ]
         self.hand_offs: dict[str, dict[str, Any]] = {}
         """The `kv_transfer_params` with which requests have finished."""
         executor = functools.partial(InProcessExecutor, self.workers, bench)

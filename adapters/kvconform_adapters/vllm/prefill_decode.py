@@ -8,9 +8,9 @@ from kvconform.core.setups import EngineSetup
 from kvconform.model.fingerprints import Text
 from kvconform.protocols import Bench, Output, Prompt
 from kvconform_adapters.vllm.engine import VllmEngine
-from kvconform_adapters.vllm.worker import Seat
+from kvconform_adapters.vllm.worker import Placement
 
-EngineMaker = Callable[[EngineSetup, str, Seat], VllmEngine]
+EngineMaker = Callable[[EngineSetup, str, Placement], VllmEngine]
 """Takes a set-up, a `kv_role` and the engine's place among the model's layers."""
 
 _PREFILL = " (prefill)"
@@ -20,15 +20,15 @@ _TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 class PrefillDecode:
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
         self._bench, self._lease, self._blocks = bench, lease, setup.device_blocks
-        self._prefill = make(setup, "kv_producer", Seat())
+        self._prefill = make(setup, "kv_producer", Placement())
         # One rank that has the heads of all the prefill's ranks, and so reads from each of them.
-        folds = setup.ranks if setup.single_decoder else 1
-        folded = {
-            "ranks": setup.ranks // folds,
-            "kv_heads": setup.kv_heads * (1 if setup.mla else folds),
+        tp_ratio = setup.ranks if setup.single_decoder else 1
+        decoder = {
+            "ranks": setup.ranks // tp_ratio,
+            "kv_heads": setup.kv_heads * (1 if setup.mla else tp_ratio),
         }
-        seat = Seat(first_rank=setup.ranks, folds=1 if setup.mla else folds)
-        self._decode = make(setup.model_copy(update=folded), "kv_consumer", seat)
+        placement = Placement(first_rank=setup.ranks, tp_ratio=1 if setup.mla else tp_ratio)
+        self._decode = make(setup.model_copy(update=decoder), "kv_consumer", placement)
         self._prefilling: dict[str, Prompt] = {}
         self._lost: set[str] = set()
 

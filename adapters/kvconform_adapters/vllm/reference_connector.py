@@ -1,6 +1,6 @@
 """The reference planner and event queue as a real vLLM connector.
 
-It is the control that tells a connector's fault from the engine's, and an example for authors:
+It tells a connector's fault from the engine's, and an example for authors:
 this file is all that vLLM's hooks ask of a connector beyond deciding and copying.
 """
 

@@ -85,8 +85,8 @@ class Runner:
             state = self._requests[name]
             start, drafts = state.num_computed, len(step.scheduled_spec_decode_tokens.get(name, ()))
             # A new request's drafts are only padding.
-            luck = 0 if state.is_new else self._bench.model.texts[name].luck(start)
-            rejected = drafts - luck % (drafts + 1)
+            seed = 0 if state.is_new else self._bench.model.texts[name].draft_seed(start)
+            rejected = drafts - seed % (drafts + 1)
             column = (start + count - 1) // self._state_block
             if 0 <= state.state_column != column:
                 moves.append((state, state.state_column + state.state_offset, column))

@@ -31,11 +31,11 @@ def _config_of_rank(config: Any, rank: int) -> Any:
     return own
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """An engine's place beside another, in a prefill/decode pair."""
 
     first_rank: int = 0
-    folds: int = 1
+    tp_ratio: int = 1
     """Each of its ranks holds the heads of so many of the other's."""
 
 
@@ -43,9 +43,9 @@ class Worker:
     """Most of its public methods answer the executor's calls of the same name."""
 
     def __init__(
-        self, config: Any, setup: EngineSetup, bench: Bench, seat: Seat, rank: int
+        self, config: Any, setup: EngineSetup, bench: Bench, placement: Placement, rank: int
     ) -> None:
-        self._seat = seat
+        self._placement = placement
         self._config = _config_of_rank(config, rank) if rank else config
         self._setup, self._bench, self._rank = setup, bench, rank
         self._accelerator = torch.get_device_module(bench.device.torch_device)
@@ -105,21 +105,21 @@ class Worker:
         groups = enumerate(kv_cache_config.kv_cache_groups)
         group_of = {name: number for number, group in groups for name in group.layer_names}
         # MLA's latent is the same on every rank, and connectors may rightly store it once.
-        is_replicated, folds = setup.mla and not setup.context_parallel, self._seat.folds
+        is_replicated, tp_ratio = setup.mla and not setup.context_parallel, self._placement.tp_ratio
         self.layers = [
             CacheLayer(
                 name,
                 part,
-                number + (0 if is_replicated else self._rank + fold) * len(self._groups),
+                number + (0 if is_replicated else self._rank + offset) * len(self._groups),
                 group_of[name],
                 group.block_size,
                 group.window,
                 group.state,
-                self._seat.first_rank + self._rank,
+                self._placement.first_rank + self._rank,
                 setup.shards,
             )
             for number, (name, group) in enumerate(self._groups.items())
-            for fold, part in enumerate(compat.as_pages(caches[name]).chunk(folds, dim=1))
+            for offset, part in enumerate(compat.as_pages(caches[name]).chunk(tp_ratio, dim=1))
         ]
         self._runner = Runner(setup, self._bench, self.layers)
         self._accelerator.synchronize()  # as vLLM's worker does: the cache's zeros must be there

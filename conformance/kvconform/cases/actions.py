@@ -1,4 +1,4 @@
-"""What a case may do. The machines, the walker, the reducer and case files share these."""
+"""What a case may do. The machines, the fuzzer, the reducer and case files share these."""
 
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ class Action(Strict):
     name: ClassVar[str]
 
     @property
-    def disturbance(self) -> str | None:
+    def injected_fault(self) -> str | None:
         """Its kind, if it is a fault or cuts something short."""
         return None
 
@@ -72,7 +72,7 @@ class Abort(Action):
     error: bool = False
 
     @property
-    def disturbance(self) -> str:
+    def injected_fault(self) -> str:
         return self.name
 
 
@@ -84,13 +84,13 @@ class Reset(Action):
     running: bool = False
 
     @property
-    def disturbance(self) -> str | None:
+    def injected_fault(self) -> str | None:
         return "external reset" if self.external else "forced reset" if self.running else None
 
 
 class Fault(Action):
     @property
-    def disturbance(self) -> str:
+    def injected_fault(self) -> str:
         return self.name
 
 

@@ -37,10 +37,10 @@ _KEYS_THAT_GO_WITH = {
 }
 
 
-def disturbances(case: Case) -> frozenset[str]:
+def injected_faults(case: Case) -> frozenset[str]:
     """The kinds of fault and abort in a case. A failure that needs one is a different bug from a
     failure in the same place that does not."""
-    return frozenset(filter(None, (action.disturbance for action in case.actions)))
+    return frozenset(filter(None, (action.injected_fault for action in case.actions)))
 
 
 def features(case: Case) -> frozenset[str]:
@@ -61,12 +61,12 @@ def pressure(case: Case) -> frozenset[str]:
 
 
 def without(case: Case, conditions: Iterable[str]) -> Case | None:
-    """The case without these disturbances, features or pressure, unless that leaves it invalid."""
+    """The case without these faults, features or pressure, unless that leaves it invalid."""
     dropped = {*conditions}
     dropped |= {key for owner, key in _KEYS_THAT_GO_WITH.items() if owner in dropped}
     actions: list[Action] = []
     for action in case.actions:
-        if dropped.isdisjoint((action.disturbance, action.name)):
+        if dropped.isdisjoint((action.injected_fault, action.name)):
             actions.append(action)
         elif isinstance(action, Abort) and action.mid_step:
             actions.append(Step())
@@ -101,7 +101,7 @@ def are_alike(one: Place, other: Place) -> bool:
 class Signature(BaseModel, frozen=True):
     place: Place
     needs: frozenset[str]
-    """Disturbances."""
+    """Injected faults."""
     features: frozenset[str]
     pressure: frozenset[str] = frozenset()
 
@@ -109,7 +109,10 @@ class Signature(BaseModel, frozen=True):
     def of(cls, place: Place, case: Case) -> "Signature":
         """With all the conditions that are in the case."""
         return cls(
-            place=place, needs=disturbances(case), features=features(case), pressure=pressure(case)
+            place=place,
+            needs=injected_faults(case),
+            features=features(case),
+            pressure=pressure(case),
         )
 
     @property

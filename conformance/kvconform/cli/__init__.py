@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("folder", nargs="+", type=Path, metavar="DIR", help="a shard's --out")
     schema = command("schema", "print a JSON Schema for editors")
     schema.add_argument("file", nargs="?", default="case", choices=("case", "settings", "baseline"))
-    command("demo", "show the five founding bugs being caught, without vLLM", ["out"])
+    command("demo", "show the five original bugs being caught, without vLLM", ["out"])
     command("rules", "list the rules")
     promote = command("promote", "keep found cases as regression tests", ["cases"])
     promote.add_argument("case", nargs="+", type=Path, metavar="CASE")

@@ -21,7 +21,7 @@ from kvconform.report.progress import Console
 from kvconform.report.text import summarise
 from kvconform.results.report import EXIT_STATUS, Report, by_cause
 from kvconform.rules import RULES
-from kvconform.rules.checker import MILD
+from kvconform.rules.checker import WARNINGS
 from kvconform.runner.doctor import examine
 from kvconform.runner.matrix import Matrix, parse_releases
 from kvconform.runner.session import Session, regression_cases
@@ -157,7 +157,7 @@ def replay(arguments: Namespace) -> int:
 
 
 def demo(arguments: Namespace) -> int:
-    """Replay each founding bug's case on the faulty variant that has it, and on the reference."""
+    """Replay each original bug's case on the faulty variant that has it, and on the reference."""
     settings, report, missed = settings_module.from_flags(vars(arguments)), Report(), []
     with _supervising(report) as supervisor, tempfile.TemporaryDirectory() as scratch:
         control = Session(Settings(out=Path(scratch)), supervisor)
@@ -184,7 +184,7 @@ def rules(arguments: Namespace) -> int:
         remark = ""
         if checker.only_if_claimed:
             remark = "; checked only if claimed"
-        elif checker.consequence in MILD:
+        elif checker.consequence in WARNINGS:
             remark = "; a warning unless claimed or --strict"
         print(f"{name} ({checker.consequence}{remark})")
         print(textwrap.indent(textwrap.fill(checker.statement(), 96), "    "))

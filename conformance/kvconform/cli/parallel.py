@@ -89,7 +89,7 @@ def run(arguments: Mapping[str, Any], settings: Settings, workers: int, console:
         report.inconclusive.append("the run was interrupted")
     elif status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         report.inconclusive.append(f"pytest-xdist failed:\n{output.getvalue()[-2000:]}")
-    report.doubt_if_empty()
+    report.require_some_work()
     needed = {
         name for finding in (*report.findings, *follower.shown.findings) for name in finding.files
     }

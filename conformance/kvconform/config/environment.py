@@ -91,7 +91,7 @@ class Service(Strict):
         return self.name or re.sub(r"[^\w.-]", "", Path(self.command[0]).name) or "service"
 
 
-class Surroundings(Strict):
+class Environment(Strict):
     env: dict[str, Text] = Field(default_factory=dict)
     files: dict[FileName, str] = Field(default_factory=dict)
     service: tuple[Service, ...] = ()

@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from kvconform.cases.format import RuleName, SuiteName
 from kvconform.config import plugins
-from kvconform.config.environment import Readiness, Service, Surroundings
+from kvconform.config.environment import Environment, Readiness, Service
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import Strict
@@ -31,7 +31,7 @@ _OF_THE_SUBJECT = ("claims", "reset_hook", "fault_hook", "model", "env", "files"
 _TABLES: dict[str, type[Strict]] = {"model": ModelShape, "service": Service, "ready": Readiness}
 
 
-class Settings(Surroundings):
+class Settings(Environment):
     _home: Path = PrivateAttr(default_factory=Path.cwd)
 
     format: FormatOne = 1

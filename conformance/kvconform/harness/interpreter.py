@@ -1,4 +1,4 @@
-"""Runs a case. The machines, the walker, the reducer and fixtures all come through here."""
+"""Runs a case. The machines, the fuzzer, the reducer and fixtures all come through here."""
 
 import bdb
 import itertools
@@ -57,7 +57,7 @@ class Outcome:
     violations: list[Violation] = field(default_factory=list)
     refusal: str | None = None
     """Why the subject could not start with this set-up."""
-    unjudged: str | None = None
+    inconclusive: str | None = None
     """Why the harness could not follow the subject."""
     unapplied: list[str] = field(default_factory=list)
     before_audit: list[Violation] = field(default_factory=list)
@@ -68,7 +68,7 @@ class Outcome:
     reached: set[str] = field(default_factory=set)
     behaviours: set[str] = field(default_factory=set)
     is_novel: bool = False
-    """Whether the walker keeps it for its behaviours."""
+    """Whether the fuzzer keeps it for its behaviours."""
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
@@ -77,7 +77,7 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return not all(violation.mild for violation in self.violations)
+        return not all(violation.is_warning for violation in self.violations)
 
 
 class _Decided(BaseException):
@@ -135,7 +135,7 @@ class Example:
         self.violations: list[Violation] = []
 
         events = trace.Trace()
-        events.listen(trace.LostTrack, self._stop_judging)
+        events.listen(trace.Inconclusive, self._stop_judging)
         session = device.session(events, case.schedule)
         model = Model(session, events, 0 if device.detects_races else next(_nonces))
         self.bench = bench = Bench(
@@ -143,7 +143,7 @@ class Example:
         )
         self._earlier_state = EarlierState()
         if subject.keeps_state:
-            session.expect_outsiders()
+            session.expect_unsimulated_threads()
             events.subscribe(self._earlier_state)
         events.listen(trace.ShutDown, self._note_threads)
         setup = resolve_setup(subject, case.suite, case.setup)
@@ -169,12 +169,12 @@ class Example:
                 with giving_up_soon():
                     self.driver = make(subject, bench, self._checkpoint, setup)
             except Unreachable as error:
-                events.emit(trace.LostTrack(f"the subject did not start: {error}"))
+                events.emit(trace.Inconclusive(f"the subject did not start: {error}"))
             except Exception as error:
                 site = source.blame(error)
                 cause = describe(error) + (f" (at {site})" if site else "")
                 if _may_be_the_machines_fault(error):
-                    events.emit(trace.LostTrack(f"the subject did not start: {cause}"))
+                    events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
                 elif _is_refusal(error):
                     self._outcome.refusal = cause
                 else:
@@ -193,13 +193,13 @@ class Example:
 
     @property
     def decided(self) -> bool:
-        stopped = self._outcome.refusal or self._outcome.unjudged
-        return bool(stopped) or not all(violation.mild for violation in self.violations)
+        stopped = self._outcome.refusal or self._outcome.inconclusive
+        return bool(stopped) or not all(violation.is_warning for violation in self.violations)
 
-    def _stop_judging(self, event: trace.LostTrack) -> None:
-        # After a grave violation, trouble in the harness is most likely just its echo.
+    def _stop_judging(self, event: trace.Inconclusive) -> None:
+        # After an error, trouble in the harness most likely just follows from it.
         if not self.decided:
-            self._outcome.unjudged = event.reason
+            self._outcome.inconclusive = event.reason
         self.bench.trace.close()
 
     def _note_threads(self, event: trace.ShutDown) -> None:
@@ -223,13 +223,15 @@ class Example:
         except Deadlock as deadlock:
             events.emit(trace.Deadlocked(*deadlock.args))
         except bdb.BdbQuit:
-            events.emit(trace.LostTrack("a debugger was left, or started without `replay --pdb`"))
+            events.emit(
+                trace.Inconclusive("a debugger was left, or started without `replay --pdb`")
+            )
         except (Exception, SystemExit) as error:
             if site := source.blame(error):
                 events.emit(trace.Crashed(error, site))
             else:
                 stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
-                events.emit(trace.LostTrack(f"an error in the harness:\n{clipped(stack, 5000)}"))
+                events.emit(trace.Inconclusive(f"an error in the harness:\n{clipped(stack, 5000)}"))
 
     def apply(self, action: Action) -> None:
         if self.decided or not (driver := self.driver):
@@ -280,14 +282,14 @@ class Example:
 
 
 def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:
-    """The mild violations that came first, and the most specific of the grave ones."""
-    grave = [violation for violation in violations if not violation.mild]
-    if not grave:
+    """The warnings that came first, and the most specific of the errors."""
+    errors = [violation for violation in violations if not violation.is_warning]
+    if not errors:
         return list(violations)
-    earlier = violations[: violations.index(grave[0])]
-    if grave[0].rule == NoCrashOnLegalInput.name:  # in a thread or a kernel; the rest is its echo
-        return [*earlier, grave[0]]
-    return [*earlier, min(grave, key=lambda violation: _SPECIFICITY[violation.rule])]
+    earlier = violations[: violations.index(errors[0])]
+    if errors[0].rule == NoCrashOnLegalInput.name:  # in a thread or a kernel; the rest follows
+        return [*earlier, errors[0]]
+    return [*earlier, min(errors, key=lambda violation: _SPECIFICITY[violation.rule])]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ _WINDOW = {"window": 512}
 
 
 @dataclass
-class Fit:
+class Probed:
     subject: Subject
     notes: list[str] = field(default_factory=list)
     out_of_reach: str | None = None
@@ -52,7 +52,7 @@ def _full(block_size: int) -> list[dict[str, int]]:
     return [{"block_size": block_size}]
 
 
-class _Fitter:
+class _Prober:
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self._given = self.space = interpreter.subject.space
@@ -69,7 +69,7 @@ class _Fitter:
     def find_a_start(self) -> Outcome:
         """Move to the first set-up that it takes, and return how the last one tried went."""
         first = self._start(self.space)
-        if not first.refusal or first.unjudged:
+        if not first.refusal or first.inconclusive:
             return first
         sizes = [self._given.block_sizes] + [(size,) for size in _BLOCK_SIZES] * (
             not self._given.block_sizes
@@ -131,7 +131,7 @@ class _Fitter:
                 self.notes.append(f"prompts were lengthened: no hit came below {span} tokens")
                 if span >= 128 and not self.space.block_sizes:
                     self.space = dataclasses.replace(self.space, block_sizes=(16,))  # for speed
-            if outcome.stats["loads"] or outcome.unjudged or outcome.failed:
+            if outcome.stats["loads"] or outcome.inconclusive or outcome.failed:
                 break
         return outcome
 
@@ -145,13 +145,13 @@ class _Fitter:
         salts.may_repeat = is_alike and not (again.met_earlier_state or first.failed)
 
 
-def fit(interpreter: Interpreter) -> Fit:
-    subject, fitter = interpreter.subject, _Fitter(interpreter)
-    outcome = fitter.find_a_start()
-    if not (outcome.refusal or outcome.unjudged):
-        fitter.leave_out_what_is_refused()
-        outcome = fitter.find_the_span()
-        fitter.learn_whether_salts_may_repeat()
-    fitted = dataclasses.replace(subject, space=fitter.space, capabilities=fitter.capabilities)
+def probe(interpreter: Interpreter) -> Probed:
+    subject, prober = interpreter.subject, _Prober(interpreter)
+    outcome = prober.find_a_start()
+    if not (outcome.refusal or outcome.inconclusive):
+        prober.leave_out_what_is_refused()
+        outcome = prober.find_the_span()
+        prober.learn_whether_salts_may_repeat()
+    probed = dataclasses.replace(subject, space=prober.space, capabilities=prober.capabilities)
     refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
-    return Fit(fitted, fitter.notes, outcome.unjudged or refusal, outcome.logged_errors)
+    return Probed(probed, prober.notes, outcome.inconclusive or refusal, outcome.logged_errors)

@@ -37,7 +37,7 @@ class Text:
         self.tokens = tokens
         self.tenant = tenant
         self.plain = plain
-        """For `luck`: what it would be if an example's tokens need not differ from all others'."""
+        """The same tokens without the prompt salt, so that drafts are accepted alike on replay."""
         self.nonce = nonce
         self.hashes: list[int] = []
         running = zlib.crc32(repr(tenant).encode())
@@ -46,7 +46,7 @@ class Text:
             self.hashes.append(running ^ nonce)
         self._slots: dict[tuple[int, ...], bytes] = {}
 
-    def luck(self, position: int) -> int:
+    def draft_seed(self, position: int) -> int:
         """Decides how many drafts are accepted there, alike in each run of a case."""
         text = self.plain or self
         return (text.hashes[position] ^ text.nonce) >> 8

@@ -16,7 +16,7 @@ from kvconform.config import plugins
 from kvconform.core.errors import UsageError, clipped
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
-from kvconform.process.leftovers import Leftovers
+from kvconform.process.orphans import Orphans
 from kvconform.results.messages import Job, Message
 
 
@@ -39,18 +39,18 @@ def _save_coverage() -> None:
         measuring.save()
 
 
-def _exit_with(parent: int, folder: Path, leftovers: Leftovers) -> None:
+def _exit_with(parent: int, folder: Path, orphans: Orphans) -> None:
     """A child that hangs would never notice that its pipe has closed."""
     while os.getppid() == parent:
         time.sleep(1)
-    leftovers.remove(os.getpid())
+    orphans.remove(os.getpid())
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 def main(device_name: str, folder: str, home: str, jobs_fd: str, messages_fd: str) -> None:
-    leftovers = Leftovers(Path(folder))
-    _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), leftovers))
+    orphans = Orphans(Path(folder))
+    _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), orphans))
     # Last, so that a folder called vllm cannot hide the release.
     sys.path += [str(Path.cwd()), home, str(Path(home, "src"))]
     with (
@@ -64,7 +64,7 @@ def main(device_name: str, folder: str, home: str, jobs_fd: str, messages_fd: st
         def send(message: Message) -> None:
             print(message.model_dump_json(exclude_defaults=True), file=messages, flush=True)
 
-        journal, serve = JournalWriter(Path(folder, "journal"), leftovers), None
+        journal, serve = JournalWriter(Path(folder, "journal"), orphans), None
         for line in jobs:
             try:
                 serve = serve or _start_server(device_name, journal, send, jobs.readline)

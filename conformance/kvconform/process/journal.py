@@ -8,14 +8,14 @@ from typing import Any
 
 from kvconform.cases.actions import Action
 from kvconform.cases.format import Case
-from kvconform.process.leftovers import Leftovers
+from kvconform.process.orphans import Orphans
 
 _SIGN_OF_LIFE_SECONDS = 0.05
 
 
 class JournalWriter:
-    def __init__(self, path: Path, leftovers: Leftovers) -> None:
-        self._leftovers = leftovers
+    def __init__(self, path: Path, orphans: Orphans) -> None:
+        self._orphans = orphans
         self._next_sign_at = 0.0
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
 
@@ -27,7 +27,7 @@ class JournalWriter:
         self._write(case.model_copy(update={"actions": ()}).to_data())
 
     def action(self, action: Action) -> None:
-        self._leftovers.note_own_files()
+        self._orphans.note_own_files()
         self._write({action.name: action.arguments()})
 
     def alive(self) -> None:

@@ -14,7 +14,7 @@ from kvconform.config.plugins import SubjectChoice
 from kvconform.core.errors import UsageError
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
-from kvconform.harness.probing import Fit, fit, round_trip
+from kvconform.harness.probing import Probed, probe, round_trip
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import Salts
 from kvconform.process.garbage import long_lived
@@ -50,7 +50,7 @@ class Server:
         self._salts: defaultdict[str, Salts] = defaultdict(Salts)
         self._warm: set[tuple[str, str]] = set()
         self._loaded: dict[str, Subject] = {}
-        self._fitted: dict[str, Fit] = {}
+        self._probed: dict[str, Probed] = {}
         self._campaign: dict[str, Campaign] = {}
         logged_errors.collect()
         debugger.ignore_breakpoints()
@@ -60,11 +60,11 @@ class Server:
         if key not in self._loaded:
             self._loaded[key] = _within_reach_of(self._device, _load(job.subject))
         subject = self._loaded[key]
-        self._send(Message(subject=_describe(self._fitted.get(key, Fit(subject)), self._device)))
+        self._send(Message(subject=_describe(self._probed.get(key, Probed(subject)), self._device)))
         interpreter = Interpreter(subject, self._device, self._journal, salts=self._salts[key])
-        if job.fit and subject.engine and subject.keeps_state and key not in self._fitted:
-            self._fitted[key] = fit(interpreter)
-            self._loaded[key] = self._fitted[key].subject
+        if job.probe and subject.engine and subject.keeps_state and key not in self._probed:
+            self._probed[key] = probe(interpreter)
+            self._loaded[key] = self._probed[key].subject
             self.serve(job)
         elif job.search:
             self._warm_up(interpreter, job.search.suite)
@@ -128,8 +128,8 @@ def _within_reach_of(device: Device, subject: Subject) -> Subject:
     return dataclasses.replace(subject, capabilities=set(subject.capabilities) - {"ranks"})
 
 
-def _describe(fitted: Fit, device: Device) -> SubjectInfo:
-    subject = fitted.subject
+def _describe(probed: Probed, device: Device) -> SubjectInfo:
+    subject = probed.subject
     return SubjectInfo(
         name=subject.name,
         loaded=list(subject.loaded),
@@ -138,9 +138,9 @@ def _describe(fitted: Fit, device: Device) -> SubjectInfo:
         capabilities=sorted(subject.capabilities),
         claims=sorted(subject.claims),
         answers_for_engine=subject.answers_for_engine,
-        notes=[*subject.notes, *fitted.notes],
-        out_of_reach=fitted.out_of_reach,
-        logged_errors=fitted.logged_errors,
+        notes=[*subject.notes, *probed.notes],
+        out_of_reach=probed.out_of_reach,
+        logged_errors=probed.logged_errors,
         files=[
             f for name in subject.modules if (f := getattr(sys.modules.get(name), "__file__", ""))
         ],

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvconform.config import environment as surroundings
+from kvconform.config import environment
 from kvconform.config.environment import Service
 from kvconform.core.errors import UsageError, clipped
 
@@ -41,8 +41,8 @@ class Placeholders:
         return self._values[name]
 
     def fill(self, value: Any, keep_tmp: bool = False) -> Any:
-        kept = {"tmp": surroundings.TMP} if keep_tmp else {}
-        return surroundings.fill(value, lambda name: kept.get(name) or self._lookup(name))
+        kept = {"tmp": environment.TMP} if keep_tmp else {}
+        return environment.fill(value, lambda name: kept.get(name) or self._lookup(name))
 
 
 class RunningService:

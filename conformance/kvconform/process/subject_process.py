@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvconform.config import plugins
-from kvconform.config.environment import Surroundings
+from kvconform.config.environment import Environment
 from kvconform.config.settings import Settings, with_preset
 from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import ChildLost, Launch, Supervisor
@@ -20,7 +20,7 @@ class SubjectProcess:
         self._changes = launch
         self._settings = with_preset(settings)
         self._supervisor = supervisor
-        self._fits = True
+        self._probes = True
 
     @cached_property
     def _launch(self) -> Launch:
@@ -30,7 +30,7 @@ class SubjectProcess:
             releases = plugins.installed("releases")
             find = releases.get(settings.family, releases["vllm"]).load()
             paths = find(settings.vllm, settings.subject_name)
-        around = Surroundings(env=settings.env, files=settings.files, service=settings.service)
+        around = Environment(env=settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
         launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
         return dataclasses.replace(launch, **self._changes)
@@ -49,7 +49,7 @@ class SubjectProcess:
         )
 
     def ask(self, **work: Any) -> Iterator[Message]:
-        job, errors = Job(subject=self._choice, fit=self._fits, **work), []
+        job, errors = Job(subject=self._choice, probe=self._probes, **work), []
         for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):
             errors += [message.usage_error] if message.usage_error else []
             yield message
@@ -65,9 +65,9 @@ class SubjectProcess:
         try:
             messages = list(self.ask())
         except ChildLost as lost:
-            if not (lost.found and self._fits):
+            if not (lost.found and self._probes):
                 raise UsageError(f"{cannot}: {lost}") from None
-            self._fits = False  # it died while being tried out; a case will show that properly
+            self._probes = False  # it died while being probed; a case will show that properly
             return self.info
         if messages[-1].harness_error:
             raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].harness_error}")

@@ -18,10 +18,10 @@ from typing import BinaryIO
 
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature
-from kvconform.config.environment import SET_BY_USER, Surroundings
+from kvconform.config.environment import SET_BY_USER, Environment
 from kvconform.core import source
 from kvconform.core.errors import clipped
-from kvconform.process import leftovers
+from kvconform.process import orphans
 from kvconform.process.journal import last_case
 from kvconform.process.services import Placeholders, RunningService, tail
 from kvconform.results.messages import Found, Job, Message
@@ -59,7 +59,7 @@ class Launch:
 
     device: str
     import_paths: tuple[Path, ...]
-    surroundings: Surroundings
+    environment: Environment
     home: Path
     """Where services run."""
     logs: Path
@@ -73,7 +73,7 @@ class Launch:
     @property
     def key(self) -> str:
         return repr(
-            (self.device, self.import_paths, self.surroundings, self.home, self.role, self.checkout)
+            (self.device, self.import_paths, self.environment, self.home, self.role, self.checkout)
         )
 
 
@@ -94,7 +94,7 @@ class Child:
         self._journal.touch()
         self._import_roots: Sequence[str] = ()
         self._unread = b""
-        self._leftovers = leftovers.Leftovers(folder)
+        self._orphans = orphans.Orphans(folder)
         self._placeholders = Placeholders(folder / "tmp")
         self._services: list[RunningService] = []
         self._launch = launch
@@ -120,12 +120,12 @@ class Child:
         """Write the settings' files, and return the environment of child and services alike."""
         folder, fill = self._folder, self._placeholders.fill
         (folder / "tmp").mkdir()
-        for name, text in launch.surroundings.files.items():
+        for name, text in launch.environment.files.items():
             path = folder / "tmp" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(str(fill(text)), encoding="utf-8")
         environment = os.environ | ENVIRONMENT
-        environment |= {key: str(fill(text)) for key, text in launch.surroundings.env.items()}
+        environment |= {key: str(fill(text)) for key, text in launch.environment.env.items()}
         own = (launch.checkout, launch.checkout / "src") if launch.checkout else ()
         paths = [*map(str, (*launch.import_paths, *own)), environment.get("PYTHONPATH", "")]
         return environment | {
@@ -134,13 +134,13 @@ class Child:
             # Connectors delete a stale socket there, which could be that of a real server.
             "VLLM_RPC_BASE_PATH": str(folder),
             "TMPDIR": str(folder),
-            SET_BY_USER: ",".join(launch.surroundings.env),
-            leftovers.MARKER: str(folder),
+            SET_BY_USER: ",".join(launch.environment.env),
+            orphans.MARKER: str(folder),
         }
 
     def _start_services(self) -> None:
         launch = self._launch
-        for number, service in list(enumerate(launch.surroundings.service))[len(self._services) :]:
+        for number, service in list(enumerate(launch.environment.service))[len(self._services) :]:
             log = launch.logs / f"{service.label}-{self._process.pid}-{number}.log"
             self._services.append(
                 RunningService(service, self._placeholders, self._environment, launch.home, log)
@@ -246,7 +246,7 @@ class Child:
     def close(self) -> None:
         services = [service.process for service in self._services]
         try:
-            self._leftovers.remove(self._process.pid, [process.pid for process in services])
+            self._orphans.remove(self._process.pid, [process.pid for process in services])
         finally:
             for process in (self._process, *services):
                 process.wait()

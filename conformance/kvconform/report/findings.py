@@ -71,11 +71,11 @@ def describe(
     if not subject.detects_races and violation.consequence == "corruption":
         # There a race shows under whichever rule first meets the wrong bytes.
         known += [violation.rule for rule in known if RULES[rule].consequence == "corruption"]
-    is_mild = not violation.fails(subject.claims, settings.strict)
+    is_minor = not violation.fails(subject.claims, settings.strict)
     is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
     finding = Finding(
         **vars(violation),
-        warning=(is_mild or is_not_its_fault) and not settings.strict,
+        warning=(is_minor or is_not_its_fault) and not settings.strict,
         subject=title,
         case=str(path),
         trace=f"traces/{path.stem}.json" if found.timeline else None,

@@ -28,9 +28,11 @@ def checked(report: Report) -> list[str]:
         + (f"; cases: {ran}" if ran else "")
     ]
     if report.violations:
-        excused = f", of which {report.excused.total()} excused" if report.excused else ""
+        suppressed = (
+            f", of which {report.suppressed.total()} suppressed" if report.suppressed else ""
+        )
         base = f"; each failure was tried on {report.against}" if report.against else ""
-        sentences.append(f"{count(report.violations.total(), 'violation')}{excused}{base}")
+        sentences.append(f"{count(report.violations.total(), 'violation')}{suppressed}{base}")
     return sentences
 
 

@@ -27,8 +27,8 @@ class Known(BaseModel):
     """The case of a baseline's entry."""
 
 
-class Kept(BaseModel):
-    """A case of the walker's corpus. It is saved in this form."""
+class CorpusEntry(BaseModel):
+    """A case of the fuzzer's corpus. It is saved in this form."""
 
     format: FormatOne
     case: dict[str, Any]
@@ -49,7 +49,7 @@ class Search(BaseModel):
     known: list[Known]
     strict: bool = False
     has_base: bool = False
-    kept: list[Kept] = Field(default_factory=list)
+    kept: list[CorpusEntry] = Field(default_factory=list)
 
 
 class Replay(BaseModel):
@@ -68,7 +68,7 @@ class Job(BaseModel):
     search: Search | None = None
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
-    fit: bool = True
+    probe: bool = True
 
 
 class SubjectInfo(BaseModel):
@@ -120,11 +120,11 @@ class Tally(BaseModel):
     triage_seconds: float = 0.0
     exercised: set[str] = Field(default_factory=set)
     violations: Counter[str] = Field(default_factory=Counter)
-    excused: Counter[str] = Field(default_factory=Counter)
+    suppressed: Counter[str] = Field(default_factory=Counter)
     exemptions: Counter[str] = Field(default_factory=Counter)
     logged_errors: Counter[str] = Field(default_factory=Counter)
     refusals: Counter[str] = Field(default_factory=Counter)
-    unjudged: set[str] = Field(default_factory=set)
+    inconclusive: set[str] = Field(default_factory=set)
     unapplied: list[str] = Field(default_factory=list)
     reached: Counter[str] = Field(default_factory=Counter)
     threads_left: set[str] = Field(default_factory=set)
@@ -143,7 +143,7 @@ class Message(BaseModel):
     found: Found | None = None
     for_the_base: tuple[dict[str, Any], Violation] | None = None
     """The child waits for a line with the answer, an `OnBase`."""
-    kept: Kept | None = None
+    kept: CorpusEntry | None = None
     returned: Any = None
     usage_error: str | None = None
     harness_error: str | None = None

@@ -11,7 +11,7 @@ from kvconform.cases.signature import Signature, kind_of
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import FormatOne, validate_json
 from kvconform.rules import RULES
-from kvconform.rules.checker import MILD, Consequence
+from kvconform.rules.checker import WARNINGS, Consequence
 from kvconform.rules.reach import SITUATIONS
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -76,8 +76,8 @@ class Finding(BaseModel):
         return not (self.warning or self.baselined)
 
     @property
-    def is_mild(self) -> bool:
-        return self.consequence in MILD or self.latent
+    def is_minor(self) -> bool:
+        return self.consequence in WARNINGS or self.latent
 
     @property
     def label(self) -> str:
@@ -109,7 +109,7 @@ class Finding(BaseModel):
         """A case that fails is always named, but one case will do for a warning."""
         if not self._is_beside(other) or self.detail != other.detail:
             return False
-        if self.case == other.case or (other.warning and other.is_mild):
+        if self.case == other.case or (other.warning and other.is_minor):
             return True
         if other.origin == "case":
             return not other.fails and self.message == other.message
@@ -169,7 +169,7 @@ class Report(BaseModel):
     findings: list[Finding] = Field(default_factory=list)
     """One by one here, and `by_cause` in the file."""
     violations: Counter[str] = Field(default_factory=Counter)
-    excused: Counter[str] = Field(default_factory=Counter)
+    suppressed: Counter[str] = Field(default_factory=Counter)
     exemptions: Counter[str] = Field(default_factory=Counter)
     logged_errors: list[str] = Field(default_factory=list)
     inconclusive: list[str] = Field(default_factory=list)
@@ -221,7 +221,7 @@ class Report(BaseModel):
         ):
             setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(part, name))))
         del self.logged_errors[_MOST_LOGGED_ERRORS:]
-        for name in ("violations", "excused", "exemptions"):
+        for name in ("violations", "suppressed", "exemptions"):
             getattr(self, name).update(getattr(part, name))
         self.shards = sorted({*self.shards, *part.shards})
         self.device_details |= part.device_details
@@ -238,7 +238,7 @@ class Report(BaseModel):
             if state != _NOT_EXERCISED and self.rules.get(rule) != "broken":
                 self.rules[rule] = state
 
-    def doubt_if_empty(self) -> None:
+    def require_some_work(self) -> None:
         ran = self.stats.examples or any(case.verdict != "skipped" for case in self.cases)
         if not ran and not self.inconclusive:
             self.inconclusive.append("nothing was run")

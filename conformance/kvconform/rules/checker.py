@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kvconform.rules.ledger import Ledger
 
 Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
-MILD: tuple[Consequence, ...] = ("waste", "delay")
+WARNINGS: tuple[Consequence, ...] = ("waste", "delay")
 Place = tuple[str, str, str]
 """A rule, the function that breaks it, and the way in which it does."""
 AT = " at: "
@@ -40,11 +40,11 @@ class Violation:
         return self.rule, self.where, self.detail
 
     @property
-    def mild(self) -> bool:
-        return self.consequence in MILD or self.latent
+    def is_warning(self) -> bool:
+        return self.consequence in WARNINGS or self.latent
 
     def fails(self, claims: Collection[str], strict: bool) -> bool:
-        return strict or not self.mild or self.rule in claims
+        return strict or not self.is_warning or self.rule in claims
 
 
 class Checker:
@@ -97,12 +97,12 @@ class Checker:
             latent,
             clipped(detail),
         )
-        # What follows a first breach is mostly its echo, unless it is graver or adds the place.
-        if self._reported and (violation.mild or not self._reported.mild):
+        # A later breach mostly follows from the first, so it must be worse or add the place.
+        if self._reported and (violation.is_warning or not self._reported.is_warning):
             if (
                 self._reported.where != nowhere
                 or site is None
-                or self._reported.mild != violation.mild
+                or self._reported.is_warning != violation.is_warning
             ):
                 return
             self._violations.remove(self._reported)

@@ -40,7 +40,7 @@ class StoresAreReusable(Checker):
         is_due = self._audit_began_at and self.ledger.tiered and not event.local_tokens
         if not (is_due and isinstance(event.hit_tokens, int)):
             return
-        if (setup := self.ledger.undisturbed_tier()) is None:
+        if (setup := self.ledger.intact_tier()) is None:
             self.exempt("the prompt may have been evicted, or dropped after a reset or a fault")
             return
         record, step = self.ledger.requests[event.request], setup.alignment
@@ -98,7 +98,7 @@ class ComputedIsStored(Checker):
     @property
     def _setup(self) -> EngineSetup | None:
         setup = self.ledger.tiered
-        if setup is None or setup.lazy or setup.draft_tokens or self.ledger.disturbed:
+        if setup is None or setup.lazy or setup.draft_tokens or self.ledger.had_fault:
             return None
         return setup
 
@@ -136,13 +136,13 @@ class ComputedIsStored(Checker):
         limit = event.end if setup.offload_decode else min(event.end, record.prompt_tokens)
         missed, since = self._missed.get(event.request, (0, 0))
         for end in range(event.start // step * step + step, limit + 1, step):
-            if end == missed or self.ledger.undisturbed_tier():
+            if end == missed or self.ledger.intact_tier():
                 due.append(_Due(end, since if end == missed else 0))
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self._is_holding = event.holding
         setup = self._setup if any(self._due.values()) else None
-        is_crowded = setup and not self.ledger.undisturbed_tier()
+        is_crowded = setup and not self.ledger.intact_tier()
         if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
             self.exempt("the tier may have had no room")
             self._due.clear()

@@ -76,7 +76,7 @@ class Ledger:
         request's last, come too late: a corruption for other rules to find, and not waste."""
         self.unused_hits = 0
         """Lookups that found something and were not followed by a grant."""
-        self.disturbed = False
+        self.had_fault = False
         """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
         self._stored_at: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
@@ -94,10 +94,10 @@ class Ledger:
     def step_of(self, time: int) -> int:
         return bisect_right(self._step_ends, time)
 
-    def undisturbed_tier(self) -> EngineSetup | None:
+    def intact_tier(self) -> EngineSetup | None:
         """The set-up, if whatever was stored so far must still be resident."""
         setup = self.tiered
-        if setup is None or self.disturbed:
+        if setup is None or self.had_fault:
             return None
         # A chunk takes its whole room even if only one of its blocks is real.
         used = len(self._stores_in_order) // (setup.layers * setup.ranks) * setup.blocks_per_chunk
@@ -212,14 +212,14 @@ class Ledger:
         return page.last.belongs_to(record.text) and table.index(block) == index
 
     def on_cache_reset(self, event: trace.CacheReset) -> None:
-        self.disturbed |= event.external
+        self.had_fault |= event.external
 
     def on_restarted(self, event: trace.Restarted) -> None:
-        self.disturbed = True
+        self.had_fault = True
         self._grants.clear()
 
     def on_copy_failed(self, event: trace.CopyFailed) -> None:
-        self.disturbed = True
+        self.had_fault = True
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self._step_ends.append(self.trace.now)

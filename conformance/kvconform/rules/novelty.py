@@ -1,4 +1,4 @@
-"""What an example's requests went through, so that the walker can tell a new case from an old.
+"""What an example's requests went through, so that the fuzzer can tell a new case from an old.
 
 Each request's life is a row of words, and any three in a row are one behaviour. Lines of the
 subject would say more, but tracing them costs more examples than it gains.

@@ -50,7 +50,7 @@ def _intended_stores(ledger: Ledger) -> Iterator[tuple[Page, list[trace.Operatio
 
 def _stored_twice(checker: Checker) -> Iterator[tuple[Page, trace.Operation]]:
     ledger = checker.ledger
-    setup = ledger.undisturbed_tier()
+    setup = ledger.intact_tier()
     for page, stores in _intended_stores(ledger):
         if len(stores) == 1:
             continue
@@ -124,7 +124,7 @@ class TailStoredOnce(Checker):
     takes = "a host tier of known size"
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
-        ledger, setup = self.ledger, self.ledger.undisturbed_tier()
+        ledger, setup = self.ledger, self.ledger.intact_tier()
         if setup is None:
             return
         self.exercised |= not setup.draft_tokens and any(_is_tail(p, setup) for p in ledger.stored)

@@ -1,4 +1,4 @@
-"""The walker's corpus on disk, so that a later search goes on where this one stopped.
+"""The fuzzer's corpus on disk, so that a later search goes on where this one stopped.
 
 One JSON object a line, and only ever appended to, so that workers can share a file.
 """
@@ -15,7 +15,7 @@ from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import validate_json
-from kvconform.results.messages import Kept
+from kvconform.results.messages import CorpusEntry
 
 MAX_CASES = 5000
 
@@ -29,7 +29,7 @@ def _was_cut_off(line: bytes) -> bool:
     return False
 
 
-class KeptCases:
+class CorpusFile:
     def __init__(self, settings: Settings) -> None:
         # A seed or a number of examples promises the same search every time.
         is_repeatable = "seed" in settings.model_fields_set or settings.examples is not None
@@ -41,13 +41,13 @@ class KeptCases:
     def _path(self, suite: str) -> Path | None:
         return self._folder and self._folder / f"{self._stem}-{suite}.jsonl"
 
-    def read(self, suite: str) -> list[Kept]:
+    def read(self, suite: str) -> list[CorpusEntry]:
         path = self._path(suite)
         if not (path and path.is_file()):
             return []
         lines = list(enumerate(path.read_bytes().splitlines(), 1))[-MAX_CASES:]
         kept = [
-            validate_json(Kept, line, f"{path}:{number}")
+            validate_json(CorpusEntry, line, f"{path}:{number}")
             for number, line in lines
             if not _was_cut_off(line)
         ]
@@ -56,7 +56,7 @@ class KeptCases:
         except ValidationError:
             raise UsageError(f"{path}: it holds something that is not a case; delete it") from None
 
-    def add(self, suite: str, kept: Kept) -> None:
+    def add(self, suite: str, kept: CorpusEntry) -> None:
         if path := self._path(suite):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

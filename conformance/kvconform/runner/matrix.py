@@ -134,7 +134,7 @@ class Matrix(BaseModel):
 
     def _search(self, session: Session, release: str) -> dict[Path, Case]:
         session.search(*session.suites)
-        session.report.doubt_if_empty()
+        session.report.require_some_work()
         folder.write(session.report, session.settings.out)
         found = {}
         for finding in session.report.findings:

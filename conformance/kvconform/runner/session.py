@@ -32,10 +32,10 @@ from kvconform.results.messages import (
 )
 from kvconform.results.report import CaseResult, Finding, Report, Stats
 from kvconform.runner.budget import Budget, Part
-from kvconform.runner.corpus_file import KeptCases
+from kvconform.runner.corpus_file import CorpusFile
 from kvconform.verdict import baseline
 from kvconform.verdict.base import Base
-from kvconform.verdict.baseline_matches import Excuses
+from kvconform.verdict.baseline_matches import BaselineMatches
 from kvconform.verdict.gaps import gaps
 
 NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
@@ -66,7 +66,7 @@ def _is_corruption(finding: Finding) -> bool:
 def _as_known(finding: Finding) -> Known:
     standing: Standing = "fails" if finding.fails else "base"
     if finding.warning:
-        standing = "warning" if finding.is_mild else "engine"
+        standing = "warning" if finding.is_minor else "engine"
     return Known(signature=finding.signature, standing=standing)
 
 
@@ -90,7 +90,7 @@ class Session:
         self._has_begun = False
         self._on_finding = on_finding
         self.on_progress: Callable[[Report, str], None] = lambda report, budget_left: None
-        self._kept_cases = KeptCases(settings)
+        self._corpus_file = CorpusFile(settings)
         self._budget: Budget | None = None
         self._known_failures = known_failures
         self.searched_seconds = 0.0
@@ -115,7 +115,7 @@ class Session:
     def _ask(self, **work: Any) -> Iterator[Message]:
         for message in self._process.ask(**work):
             if message.harness_error:
-                self._doubt(f"an error in the harness:\n{message.harness_error}")
+                self._mark_inconclusive(f"an error in the harness:\n{message.harness_error}")
             if message.for_the_base and self._base:
                 self._process.tell(self._base.answer(*message.for_the_base))
             yield message
@@ -162,8 +162,8 @@ class Session:
         return [path.stem for path, case in controls.items() if not self.shows_fault(case)]
 
     @cached_property
-    def _excuses(self) -> Excuses:
-        return Excuses(
+    def _matches(self) -> BaselineMatches:
+        return BaselineMatches(
             self._known_failures, self.subject, self.settings.subject_name, self._replay_entry
         )
 
@@ -173,13 +173,13 @@ class Session:
         except ChildLost as lost:
             return [
                 Message(
-                    found=lost.found, tally=Tally(unjudged=set() if lost.found else {str(lost)})
+                    found=lost.found, tally=Tally(inconclusive=set() if lost.found else {str(lost)})
                 )
             ]
 
     def _begin(self, *suites: str) -> None:
         """What must be known before the first job, since none of it can wait until mid-job."""
-        subject, excuses = self.subject, self._excuses
+        subject, excuses = self.subject, self._matches
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
         described.loaded, described.notes = subject.loaded, [*subject.notes, *excuses.notes]
@@ -188,19 +188,21 @@ class Session:
         described.notes += self._base.check(subject) if self._base else []
         self.report.absorb(described)
         for name in self._failed_controls:
-            self._doubt(f"the faulty variant of the control {name} did not fail on this device")
+            self._mark_inconclusive(
+                f"the faulty variant of the control {name} did not fail on this device"
+            )
         if not self._has_begun:
             self._has_begun = True
             for case in excuses.changed.values():  # even if no regression case is to run
                 self._replay(case)
 
-    def _doubt(self, reason: str) -> None:
+    def _mark_inconclusive(self, reason: str) -> None:
         if reason not in self.report.inconclusive:
             self.report.inconclusive.append(reason)
 
     def _cannot_run(self, suite: str) -> str | None:
         if self.subject.out_of_reach and SUITES[suite].drives == "engine":
-            self._doubt(self.subject.out_of_reach)
+            self._mark_inconclusive(self.subject.out_of_reach)
             self.report.absorb(Report(logged_errors=self.subject.logged_errors))
             return "the subject cannot be run here"
         if self._losses[suite] >= _MAX_LOSSES:
@@ -214,7 +216,7 @@ class Session:
             result.reason = reason
         else:
             tally, findings = self._replay(case, reduce)
-            if not (tally.refusals or tally.unjudged or any(map(_is_corruption, findings))):
+            if not (tally.refusals or tally.inconclusive or any(map(_is_corruption, findings))):
                 findings += self._force_race(path, case, tally)
             misfits = [
                 *(f"the subject did not start: {r}" for r in tally.refusals),
@@ -224,13 +226,13 @@ class Session:
                 result.verdict = "fail"
                 result.baselined = not any(finding.fails for finding in findings)
                 misfits = [f"it breaks {f.rule}" for f in findings if not f.warning]
-            elif tally.unjudged or (misfits and not optional):
+            elif tally.inconclusive or (misfits and not optional):
                 result.verdict = "inconclusive"
                 for misfit in misfits:
-                    self._doubt(f"{path}: {misfit}")
+                    self._mark_inconclusive(f"{path}: {misfit}")
             elif not misfits:
                 result.verdict = "pass"
-            result.reason = "; ".join([*sorted(tally.unjudged), *misfits])
+            result.reason = "; ".join([*sorted(tally.inconclusive), *misfits])
         self.report.cases.append(result)
         self.on_progress(self.report, "")
         return result
@@ -247,15 +249,15 @@ class Session:
             self.report.notes.append(f"cases ran only as written; on the simulator, {cause}")
             self._simulator = None
             return []
-        tally.unjudged.update(m.harness_error for m in messages if m.harness_error)
+        tally.inconclusive.update(m.harness_error for m in messages if m.harness_error)
         for race in (ForcedRace(**m.returned) for m in messages if m.returned):
             for held in race.cases:
                 findings = self._replay(Case(**held))[1]
                 if any(map(_is_corruption, findings)):
                     return findings
-            tally.unjudged.add(f"{NOT_REPRODUCED} ({race.rule})")
-        for reason in sorted(tally.unjudged):
-            self._doubt(f"{path}: {reason}")
+            tally.inconclusive.add(f"{NOT_REPRODUCED} ({race.rule})")
+        for reason in sorted(tally.inconclusive):
+            self._mark_inconclusive(f"{path}: {reason}")
         return []
 
     @cached_property
@@ -288,10 +290,10 @@ class Session:
                 examples=examples,
                 seconds_in_all=budget.seconds if seconds else None,
                 examples_in_all=self.settings.examples,
-                known=[*map(_as_known, reported), *self._excuses.known],
+                known=[*map(_as_known, reported), *self._matches.known],
                 strict=self.settings.strict,
                 has_base=self._base is not None,
-                kept=self._kept_cases.read(part.suite) if resumes else [],
+                kept=self._corpus_file.read(part.suite) if resumes else [],
             )
             tally, _ = self._run(part.suite, None, self._ask(search=job), part)
             tallies[part.suite].add(tally)
@@ -310,13 +312,13 @@ class Session:
             if case.suite in self.suites:
                 self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
         self.search(*self.suites)
-        self.report.doubt_if_empty()
+        self.report.require_some_work()
 
     def _replay(self, case: Case, reduce: bool = False) -> tuple[Tally, list[Finding]]:
         self._begin(case.suite)
-        warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_mild]
+        warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_minor]
         job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
-        messages = self._excuses.replays.get(case.content) or self._ask(replay=job)
+        messages = self._matches.replays.get(case.content) or self._ask(replay=job)
         return self._run(case.suite, None if reduce else case, messages)
 
     def _run(
@@ -331,7 +333,7 @@ class Session:
                     tally.add(message.tally)
                     self._count(message.tally, part)
                 if message.kept:
-                    self._kept_cases.add(suite, message.kept)
+                    self._corpus_file.add(suite, message.kept)
                 if message.found:
                     findings.append(self._record(message.found, case))
         except ChildLost as lost:
@@ -339,8 +341,8 @@ class Session:
                 findings.append(self._record(lost.found, case, is_lost=True))
                 self._count(Tally(violations=Counter([lost.found.violation.rule])), None)
             else:
-                tally.unjudged.add(str(lost))
-                self._doubt(str(lost))
+                tally.inconclusive.add(str(lost))
+                self._mark_inconclusive(str(lost))
             self._note_loss(suite, lost)
         finally:
             if unreduced:
@@ -353,7 +355,7 @@ class Session:
         self._losses[suite] += 1 if died else _MAX_LOSSES
         if self._losses[suite] >= _MAX_LOSSES:
             cause = str(lost).partition("\n")[0]
-            # A known hang is excused, but what it kept from running has not passed.
+            # A known hang is suppressed, but what it kept from running has not passed.
             has_failed = self.report.verdict == "fail"
             (self.report.notes if has_failed else self.report.inconclusive).append(
                 f"{suite}: the rest was left out, because {cause}"
@@ -371,10 +373,10 @@ class Session:
             },
             reach=tally.reached,
             violations=tally.violations,
-            excused=tally.excused,
+            suppressed=tally.suppressed,
             exemptions=tally.exemptions,
             logged_errors=list(tally.logged_errors),
-            inconclusive=sorted(tally.unjudged),
+            inconclusive=sorted(tally.inconclusive),
             notes=[f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)],
         )
         self.report.absorb(news)
@@ -382,27 +384,29 @@ class Session:
             self._budget.spend(part, tally.seconds, tally.stats["examples"])
             self.on_progress(self.report, str(self._budget))
 
-    def _excuse(self, finding: Finding, found: Found, replayed: Case | None, is_lost: bool) -> None:
+    def _suppress(
+        self, finding: Finding, found: Found, replayed: Case | None, is_lost: bool
+    ) -> None:
         """The search has tested the excuses of what it finds, unless that ended the child."""
-        entry = self._excuses.of_case(replayed, found) if replayed else None
-        entry = entry or (self._excuses.of_lost_child(found) if is_lost and not replayed else None)
+        entry = self._matches.of_case(replayed, found) if replayed else None
+        entry = entry or (self._matches.of_lost_child(found) if is_lost and not replayed else None)
         finding.preexisting = found.is_preexisting
         if entry:
             finding.link = entry.link
-            self.report.excused[entry.case] += 1
+            self.report.suppressed[entry.case] += 1
         elif self._base and (replayed or is_lost):
             case = replayed.to_data() if replayed else found.case
             finding.preexisting = self._base.answer(case, found.violation) == "alike"
-            self.report.excused.update([BY_THE_BASE] * finding.preexisting)
+            self.report.suppressed.update([BY_THE_BASE] * finding.preexisting)
         finding.baselined = finding.preexisting or entry is not None
-        if finding.fails and self._excuses.has_one_near(found):
+        if finding.fails and self._matches.has_one_near(found):
             self.report.absorb(Report(notes=[_REFRESH]))
 
     def _record(self, found: Found, replayed: Case | None, is_lost: bool = False) -> Finding:
         after = self.searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
         if not finding.warning:
-            self._excuse(finding, found, replayed, is_lost)
+            self._suppress(finding, found, replayed, is_lost)
         if not any(other.makes_needless(finding) for other in self.report.findings):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
             if finding.trace and found.timeline:

@@ -11,21 +11,23 @@ from kvconform.results.report import Suspect
 from kvconform.rules.checker import Violation
 
 
-def _is_alike(violation: Violation, controls: Violation) -> bool:
-    """The detail of wrong bytes names the connector's copies, which the control makes otherwise."""
+def _is_alike(violation: Violation, other: Violation) -> bool:
+    """The detail of wrong bytes names the connector's copies, which differ from the reference's."""
     if violation.consequence == "corruption":
-        return violation.rule == controls.rule
-    return (violation.rule, kind_of(violation.detail)) == (controls.rule, kind_of(controls.detail))
+        return violation.rule == other.rule
+    return (violation.rule, kind_of(violation.detail)) == (other.rule, kind_of(other.detail))
 
 
 def _breaks_in_the_end(
     interpreter: Interpreter, case: Case, outcome: Outcome, violation: Violation
 ) -> bool:
-    """A run stops at its first corruption. The control may store a block that the engine spoilt
+    """A run stops at its first corruption. The reference may store a block that the engine spoilt
     before anyone reads it, so the case is run again without the rule that stopped it."""
     if any(_is_alike(violation, other) for other in outcome.violations):
         return True
-    stoppers = {v.rule for v in outcome.violations if v.consequence == "corruption" and not v.mild}
+    stoppers = {
+        v.rule for v in outcome.violations if v.consequence == "corruption" and not v.is_warning
+    }
     if not stoppers:
         return False
     overlooked = interpreter.overlooked_rules | stoppers
@@ -36,12 +38,12 @@ def _breaks_in_the_end(
 def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
     if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
         return None
-    control = interpreter.subject.control()
-    setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in control.options}
+    reference = interpreter.subject.control()
+    setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in reference.options}
     setup = interpreter.subject.space.defaults() | setup
-    with_control = dataclasses.replace(interpreter, subject=control)
+    with_reference = dataclasses.replace(interpreter, subject=reference)
     case = case.model_copy(update={"setup": setup})
-    outcome = with_control.run(case)
-    if _breaks_in_the_end(with_control, case, outcome, violation):
+    outcome = with_reference.run(case)
+    if _breaks_in_the_end(with_reference, case, outcome, violation):
         return "engine"
-    return "unknown" if outcome.failed or outcome.refusal or outcome.unjudged else "connector"
+    return "unknown" if outcome.failed or outcome.refusal or outcome.inconclusive else "connector"

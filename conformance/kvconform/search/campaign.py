@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from kvconform.cases.format import Case
 from kvconform.harness.interpreter import Interpreter, Outcome
-from kvconform.results.messages import Kept, Message, Search, Tally
-from kvconform.search.fuzzer import Walker
-from kvconform.search.strategy import Strategy
+from kvconform.results.messages import CorpusEntry, Message, Search, Tally
+from kvconform.search.engine import SearchEngine
+from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.triage import AskBase, Triage
 
 _TALLY_EVERY_SECONDS = 0.5
@@ -20,8 +20,8 @@ def count(tally: Tally, outcome: Outcome) -> None:
     tally.logged_errors.update(outcome.logged_errors)
     tally.reached.update(outcome.reached)
     tally.threads_left |= outcome.threads_left
-    if outcome.unjudged:
-        tally.unjudged.add(outcome.unjudged)
+    if outcome.inconclusive:
+        tally.inconclusive.add(outcome.inconclusive)
     elif outcome.refusal:
         tally.refusals[outcome.refusal] += 1
 
@@ -35,20 +35,20 @@ class Campaign:
         first: Search,
     ) -> None:
         self._interpreter, self._send = interpreter, send
-        self._strategies: dict[tuple[str, str], Strategy] = {}
+        self._strategies: dict[tuple[str, str], SearchEngine] = {}
         self._triage = Triage(interpreter, send, ask_base, first)
         self._unsent = Tally()
         interpreter.salts.reseed(first.seed)
 
-    def _start(self, search: Search) -> Strategy:
+    def _start(self, search: Search) -> SearchEngine:
         if search.strategy == "machine":
             from kvconform.search.machine import Machine  # a replay is spared Hypothesis's import
 
             return Machine(self._interpreter, search.suite, search.seed)
-        walker = Walker(self._interpreter, search.suite, search.seed + len(search.kept))
+        fuzzer = Fuzzer(self._interpreter, search.suite, search.seed + len(search.kept))
         for kept in search.kept:
-            walker.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
-        return walker
+            fuzzer.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
+        return fuzzer
 
     def take_turn(self, search: Search) -> None:
         self._search, self._triage.known = search, list(search.known)
@@ -80,7 +80,7 @@ class Campaign:
         if outcome.failed or tally.seconds > _TALLY_EVERY_SECONDS:
             self._send_tally()
         if outcome.is_novel:
-            kept = Kept(
+            kept = CorpusEntry(
                 format=1, case=outcome.case.to_data(), behaviours=sorted(outcome.behaviours)
             )
             self._send(Message(kept=kept))

@@ -1,4 +1,4 @@
-"""The cases that showed a new behaviour, which the walker goes on to vary."""
+"""The cases that showed a new behaviour, which the fuzzer goes on to vary."""
 
 import random
 from collections import Counter
@@ -26,10 +26,10 @@ class Corpus:
         self._cases.update(dict.fromkeys(new, case))
         return bool(new)
 
-    def choose(self, dice: random.Random) -> Case:
+    def choose(self, rng: random.Random) -> Case:
         """Mostly a case that did something rare. Each choice makes it seem less so."""
         keys = list(self._cases)
-        [key] = dice.choices(keys, [self._times_seen[key] ** -2 for key in keys])
+        [key] = rng.choices(keys, [self._times_seen[key] ** -2 for key in keys])
         self._times_seen[key] += 1
         return self._cases[key]
 

@@ -72,7 +72,7 @@ def _find_race(interpreter: Interpreter, case: Case) -> _Race | None:
 
 
 def _step_by_step(case: Case) -> list[Action]:
-    """With the steps of the fair ending written out, since that ending lifts every hold."""
+    """With the steps of the final drain written out, since that lifts every hold."""
     actions: list[Action] = []
     for action in case.actions:
         actions += [Step()] * action.times if isinstance(action, Step) else [action]

@@ -1,4 +1,4 @@
-"""A seeded random walk with weighted actions, which also varies cases that did something new."""
+"""Seeded random examples with weighted actions, and mutations of those that added coverage."""
 
 import random
 from collections.abc import Callable
@@ -10,72 +10,79 @@ from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.harness.interpreter import Example, Interpreter, Outcome
 from kvconform.search.corpus import Corpus
-from kvconform.search.generators.generator import Moves
-from kvconform.search.strategy import MOVES, start_example
+from kvconform.search.engine import GENERATORS, start_example
+from kvconform.search.generators.generator import Generator
 
-_HIGHEST_SHARE_OF_VARIATIONS = 0.4
-_RECENT_WALKS = 100
+_HIGHEST_SHARE_OF_MUTATIONS = 0.4
+_RECENT_EXAMPLES = 100
 _EDITS = 3
 _KEYS_CHANGED = (0, 0, 1, 1, 2, 3)
 
 
-class _Dice(random.Random):
+class _SeededSource(random.Random):
     def integer(self, low: int, high: int) -> int:
         return self.randint(low, high)
 
 
-class Walker:
+class Fuzzer:
     def __init__(self, interpreter: Interpreter, suite: str, seed: int) -> None:
         self.corpus = Corpus()
         self._interpreter, self._suite = interpreter, suite
-        self._dice = _Dice(seed)
+        self._rng = _SeededSource(seed)
         self._staleness = 0.0
-        """The share of recent walks that did nothing new."""
-        small_setups = list(MOVES[suite].small_setups())
-        self._dice.shuffle(small_setups)  # so that workers begin on different ones
+        """The share of recent examples that did nothing new."""
+        small_setups = list(GENERATORS[suite].small_setups())
+        self._rng.shuffle(small_setups)  # so that workers begin on different ones
         self._small_setups = iter(small_setups)
 
     def run(self, take: Callable[[Outcome], bool]) -> None:
         while True:
-            moves = MOVES[self._suite](self._dice, self._interpreter.subject)
-            # While most walks do something new, variations find no more than they do.
-            share = _HIGHEST_SHARE_OF_VARIATIONS * self._staleness**2
-            varies = self.corpus and self._dice.random() < share
-            outcome = (varies and self._vary(moves)) or self._walk(moves)
-            if not (outcome.failed or outcome.refusal or outcome.unjudged):
+            generator = GENERATORS[self._suite](self._rng, self._interpreter.subject)
+            # While most fresh examples do something new, mutations find no more.
+            share = _HIGHEST_SHARE_OF_MUTATIONS * self._staleness**2
+            mutates = self.corpus and self._rng.random() < share
+            outcome = (mutates and self._mutate(generator)) or self._generate(generator)
+            if not (outcome.failed or outcome.refusal or outcome.inconclusive):
                 outcome.is_novel = self.corpus.offer(outcome.case, outcome.behaviours)
-                if not varies:
-                    self._staleness += ((not outcome.is_novel) - self._staleness) / _RECENT_WALKS
+                if not mutates:
+                    self._staleness += ((not outcome.is_novel) - self._staleness) / _RECENT_EXAMPLES
             if not take(outcome):
                 return
 
-    def _swarm(self, moves: Moves[Any]) -> dict[str, float]:
+    def _swarm(self, generator: Generator[Any]) -> dict[str, float]:
         """One example's actions and weights. Leaving some out keeps them from masking a bug."""
-        weights = moves.always | {name: w for name, w in moves.sometimes.items() if moves.chance(2)}
+        weights = generator.always | {
+            name: w for name, w in generator.sometimes.items() if generator.chance(2)
+        }
         if "hold" in weights:
             weights["release"] = weights["hold"] / 2
-        return {name: w * self._dice.choice((0.5, 1, 1, 2.5)) for name, w in weights.items()}
+        return {name: w * self._rng.choice((0.5, 1, 1, 2.5)) for name, w in weights.items()}
 
     def _take_steps(
-        self, example: Example, moves: Moves[Any], weights: dict[str, float], count: int
+        self, example: Example, generator: Generator[Any], weights: dict[str, float], count: int
     ) -> None:
         for _ in range(count):
-            names = [] if example.decided else list(filter(moves.possible, weights))
+            names = [] if example.decided else list(filter(generator.possible, weights))
             if names:
-                [name] = self._dice.choices(names, [weights[n] * moves.urgency(n) for n in names])
-                example.apply(moves.draw(name))
+                [name] = self._rng.choices(
+                    names, [weights[n] * generator.urgency(n) for n in names]
+                )
+                example.apply(generator.draw(name))
 
-    def _walk(self, moves: Moves[Any]) -> Outcome:
-        weights = self._swarm(moves)
-        example = start_example(self._interpreter, moves, next(self._small_setups, None))
+    def _generate(self, generator: Generator[Any]) -> Outcome:
+        weights = self._swarm(generator)
+        example = start_example(self._interpreter, generator, next(self._small_setups, None))
         self._take_steps(
-            example, moves, weights, moves.dice.integer(moves.length // 4, moves.length)
+            example,
+            generator,
+            weights,
+            generator.rng.integer(generator.length // 4, generator.length),
         )
         return example.finish()
 
-    def _varied_setup(self, parent: Case, moves: Moves[Any]) -> dict[str, Any]:
-        other = moves.fitted_setup()
-        keys = self._dice.choices(sorted({*parent.setup, *other}), k=moves.pick(_KEYS_CHANGED))
+    def _mutated_setup(self, parent: Case, generator: Generator[Any]) -> dict[str, Any]:
+        other = generator.whole_setup()
+        keys = self._rng.choices(sorted({*parent.setup, *other}), k=generator.pick(_KEYS_CHANGED))
         setup = {key: value for key, value in parent.setup.items() if key not in keys}
         setup |= {key: other[key] for key in keys if key in other}
         try:
@@ -84,23 +91,23 @@ class Walker:
             return parent.setup
         return setup
 
-    def _vary(self, moves: Moves[Any]) -> Outcome | None:
-        """A kept case with another set-up, and with actions dropped, drawn anew and put in."""
-        dice, parent = self._dice, self.corpus.choose(self._dice)
-        changes = {"setup": self._varied_setup(parent, moves), "schedule": moves.schedule()}
+    def _mutate(self, generator: Generator[Any]) -> Outcome | None:
+        """A corpus entry with another set-up, and with actions dropped, drawn anew and put in."""
+        rng, parent = self._rng, self.corpus.choose(self._rng)
+        changes = {"setup": self._mutated_setup(parent, generator), "schedule": generator.schedule()}
         example = self._interpreter.start(parent.model_copy(update=changes))
         if example.driver is None:  # kept from a release that could do more
             example.abandon()
             self.corpus.forget(parent)
             return None
-        moves.driver, weights = example.driver, self._swarm(moves)
-        moves.names.update(getattr(action, "request", "") for action in parent.actions)
-        actions = parent.actions[: 2 * moves.length]
+        generator.driver, weights = example.driver, self._swarm(generator)
+        generator.names.update(getattr(action, "request", "") for action in parent.actions)
+        actions = parent.actions[: 2 * generator.length]
         for action in actions:
-            edit = dice.randrange(4) if dice.random() * len(actions) < _EDITS else None
+            edit = rng.randrange(4) if rng.random() * len(actions) < _EDITS else None
             if edit in (0, 1):
-                self._take_steps(example, moves, weights, dice.randint(1, 2))
-            if edit != 3 and not example.decided and moves.possible(action.name):
-                example.apply(moves.draw(action.name) if edit == 2 else action)
-        self._take_steps(example, moves, weights, dice.randrange(moves.length // 8 + 1))
+                self._take_steps(example, generator, weights, rng.randint(1, 2))
+            if edit != 3 and not example.decided and generator.possible(action.name):
+                example.apply(generator.draw(action.name) if edit == 2 else action)
+        self._take_steps(example, generator, weights, rng.randrange(generator.length // 8 + 1))
         return example.finish()

@@ -19,8 +19,8 @@ from hypothesis.internal.conjecture import providers
 
 from kvconform.cases.actions import SUITES
 from kvconform.harness.interpreter import Example, Interpreter, Outcome
-from kvconform.search.generators.generator import Moves
-from kvconform.search.strategy import MOVES, start_example
+from kvconform.search.engine import GENERATORS, start_example
+from kvconform.search.generators.generator import Generator
 
 # After ten examples Hypothesis turns mostly to variations on earlier ones, which here repeat a
 # set-up and reach little that is new. A search is therefore many short runs.
@@ -31,7 +31,7 @@ class _Enough(BaseException):
     """Ends Hypothesis's loop without being taken for a failure."""
 
 
-class _Dice:
+class _SeededSource:
     def __init__(self, data: st.DataObject) -> None:
         self._data = data
 
@@ -41,7 +41,7 @@ class _Dice:
 
 class SuiteMachine(stateful.RuleBasedStateMachine):
     suite: ClassVar[str]
-    moves: Moves[Any]
+    generator: Generator[Any]
 
     def __init__(self, interpreter: Interpreter, take: Callable[[Outcome], bool]) -> None:
         super().__init__()
@@ -50,12 +50,12 @@ class SuiteMachine(stateful.RuleBasedStateMachine):
 
     @stateful.initialize(data=st.data())
     def start(self, data: st.DataObject) -> None:
-        self.moves = MOVES[self.suite](_Dice(data), self._interpreter.subject)
-        self.example = start_example(self._interpreter, self.moves)
+        self.generator = GENERATORS[self.suite](_SeededSource(data), self._interpreter.subject)
+        self.example = start_example(self._interpreter, self.generator)
 
     def can(self, name: str) -> bool:
-        """Hypothesis itself switches some rules off in each example, as the walker does."""
-        return bool(self.example and not self.example.decided and self.moves.possible(name))
+        """Hypothesis itself switches some rules off in each example, as the fuzzer does."""
+        return bool(self.example and not self.example.decided and self.generator.possible(name))
 
     @stateful.precondition(lambda self: not any(map(self.can, SUITES[self.suite].actions)))
     @stateful.rule()
@@ -74,7 +74,7 @@ class SuiteMachine(stateful.RuleBasedStateMachine):
 def _rule(action: str, name: str) -> Any:
     def apply(self: SuiteMachine) -> None:
         assert self.example
-        self.example.apply(self.moves.draw(action))
+        self.example.apply(self.generator.draw(action))
 
     apply.__name__ = name
     return stateful.precondition(lambda self: self.can(action))(stateful.rule()(apply))
@@ -85,7 +85,7 @@ def _machine(suite: str) -> type[SuiteMachine]:
     rules = {
         f"{action}_{copy}": _rule(action, f"{action}_{copy}")
         for action in SUITES[suite].actions
-        for copy in range(math.ceil(MOVES[suite].always.get(action, 1)))
+        for copy in range(math.ceil(GENERATORS[suite].always.get(action, 1)))
     }
     return type(f"{suite.title()}Machine", (SuiteMachine,), {"suite": suite, **rules})
 
@@ -104,7 +104,7 @@ class Machine:
     def run(self, take: Callable[[Outcome], bool]) -> None:
         settings = hypothesis.settings(
             max_examples=_EXAMPLES_PER_RUN,
-            stateful_step_count=MOVES[self._suite].length + 1,
+            stateful_step_count=GENERATORS[self._suite].length + 1,
             phases=[hypothesis.Phase.generate],
             database=None,
             deadline=None,

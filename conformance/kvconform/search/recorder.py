@@ -224,7 +224,7 @@ class _Recorder:
                 return [*writer, self.add("the compute stream", "compute", "reads the wrong bytes")]
             case trace.Stored() | trace.Loaded():
                 copy = self._operation(event.operation, [event.block])
-                if self._violation.mild:  # it is about the copy's wait, not about its bytes
+                if self._violation.is_warning:  # it is about the copy's wait, not about its bytes
                     waits = [e for e in self._entries if e.mark.lane == copy.mark.lane and e.awaits]
                     return [w for wait in waits[-1:] for w in (wait, wait.awaits) if w]
                 return [copy, *filter(None, [self._writers.get(event.block)])]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kvconform.cases.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
 from kvconform.cases.format import Case
-from kvconform.cases.signature import disturbances, features
+from kvconform.cases.signature import features, injected_faults
 from kvconform.harness.interpreter import resolve_setup
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.generators.generator import nth_name
@@ -75,7 +75,7 @@ class _Reducer:
         return self.failure.case
 
     def _needs_a_failed_load(self, failure: Failure) -> bool:
-        has_one = FailLoad.name in disturbances(failure.case)
+        has_one = FailLoad.name in injected_faults(failure.case)
         return has_one and not self.retrier.without(failure, [FailLoad.name])
 
     def attempt(self, **changes: Any) -> bool:

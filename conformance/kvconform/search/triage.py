@@ -1,7 +1,7 @@
 """Decides what becomes of each violation in a search: it is reported, or shown to be a known one.
 
-Nothing that lets a run pass is taken on trust. An example is excused by the base or the engine
-only if it fails there too, and by a baseline entry only if it needs all that the entry needs.
+Nothing that lets a run pass is taken on trust. The base or the engine suppresses a failure
+only if it fails there too, and a baseline entry only if it needs all that the entry needs.
 """
 
 import functools
@@ -46,13 +46,13 @@ class Triage:
         self._retrier = Retrier(interpreter)
         self._allowance = Allowance(search.seconds_in_all, search.examples_in_all)
         self._waiting: list[Outcome] = []
-        self._excused: Counter[str] = Counter()
+        self._suppressed: Counter[str] = Counter()
         self.known: list[Known] = []
 
     def take(self, outcome: Outcome) -> Tally:
-        """Counts the violations of an example, and those that testing its excuse brings out."""
+        """Counts the violations of an example, and those that testing a known bug against it shows."""
         began, runs, tally = time.monotonic(), self._retrier.runs, Tally()
-        self._waiting, self._excused = [outcome], tally.excused
+        self._waiting, self._suppressed = [outcome], tally.suppressed
         while self._waiting:
             outcome = self._waiting.pop()
             for violation in outcome.violations:
@@ -76,10 +76,10 @@ class Triage:
         elif self._allowance.is_out_of_time and self._known_at(failure, "fails"):
             return  # it is counted, and the run has failed already in this very place
         elif (on_base := self._on_base(failure)) == "alike":
-            self._excused[BY_THE_BASE] += 1
+            self._suppressed[BY_THE_BASE] += 1
             self._show_once(failure, "base")
         elif self._known_at(failure, "engine") and self._is_the_engines(failure):
-            self._excused[BY_THE_ENGINE] += 1
+            self._suppressed[BY_THE_ENGINE] += 1
         else:
             # If the base fails in another way, only a smaller case can say whether this is new.
             if on_base == "passes":
@@ -137,7 +137,7 @@ class Triage:
     def _is_explained(self, failure: Failure, upheld: Sequence[Known]) -> bool:
         known = next((k for k in upheld if k.signature.explains(failure.signature)), None)
         if known and known.entry:
-            self._excused[known.entry] += 1
+            self._suppressed[known.entry] += 1
         return known is not None
 
     def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
@@ -156,19 +156,19 @@ class Triage:
         if self._is_explained(calmest, upheld):
             return
         if self._on_base(failure) == "alike":
-            self._excused[BY_THE_BASE] += 1
+            self._suppressed[BY_THE_BASE] += 1
             self._show_once(failure, "base")
             return
         found = examine(self._interpreter, failure.case, failure, signature)
         found.is_reduced = is_reduced
         if found.suspect == "engine" and not self._answers_for_engine:
-            self._excused[BY_THE_ENGINE] += 1
+            self._suppressed[BY_THE_ENGINE] += 1
             self._report(found, "engine")
             return
         self._report(found, "fails")
         is_testable = signature.conditions and signature.is_met_by(example.signature)
         if is_testable and not self._allowance.is_out_of_time:
-            # A baseline made from this run must excuse this example, so test that now.
+            # A baseline made from this run must suppress this example, so test that now.
             rest, upheld = self._test_explanations(example)
             if not upheld:
                 self._reduce_and_report(rest, upheld)

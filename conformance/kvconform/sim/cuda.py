@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvconform.core import source
-from kvconform.sim import face
+from kvconform.sim import shim
 from kvconform.sim.libraries import (
     Library,
     batch_copy_type,
@@ -131,8 +131,8 @@ def swap_blocks_batch(
 
 
 def install() -> None:
-    functions = face.DEVICE_MODULE | {"cudart": face.returning(_LIBRARY)}
-    face.install(functions, unmodelled)
+    functions = shim.DEVICE_MODULE | {"cudart": shim.returning(_LIBRARY)}
+    shim.install(functions, unmodelled)
     cover_operators()
     vars(torch.ops._C_cache_ops).update(swap_blocks_batch=swap_blocks_batch)
     driver = Library("cuda.bindings.driver", cuGetProcAddress=_get_proc_address, CUresult=_Result)

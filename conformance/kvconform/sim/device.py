@@ -94,8 +94,8 @@ class SimSession:
         own = (task for task in self._scheduler.background if not task.is_shared)
         return [LiveThread(task.name, task.is_daemon) for task in own]
 
-    def expect_outsiders(self) -> None:
-        self._scheduler.expects_outsiders = True
+    def expect_unsimulated_threads(self) -> None:
+        self._scheduler.expects_unsimulated_threads = True
 
     @property
     def used_real_time(self) -> bool:
@@ -115,11 +115,11 @@ class SimDevice:
         # Triton kernels cannot run here. Subjects fall back when the package is missing.
         sys.modules["triton"] = None  # type: ignore[assignment]
         importlib.import_module("torch._dynamo")  # it must see the real Stream and Event classes
-        self._install_face()
+        self._install_shim()
         threads.install()
         sockets.install()
 
-    def _install_face(self) -> None:
+    def _install_shim(self) -> None:
         cuda.install()
         tensors.install("cuda")
 
@@ -131,6 +131,6 @@ class SimDevice:
 
 
 class SimNpuDevice(SimDevice):
-    def _install_face(self) -> None:
+    def _install_shim(self) -> None:
         npu.install()
         tensors.install("npu")

@@ -28,7 +28,7 @@ _MAX_POISONED_BYTES = 1 << 26
 
 
 def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill fresh memory, whose leftovers could pass for valid KV and differ between replays."""
+    """Fill fresh memory, whose orphans could pass for valid KV and differ between replays."""
     storage = tensor.untyped_storage()
     if storage.data_ptr():
         ctypes.memset(storage.data_ptr(), 0xFF, min(storage.nbytes(), _MAX_POISONED_BYTES))

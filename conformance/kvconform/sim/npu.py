@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvconform.sim import face, tensors
+from kvconform.sim import shim, tensors
 from kvconform.sim.cuda import swap_blocks_batch
 from kvconform.sim.libraries import Library, cover_cuda_libraries, cover_operators
 from kvconform.sim.simulation import active, local
@@ -36,10 +36,10 @@ class _ExternalEvent:
     def __init__(self) -> None:
         self._was_recorded = False
 
-    def record(self, stream: face.Stream | None = None) -> None:
+    def record(self, stream: shim.Stream | None = None) -> None:
         self._was_recorded = True
 
-    def wait(self, stream: face.Stream | None = None) -> None:
+    def wait(self, stream: shim.Stream | None = None) -> None:
         handle = stream.stream_id if stream else None
         active().gate("torch.npu.ExternalEvent", handle, lambda: self._was_recorded)
 
@@ -52,20 +52,20 @@ def _swap_blocks_batch(
 
 def install() -> None:
     torch.utils.backend_registration.rename_privateuse1_backend("npu")
-    functions = face.DEVICE_MODULE | {"is_available": lambda: local.simulation is not None}
-    classes = {"Stream": face.Stream, "Event": face.Event, "ExternalEvent": _ExternalEvent}
+    functions = shim.DEVICE_MODULE | {"is_available": lambda: local.simulation is not None}
+    classes = {"Stream": shim.Stream, "Event": shim.Event, "ExternalEvent": _ExternalEvent}
     npu = Library("torch.npu", **functions, **classes)
     torch._register_device_module("npu", npu)
-    torch_npu = Library("torch_npu", npu=npu, get_npu_format=face.returning(_FORMAT_ND))
+    torch_npu = Library("torch_npu", npu=npu, get_npu_format=shim.returning(_FORMAT_ND))
     torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu})
-    face.Stream.npu_stream = property(lambda stream: stream.stream_id)  # type: ignore[attr-defined]
+    shim.Stream.npu_stream = property(lambda stream: stream.stream_id)  # type: ignore[attr-defined]
     torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor.to("npu", **kwargs)  # type: ignore[attr-defined]
     torch.Tensor.is_npu = property(tensors.on_device)  # type: ignore[attr-defined]
 
     aliases = {name: functions[name] for name in _CUDA_ALIASES}
-    no_gpu = {"is_available": face.returning(False), "device_count": face.returning(0)}
-    face.install(aliases | no_gpu, _not_portable)
+    no_gpu = {"is_available": shim.returning(False), "device_count": shim.returning(0)}
+    shim.install(aliases | no_gpu, _not_portable)
     cover_operators()
     vars(torch.ops._C_ascend).update(swap_blocks_batch=_swap_blocks_batch)
     vars(torch.ops._C_cache_ops).update(swap_blocks_batch=_not_portable("vLLM's CUDA copy kernel"))

@@ -85,7 +85,7 @@ class Scheduler:
     ) -> None:
         """`join` makes the calling thread part of this scheduler's simulation."""
         self.now = 0.0
-        self.expects_outsiders = False
+        self.expects_unsimulated_threads = False
         """Whether native threads, other processes or earlier examples may do part of the work."""
         self.used_real_time = False
         self._join = join
@@ -168,7 +168,9 @@ class Scheduler:
         """Run all that is not held back, for `seconds` of virtual time."""
         self._reset_patience()
         self._settling_until = self.now + seconds
-        if self.used_real_time or (self.expects_outsiders and seconds > _LONG_PAUSE_SECONDS):
+        if self.used_real_time or (
+            self.expects_unsimulated_threads and seconds > _LONG_PAUSE_SECONDS
+        ):
             self._allow_real_time(min(seconds, _MAX_PAUSE_SECONDS))
         try:
             self.block(lambda: False)
@@ -191,7 +193,7 @@ class Scheduler:
 
     def close(self) -> None:
         self._closing = True
-        if self.expects_outsiders:
+        if self.expects_unsimulated_threads:
             _parked.extend(task for task in self.background if task.waits_for_work)
             self.background = [task for task in self.background if not task.waits_for_work]
             for task in [task for task in _parked if not task.is_shared][:-_MAX_PARKED]:
@@ -262,7 +264,7 @@ class Scheduler:
         """Nothing is free to run: end a settle, override a hold, pass time, or give up."""
         timers = [t.deadline for t in (self.engine, *self.background) if t.deadline > self.now]
         next_timer = min(timers, default=math.inf)
-        if self.expects_outsiders or self.used_real_time:
+        if self.expects_unsimulated_threads or self.used_real_time:
             if woken := next((task for task in _parked if task.ready(-math.inf)), None):
                 self._adopt(woken)
                 return None

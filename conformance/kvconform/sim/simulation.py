@@ -22,7 +22,7 @@ from kvconform.trace import (
     CopyFailed,
     Crashed,
     Executed,
-    LostTrack,
+    Inconclusive,
     Operation,
     Race,
     Role,
@@ -91,7 +91,7 @@ class Simulation:
         return Unmodelled(reason)
 
     def give_up(self, reason: str) -> None:
-        self.trace.emit(LostTrack(reason))
+        self.trace.emit(Inconclusive(reason))
 
     def crashed(self, error: BaseException, site: Site | None) -> None:
         """Report an error that has no caller to propagate to."""

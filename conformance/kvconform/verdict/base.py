@@ -80,4 +80,4 @@ class Base:
             theirs = [lost.found.violation] if lost.found else []
         if any(are_alike(violation.place, other.place) for other in theirs):
             return "alike"
-        return "passes" if all(other.mild for other in theirs) else "other"
+        return "passes" if all(other.is_warning for other in theirs) else "other"

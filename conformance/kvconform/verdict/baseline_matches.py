@@ -1,4 +1,4 @@
-"""Replays the baseline's cases, to learn which failures they excuse today."""
+"""Replays the baseline's cases, to learn which failures they suppress today."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from kvconform.verdict.baseline import Entry
 _TRIES = 3
 
 
-class Excuses:
+class BaselineMatches:
     def __init__(
         self,
         known_failures: Sequence[tuple[Entry, Case]],
@@ -49,14 +49,14 @@ class Excuses:
         if any(not any(e.describes(violation) for e in others) for violation in violations):
             self.changed[entry.case] = case
             return
-        has_run = tallies and not any(tally.unjudged or tally.refusals for tally in tallies)
+        has_run = tallies and not any(tally.inconclusive or tally.refusals for tally in tallies)
         # On a development version, an entry for a release may be needed yet.
         is_its_version = entry.covers(entry.subject, self._subject.vllm_version)
         if has_run and is_its_version and not violations:
             self.fixed.append(entry.case)
 
     def of_case(self, case: Case, found: Found) -> Entry | None:
-        """Somebody wrote or kept this case for a reason, so only an entry of its own excuses it."""
+        """Somebody wrote or kept this case for a reason, so only its own entry suppresses it."""
         own = (entry for entry, its_case in self._entries if its_case.content == case.content)
         return next((entry for entry in own if entry.describes(found.violation)), None)
 

@@ -10,7 +10,7 @@ import torch
 
 from kvconform.harness.interpreter import Interpreter
 from kvconform.protocols import DeviceSession
-from kvconform.trace import LostTrack, Trace
+from kvconform.trace import Inconclusive, Trace
 
 _PAUSE_SECONDS = 0.02
 
@@ -92,8 +92,8 @@ class Workbench:
 
 @contextlib.contextmanager
 def workbench(interpreter: Interpreter, schedule: tuple[int, ...] = ()) -> Iterator[Workbench]:
-    trace, lost = Trace(), list[LostTrack]()
-    trace.listen(LostTrack, lost.append)
+    trace, lost = Trace(), list[Inconclusive]()
+    trace.listen(Inconclusive, lost.append)
     session = interpreter.device.session(trace, schedule)
     with contextlib.closing(session), session.running():
         yield Workbench(session)

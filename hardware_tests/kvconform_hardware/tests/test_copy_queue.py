@@ -22,7 +22,7 @@ def test_shutdown_drains_is_idempotent_and_refuses_late_jobs(open_session: OpenS
             f"{session.subject.name} has no queue that claims {' and '.join(sorted(CLAIMS))}"
         )
     result = session.call(GATE)
-    assert (result["problems"], result["unjudged"]) == ([], None)
+    assert (result["problems"], result["inconclusive"]) == ([], None)
     assert result["jobs_not_whole_on_host"] == []
     assert CLAIMS | {"loaded-kv-correct"} <= set(result["exercised"])
 

@@ -1,4 +1,4 @@
-"""The same cases, machines and walker as on the simulator."""
+"""The same cases, machines and fuzzer as on the simulator."""
 
 import functools
 from collections.abc import Callable

@@ -13,7 +13,7 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    # The five founding bugs.
+    # The five original bugs.
     "shared-event": Variant(queues.SharedEvent, "distinct-event-per-store", "queue"),
     "wrapping-ring": Variant(rings.WrappingRing, "slot-ownership", "ring"),
     "frontier-as-horizon": Variant(planners.FrontierAsHorizon, "stores-are-reachable", "stores"),

@@ -67,7 +67,7 @@ class Driver:
         self.bench.device.settle(STEP_SECONDS)
 
     def drain(self) -> None:
-        """The fair ending: everything that was started must now complete."""
+        """Quiescing: everything that was started must now complete."""
         raise NotImplementedError
 
     def audit(self) -> None:

@@ -1,4 +1,4 @@
-"""How a suite invents set-ups and actions. The machine and the walker differ only in `Dice`."""
+"""How a suite invents set-ups and actions. The machine and the fuzzer differ only in `RandomSource`."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,25 +13,25 @@ Item = TypeVar("Item")
 SuiteDriver = TypeVar("SuiteDriver", bound=Driver)
 
 
-class Dice(Protocol):
+class RandomSource(Protocol):
     def integer(self, low: int, high: int) -> int:
         """A value from `low` to `high`, both included."""
 
 
-class Moves(Generic[SuiteDriver]):
+class Generator(Generic[SuiteDriver]):
     """For one example. Has a method that draws each action, under the action's name."""
 
     suite: ClassVar[str]
     length: ClassVar[int]
     """The most actions in an example."""
     always: ClassVar[dict[str, float]]
-    """The actions of every walk, with their weights."""
+    """The actions of every example, with their weights."""
     sometimes: ClassVar[dict[str, float]]
-    """The actions of half the walks."""
+    """The actions of half the examples."""
     driver: SuiteDriver
 
-    def __init__(self, dice: Dice, subject: Subject) -> None:
-        self.dice = dice
+    def __init__(self, rng: RandomSource, subject: Subject) -> None:
+        self.rng = rng
         self.subject = subject
         self.names: set[str] = set()
         """Those that a new request or job may not have."""
@@ -51,15 +51,15 @@ class Moves(Generic[SuiteDriver]):
         return "compute", "store", "load", "thread"
 
     def pick(self, items: Sequence[Item]) -> Item:
-        return items[self.dice.integer(0, len(items) - 1)]
+        return items[self.rng.integer(0, len(items) - 1)]
 
     def chance(self, one_in: int) -> bool:
-        return self.dice.integer(1, one_in) == one_in
+        return self.rng.integer(1, one_in) == one_in
 
     def setup(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def fitted_setup(self) -> dict[str, Any]:
+    def whole_setup(self) -> dict[str, Any]:
         return self.setup()
 
     def schedule(self) -> tuple[int, ...]:
@@ -67,10 +67,10 @@ class Moves(Generic[SuiteDriver]):
             return ()
         rarity = self.pick((2, 4, 12))
         length = self.pick((5, 11, 23))
-        return tuple(self.dice.integer(1, 4) if self.chance(rarity) else 0 for _ in range(length))
+        return tuple(self.rng.integer(1, 4) if self.chance(rarity) else 0 for _ in range(length))
 
     def opening(self) -> Iterator[Action]:
-        """Actions that bring about a state which a random walk seldom reaches soon."""
+        """Actions that bring about a state which random actions seldom reach soon."""
         return iter(())
 
     def possible(self, name: str) -> bool:

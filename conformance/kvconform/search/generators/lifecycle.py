@@ -17,7 +17,7 @@ from kvconform.cases.actions import (
     Wait,
 )
 from kvconform.harness.drivers.engine import EngineDriver
-from kvconform.search.generators.generator import Moves
+from kvconform.search.generators.generator import Generator
 from kvconform.trace import Role
 
 _MAX_LIVE_REQUESTS = 6
@@ -26,7 +26,7 @@ _OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4}
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
 
-class LifecycleMoves(Moves[EngineDriver]):
+class LifecycleGenerator(Generator[EngineDriver]):
     suite = "lifecycle"
     length = 40
     always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5}
@@ -103,8 +103,8 @@ class LifecycleMoves(Moves[EngineDriver]):
             **self.options(),
         }
 
-    def fitted_setup(self) -> dict[str, Any]:
-        setup = self.subject.space.fit(self.setup(), self.dice.integer(0, 3))
+    def whole_setup(self) -> dict[str, Any]:
+        setup = self.subject.space.fit(self.setup(), self.rng.integer(0, 3))
         if not self.subject.space.fixed.keys() & {"mla", "kv_heads"}:
             setup |= self.model(setup["groups"])
         elif setup.get("mla"):
@@ -150,7 +150,7 @@ class LifecycleMoves(Moves[EngineDriver]):
 
     def _length(self, longest: int) -> int:
         """Any length, but often one at or next to a block's edge."""
-        tokens = self.dice.integer(1, longest)
+        tokens = self.rng.integer(1, longest)
         if self.chance(3):
             block = self.driver.setup.largest_block
             if self.subject.space.span and self.chance(2):
@@ -171,18 +171,18 @@ class LifecycleMoves(Moves[EngineDriver]):
             if kind == "repeat":
                 tokens = known
             elif kind == "follow-up":
-                tokens = min(known + len(other.output) + self.dice.integer(1, 9), longest)
+                tokens = min(known + len(other.output) + self.rng.integer(1, 9), longest)
             elif kind == "fork":
                 shared, differs_for = self._length(known) - 1, 1 if self.chance(4) else None
         salt, adapter = self.pick(_TENANTS) if self._has_tenants else (None, None)
         return Submit(
             request=self.new_name(),
             tokens=tokens,
-            max_tokens=self.dice.integer(1, self.pick((1, 4, 12, 24))),
+            max_tokens=self.rng.integer(1, self.pick((1, 4, 12, 24))),
             prefix=prefix,
             shared=shared,
             differs_for=differs_for,
-            priority=self.dice.integer(0, 2) if setup.priority else 0,
+            priority=self.rng.integer(0, 2) if setup.priority else 0,
             salt=salt,
             adapter=adapter,
             skips_cache=self._has_tenants and not self._is_a_pair and self.chance(4),

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from kvconform.cases.actions import Flush, Load, Poll, Shutdown, Store
 from kvconform.harness.drivers.queue import QueueDriver
-from kvconform.search.generators.generator import Moves
+from kvconform.search.generators.generator import Generator
 
 
-class QueueMoves(Moves[QueueDriver]):
+class QueueGenerator(Generator[QueueDriver]):
     suite = "queue"
     length = 24
     always: ClassVar[dict[str, float]] = {"store": 3, "poll": 3, "load": 2, "hold": 2}
@@ -35,7 +35,7 @@ class QueueMoves(Moves[QueueDriver]):
         return super().possible(name)
 
     def store(self) -> Store:
-        blocks = self.dice.integer(1, min(3, self.driver.room))
+        blocks = self.rng.integer(1, min(3, self.driver.room))
         return Store(job=self.new_name(), blocks=blocks)
 
     def load(self) -> Load:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from kvconform.cases.actions import Forward
 from kvconform.harness.drivers.ring import RingDriver
-from kvconform.search.generators.generator import Moves
+from kvconform.search.generators.generator import Generator
 
 
-class RingMoves(Moves[RingDriver]):
+class RingGenerator(Generator[RingDriver]):
     suite = "ring"
     length = 4
     always: ClassVar[dict[str, float]] = {"forward": 2}
@@ -28,10 +28,10 @@ class RingMoves(Moves[RingDriver]):
     def setup(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))
         return {
-            "modules": self.dice.integer(1, 10),
-            "prefetch_step": self.dice.integer(1, 5),
+            "modules": self.rng.integer(1, 10),
+            "prefetch_step": self.rng.integer(1, 5),
             "group_size": group_size,
-            "num_in_group": self.dice.integer(1, group_size),
+            "num_in_group": self.rng.integer(1, group_size),
             "shapes": self.pick((1, 1, 2, 3)),
         }
 

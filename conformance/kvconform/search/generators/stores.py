@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from kvconform.cases.actions import Action, Reset, Step
-from kvconform.search.generators.lifecycle import LifecycleMoves
+from kvconform.search.generators.lifecycle import LifecycleGenerator
 
 
-class StoresMoves(LifecycleMoves):
+class StoresGenerator(LifecycleGenerator):
     suite = "stores"
     length = 14
     always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5}
@@ -23,7 +23,7 @@ class StoresMoves(LifecycleMoves):
         return {
             "groups": self.groups(),
             "max_model_len": self.pick((64, 96)),
-            "token_budget": self.dice.integer(6, 48),
+            "token_budget": self.rng.integer(6, 48),
             "async_scheduling": self.chance(2),
             **self.options(),
         }

@@ -38,7 +38,7 @@ def _in_use_by(pid: int) -> set[str]:
     return set(re.findall(rf"{_SHARED}/([^/\n]+)$", "\n".join(paths), re.MULTILINE))
 
 
-class Leftovers:
+class Orphans:
     """A file in /dev/shm is ours if it is new and one of our processes has had it open."""
 
     def __init__(self, folder: Path) -> None:
