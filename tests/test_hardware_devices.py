@@ -9,7 +9,8 @@ import pytest
 import kvconform_hardware
 from kvconform.cases import files
 from kvconform.config.settings import Settings
-from kvconform.runner.session import NOT_REPRODUCED, Session
+from kvconform.runner.forced_races import NOT_REPRODUCED
+from kvconform.runner.session import Session
 from kvconform_hardware.tests.test_device_semantics import RUN_PROBE
 
 pytestmark = pytest.mark.xdist_group("hardware devices")

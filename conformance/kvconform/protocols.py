@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from kvconform.core.setups import EngineSetup, QueueSetup, RingSetup
     from kvconform.model import Model
+    from kvconform.rules.checker import Checker
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
 Capability = Literal[
@@ -113,6 +114,8 @@ class Subject:
     """The connector options among the set-up keys: the values to try, the default first."""
     claims: Collection[str] = ()
     """The rules on waste and delay whose breach fails this subject instead of warning."""
+    checks: Sequence[type[Checker]] = ()
+    """Rules of the user's own."""
     keeps_state: bool = False
     """Whether anything of one example may outlive it. Each then gets prompts of its own."""
     space: Space = field(default_factory=Space)

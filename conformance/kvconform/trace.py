@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kvconform.core.source import Site
+from kvconform.core.validation import suggestion
 
 if TYPE_CHECKING:
     from kvconform.model.fingerprints import Page, Text
@@ -40,9 +41,8 @@ class Trace:
 
     def subscribe(self, observer: object) -> None:
         """Call `observer.on_step_ended(event)` for each `StepEnded`, and so on."""
-        kind: type = type(observer)
-        for name in _handlers_of(kind):
-            self.listen(_HANDLERS[name], getattr(observer, name))
+        for name, event_type in handlers_of(type(observer)).items():
+            self.listen(event_type, getattr(observer, name))
 
     def listen_to_all(self, listener: Callable[[Any], None]) -> None:
         for event_type in _HANDLERS.values():
@@ -76,11 +76,18 @@ class Trace:
 
 
 _HANDLERS: dict[str, type] = {}
+_HANDLERS_OF: dict[type, dict[str, type]] = {}
 
 
-@functools.cache
-def _handlers_of(observer: type) -> list[str]:
-    return [name for name in _HANDLERS if hasattr(observer, name)]
+def handlers_of(observer: type) -> dict[str, type]:
+    """A misspelt handler would never be called, and its rule would pass for ever."""
+    if observer not in _HANDLERS_OF:
+        names = [name for name in dir(observer) if name.startswith("on_")]
+        for name in (name for name in names if name not in _HANDLERS):
+            hint = suggestion(name, _HANDLERS)
+            raise TypeError(f"{observer.__name__}.{name} names no event; {hint}")
+        _HANDLERS_OF[observer] = {name: _HANDLERS[name] for name in names}
+    return _HANDLERS_OF[observer]
 
 
 class Event:
@@ -209,6 +216,9 @@ class Inconclusive(Event):
     """The harness cannot follow the subject, so nothing that comes after this is judged."""
 
     reason: str
+
+
+LostTrack = Inconclusive  # engines that were written against the first release emit this name
 
 
 @dataclass

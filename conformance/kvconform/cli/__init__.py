@@ -71,9 +71,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Only now, so that --help answers at once.
+    from platformdirs import user_cache_path
+
     from kvconform.cli import commands
     from kvconform.report.text import printable
 
+    # Or Hypothesis would leave a folder of caches wherever a search is run.
+    caches = user_cache_path("kvconform") / "hypothesis"
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches))
     try:
         status: int = getattr(commands, arguments.command)(arguments)
     except UsageError as error:

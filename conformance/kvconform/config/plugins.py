@@ -11,6 +11,7 @@ from kvconform.core.errors import UsageError, describe
 from kvconform.core.space import Space
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
+from kvconform.rules import user_checks
 
 
 def installed(kind: str) -> dict[str, EntryPoint]:
@@ -54,6 +55,7 @@ class SubjectChoice(BaseModel):
     name: str
     kv_transfer_config: dict[str, Any] | None = None
     claims: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()
     reset_hook: str | None = None
     fault_hook: str | None = None
     fixed: dict[str, Any] = {}
@@ -61,7 +63,10 @@ class SubjectChoice(BaseModel):
 
     def load(self) -> Subject:
         subject = load_subject(self.name, self.kv_transfer_config)
-        changes: dict[str, Any] = {"claims": (*subject.claims, *self.claims)}
+        checks = {check.__name__: check for check in subject.checks}
+        own = user_checks.validated(checks | {name: _resolve(name) for name in self.checks})
+        claims = (*subject.claims, *self.claims, *(check.name for check in own))
+        changes: dict[str, Any] = {"claims": claims, "checks": own}
         if names_a_module(self.name):
             changes["modules"] = (self.name.partition(":")[0], *subject.modules)
         if self.reset_hook:

@@ -54,6 +54,7 @@ class Settings(Environment):
     corpus: Path | None = None
     baseline: Path = Path("kvconform-baseline.yaml")
     claims: tuple[RuleName, ...] = ()
+    checks: tuple[Hook, ...] = ()
     reset_hook: Hook | None = None
     fault_hook: Hook | None = None
     model: ModelShape = ModelShape()
@@ -82,7 +83,7 @@ class Settings(Environment):
             )
         return release
 
-    @field_validator("suite", mode="before")
+    @field_validator("suite", "checks", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value

@@ -52,3 +52,6 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "baseline": {"metavar": "FILE", "help": "known failures (default: kvconform-baseline.yaml)"},
 }
+
+given_to_pytest: dict[str, Any] = {}
+"""By the name of the setting. A machine's test has no other way to pytest's command line."""

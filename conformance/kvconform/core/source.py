@@ -37,7 +37,7 @@ class _Owner(enum.Enum):
 
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
 _STACK_DEPTH = 8
-_HARNESS = {"kvconform", "kvconform_adapters", "hypothesis", "__main__"}
+_HARNESS = {"kvconform", "kvconform_adapters", "__main__"}
 
 
 def look_through(module: str) -> None:

@@ -26,7 +26,7 @@ from kvconform.harness.salts import EarlierState, Salts
 from kvconform.model import Model
 from kvconform.model.cache_watcher import CacheWatcher
 from kvconform.protocols import Bench, Device, Subject
-from kvconform.rules import RULES
+from kvconform.rules import RULES, user_checks
 from kvconform.rules.checker import Place, Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
@@ -155,9 +155,15 @@ class Example:
             and (name in subject.claims or not checker.only_if_claimed)
             and (device.detects_races or not checker.needs_race_detector)
         ]
+        for checker in self._checkers:
+            checker.setup()
+        own = [checker(ledger, self.violations) for checker in subject.checks]
+        for checker in own:
+            user_checks.start(checker, events)
         self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
         for observer in self._observers(ledger):
             events.subscribe(observer)
+        self._checkers += own
         if interpreter.watch:
             interpreter.watch(self)
 
@@ -243,6 +249,12 @@ class Example:
         except NotApplicable as reason:
             self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
 
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        if (driver := self.driver) and not self.decided:
+            self._attempt(lambda: state.update(driver.state()))
+        return state
+
     def finish(self, audit: bool = True) -> Outcome:
         outcome, driver = self._outcome, self.driver
         if driver:
@@ -289,7 +301,10 @@ def _one_per_fault(violations: Sequence[Violation]) -> list[Violation]:
     earlier = violations[: violations.index(errors[0])]
     if errors[0].rule == NoCrashOnLegalInput.name:  # in a thread or a kernel; the rest follows
         return [*earlier, errors[0]]
-    return [*earlier, min(errors, key=lambda violation: _SPECIFICITY[violation.rule])]
+    return [
+        *earlier,
+        min(errors, key=lambda violation: _SPECIFICITY.get(violation.rule, len(RULES))),
+    ]
 
 
 @dataclass(frozen=True)
@@ -304,6 +319,11 @@ class Interpreter:
 
     def start(self, case: Case) -> Example:
         return Example(self, case)
+
+    def start_empty(self, suite: str, setup: dict[str, Any], schedule: Sequence[int]) -> Example:
+        salt = self.salts.draw() if self.subject.keeps_state else None
+        fields: dict[str, Any] = {"setup": setup, "schedule": tuple(schedule), "prompt_salt": salt}
+        return self.start(Case.model_construct(format=1, suite=suite, actions=(), **fields))
 
     def run_once(self, case: Case, audit: bool = True) -> Outcome:
         example = self.start(case)

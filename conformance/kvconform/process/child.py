@@ -48,11 +48,11 @@ def _exit_with(parent: int, folder: Path, orphans: Orphans) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(device_name: str, folder: str, home: str, jobs_fd: str, messages_fd: str) -> None:
+def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str, *fallbacks: str) -> None:
     orphans = Orphans(Path(folder))
     _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), orphans))
     # Last, so that a folder called vllm cannot hide the release.
-    sys.path += [str(Path.cwd()), home, str(Path(home, "src"))]
+    sys.path += [path for path in dict.fromkeys(fallbacks) if path and path not in sys.path]
     with (
         Path(folder, "stacks").open("w") as stacks,
         os.fdopen(int(jobs_fd), encoding="utf-8") as jobs,

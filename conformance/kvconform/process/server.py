@@ -20,7 +20,16 @@ from kvconform.harness.salts import Salts
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.protocols import Device, Subject
-from kvconform.results.messages import Job, Message, OnBase, Replay, SubjectInfo, Tally
+from kvconform.results.messages import (
+    Command,
+    Job,
+    Message,
+    OnBase,
+    Replay,
+    SubjectInfo,
+    Tally,
+    View,
+)
 from kvconform.rules.checker import Violation
 from kvconform.search.campaign import Campaign, count
 from kvconform.search.examination import examine
@@ -69,7 +78,9 @@ class Server:
         elif job.search:
             self._warm_up(interpreter, job.search.suite)
             if job.search.campaign not in self._campaign:
-                campaign = Campaign(interpreter, self._send, self._ask_base, job.search)
+                campaign = Campaign(
+                    interpreter, self._send, self._ask_base, self._ask_machine, job.search
+                )
                 self._campaign = {job.search.campaign: campaign}
             self._campaign[job.search.campaign].take_turn(job.search)
         elif job.replay:
@@ -81,6 +92,10 @@ class Server:
     def _ask_base(self, case: Case, violation: Violation) -> OnBase:
         self._send(Message(for_the_base=(case.to_data(), violation)))
         return cast(OnBase, self._receive().strip())
+
+    def _ask_machine(self, view: View) -> Command:
+        self._send(Message(view=view))
+        return Command.model_validate_json(self._receive())
 
     def _warm_up(self, interpreter: Interpreter, suite: str) -> None:
         drives = SUITES[suite].drives
@@ -136,7 +151,11 @@ def _describe(probed: Probed, device: Device) -> SubjectInfo:
         vllm_version=subject.vllm_version,
         suites=[name for name, suite in SUITES.items() if getattr(subject, suite.drives)],
         capabilities=sorted(subject.capabilities),
+        options={key: list(values) for key, values in subject.options.items()},
+        space=subject.space,
+        keeps_state=subject.keeps_state,
         claims=sorted(subject.claims),
+        checks=[check.name for check in subject.checks],
         answers_for_engine=subject.answers_for_engine,
         notes=[*subject.notes, *probed.notes],
         out_of_reach=probed.out_of_reach,

@@ -42,6 +42,7 @@ class SubjectProcess:
             name=settings.subject_name,
             kv_transfer_config=settings.kv_transfer_config,
             claims=settings.claims,
+            checks=settings.checks,
             reset_hook=settings.reset_hook,
             fault_hook=settings.fault_hook,
             fixed=settings.model.setup_keys(),

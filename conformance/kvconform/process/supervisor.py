@@ -101,7 +101,9 @@ class Child:
         self._environment = self._prepare(launch)
         child_jobs, self._jobs = os.pipe()
         self._messages, child_messages = os.pipe()
-        arguments = map(str, (launch.device, folder, launch.home, child_jobs, child_messages))
+        # With this process's path, since pytest puts a test's folder there.
+        fallbacks = (Path.cwd(), launch.home, launch.home / "src", *sys.path)
+        arguments = map(str, (launch.device, folder, child_jobs, child_messages, *fallbacks))
         with _new_log(launch) as output:
             self._log = Path(output.name)
             self._process = subprocess.Popen(
@@ -130,7 +132,6 @@ class Child:
         paths = [*map(str, (*launch.import_paths, *own)), environment.get("PYTHONPATH", "")]
         return environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "HYPOTHESIS_STORAGE_DIRECTORY": str(folder / "hypothesis"),
             # Connectors delete a stale socket there, which could be that of a real server.
             "VLLM_RPC_BASE_PATH": str(folder),
             "TMPDIR": str(folder),

@@ -1,8 +1,10 @@
 """The pytest entry point. It only adds options: a run without `--kvconform` loads nothing more."""
 
+from typing import Any
+
 import pytest
 
-from kvconform.core.flags import FLAGS, SUBJECT_HELP
+from kvconform.core.flags import FLAGS, SUBJECT_HELP, given_to_pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,7 +21,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--kvconform-{flag}", default=None, **details)
 
 
+def flags_of(config: pytest.Config) -> dict[str, Any]:
+    keys = [flag.replace("-", "_") for flag in FLAGS]
+    flags = {key: config.getoption(f"kvconform_{key}") for key in keys}
+    return flags | {"subject": config.getoption("kvconform") or None}
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    given_to_pytest.update(flags_of(config))
+    config.add_cleanup(given_to_pytest.clear)
     if config.getoption("kvconform") is not None:
         from kvconform.pytest_plugin.items import KVConformPlugin
 

@@ -15,6 +15,7 @@ from kvconform.cases.format import Case
 from kvconform.config import settings
 from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import Supervisor
+from kvconform.pytest_plugin import flags_of
 from kvconform.report import folder
 from kvconform.report.text import describe_finding, printable, summarise
 from kvconform.results.report import Report, by_cause
@@ -52,12 +53,8 @@ def _as_pytest_error() -> Iterator[None]:
 
 
 def settings_of(config: pytest.Config) -> settings.Settings:
-    values = {
-        key: config.getoption(f"kvconform_{key}", None) for key in settings.Settings.model_fields
-    }
-    values["subject"] = config.getoption("kvconform") or None
     with _as_pytest_error():
-        flags = settings.from_flags(values, prefix="--kvconform-")
+        flags = settings.from_flags(flags_of(config), prefix="--kvconform-")
         return settings.from_file(config.invocation_params.dir).overridden_by(flags)
 
 

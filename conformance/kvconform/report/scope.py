@@ -50,9 +50,12 @@ def not_checked(report: Report) -> list[str]:
         sentences.append(f"{count(skipped.total(), 'case')} skipped, {times} because {reason}")
     idle: dict[str, list[str]] = {}
     for rule in (rule for rule, state in report.rules.items() if state == "not exercised"):
-        idle.setdefault(RULES[rule].takes if rule in RULES else "", []).append(rule)
+        if rule in RULES:
+            idle.setdefault(RULES[rule].takes, []).append(rule)
+        else:
+            sentences.append(f"{rule}, because none of its events came")
     if idle:
-        wants = _some([takes for takes in sorted(idle, key=lambda t: -len(idle[t])) if takes])
+        wants = _some(sorted(idle, key=lambda takes: -len(idle[takes])))
         sentences.append(f"{count(sum(map(len, idle.values())), 'rule')}, for want of {wants}")
     never = [name for name, examples in report.reach.items() if not examples]
     if never and any(report.reach.values()):

@@ -7,10 +7,12 @@ from pydantic import BaseModel, Field
 
 from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
+from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
 from kvconform.results.report import Line, Suspect
 from kvconform.results.timeline import Timeline
 from kvconform.rules.checker import Place, Violation
+from kvconform.trace import Role
 
 BY_THE_BASE, BY_THE_ENGINE = "the base", "the engine"
 Standing = Literal["fails", "warning", "engine", "base", "baseline"]
@@ -35,8 +37,44 @@ class CorpusEntry(BaseModel):
     behaviours: list[str]
 
 
+class Start(BaseModel):
+    setup: dict[str, Any]
+    schedule: tuple[int, ...]
+
+
+class Command(BaseModel, extra="forbid"):
+    """A machine's answer to a `View`. With no field, it finishes the example."""
+
+    action: tuple[str, dict[str, Any]] | None = None
+    call: tuple[str, list[Any]] | None = None
+    abandon: bool = False
+    """End it without the drain and the audit."""
+
+
+class View(BaseModel):
+    """The running example, as a machine sees it between two actions."""
+
+    idle: bool = False
+    """Nothing is held back, and the subject has no work left."""
+    live: list[str] = Field(default_factory=list)
+    """The requests that have not finished, or a queue's jobs that are not yet reported."""
+    loading: list[str] = Field(default_factory=list)
+    """Those whose asynchronous load is not yet reported."""
+    held: list[Role] = Field(default_factory=list)
+    stats: Counter[str] = Field(default_factory=Counter)
+    """So far: `steps`, `loads`, `stores` and `preemptions`."""
+    actions: list[str] = Field(default_factory=list)
+    """Those that are of use with this subject and set-up."""
+    roles: list[Role] = Field(default_factory=list)
+    """Those that can be held."""
+    returned: Any = None
+    """By the last call."""
+    raised: str | None = None
+
+
 class Search(BaseModel):
-    """One turn of a campaign. Only a strategy's first turn looks at `seed` and `kept`."""
+    """One turn of the fuzzer, or one example of a machine. Only the first looks at `seed` and
+    `kept`."""
 
     campaign: str
     suite: str
@@ -50,6 +88,10 @@ class Search(BaseModel):
     strict: bool = False
     has_base: bool = False
     kept: list[CorpusEntry] = Field(default_factory=list)
+    start: Start | None = None
+    """Of a machine's example."""
+    is_a_test: bool = False
+    """Hypothesis then shrinks a failure, so the same one comes many times over."""
 
 
 class Replay(BaseModel):
@@ -77,7 +119,11 @@ class SubjectInfo(BaseModel):
     vllm_version: str | None
     suites: list[str]
     capabilities: list[str]
+    options: dict[str, list[Any]]
+    space: Space
+    keeps_state: bool
     claims: list[str]
+    checks: list[str]
     answers_for_engine: bool
     notes: list[str]
     out_of_reach: str | None
@@ -120,6 +166,8 @@ class Tally(BaseModel):
     triage_seconds: float = 0.0
     exercised: set[str] = Field(default_factory=set)
     violations: Counter[str] = Field(default_factory=Counter)
+    failing: set[Place] = Field(default_factory=set)
+    """Where the violations were that nothing suppresses."""
     suppressed: Counter[str] = Field(default_factory=Counter)
     exemptions: Counter[str] = Field(default_factory=Counter)
     logged_errors: Counter[str] = Field(default_factory=Counter)
@@ -143,6 +191,8 @@ class Message(BaseModel):
     found: Found | None = None
     for_the_base: tuple[dict[str, Any], Violation] | None = None
     """The child waits for a line with the answer, an `OnBase`."""
+    view: View | None = None
+    """The child waits for a line with a `Command`."""
     kept: CorpusEntry | None = None
     returned: Any = None
     usage_error: str | None = None

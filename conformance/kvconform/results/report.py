@@ -17,7 +17,8 @@ from kvconform.rules.reach import SITUATIONS
 Verdict = Literal["pass", "fail", "inconclusive"]
 RuleState = Literal["held", "broken", "not exercised"]
 Suspect = Literal["connector", "engine", "unknown"]
-_NOT_EXERCISED: RuleState = "not exercised"
+NOT_EXERCISED: RuleState = "not exercised"
+_TELLS_MORE = (NOT_EXERCISED, "held", "broken")
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -76,6 +77,10 @@ class Finding(BaseModel):
         return not (self.warning or self.baselined)
 
     @property
+    def is_corruption(self) -> bool:
+        return self.consequence == "corruption"
+
+    @property
     def is_minor(self) -> bool:
         return self.consequence in WARNINGS or self.latent
 
@@ -122,7 +127,7 @@ class Finding(BaseModel):
             return False
         if self.consequence == "crash" and kind_of(self.detail) != self.detail:
             return self.detail == other.detail  # one statement raises one error
-        is_alike = self.consequence == "corruption" or kind_of(self.detail) == kind_of(other.detail)
+        is_alike = self.is_corruption or kind_of(self.detail) == kind_of(other.detail)
         return is_alike and {*self.needs, *self.features} <= {*other.needs, *other.features}
 
 
@@ -179,7 +184,7 @@ class Report(BaseModel):
     cases: list[CaseResult] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
     reach: dict[str, int] = Field(default=dict.fromkeys(SITUATIONS, 0))
-    rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, _NOT_EXERCISED))
+    rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, NOT_EXERCISED))
 
     @field_serializer("findings")
     def _grouped(self, findings: list[Finding]) -> list[Finding]:
@@ -235,8 +240,7 @@ class Report(BaseModel):
         for situation, examples in part.reach.items():
             self.reach[situation] = self.reach.get(situation, 0) + examples
         for rule, state in part.rules.items():
-            if state != _NOT_EXERCISED and self.rules.get(rule) != "broken":
-                self.rules[rule] = state
+            self.rules[rule] = max(state, self.rules.get(rule, state), key=_TELLS_MORE.index)
 
     def require_some_work(self) -> None:
         ran = self.stats.examples or any(case.verdict != "skipped" for case in self.cases)

@@ -51,3 +51,5 @@ _CHECKERS: tuple[type[Checker], ...] = (
     reports.PromptRelease,
 )
 RULES = {checker.name: checker for checker in _CHECKERS}
+
+__all__ = ["RULES", "Checker"]

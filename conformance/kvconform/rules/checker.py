@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from kvconform.core.errors import clipped
 from kvconform.core.source import Site
-from kvconform.trace import Operation
+from kvconform.trace import Operation, handlers_of
 
 if TYPE_CHECKING:
     from kvconform.rules.ledger import Ledger
@@ -50,7 +50,8 @@ class Violation:
 class Checker:
     """One rule, for one example. Its docstring states the rule, and `kvconform rules` prints it.
 
-    A method `on_<event>` sees each event of that type, before the ledger takes it in.
+    A method `on_<event>` sees each event of that type in `kvconform.trace`, before the ledger
+    takes it in.
     """
 
     name: ClassVar[str]
@@ -62,12 +63,18 @@ class Checker:
     needs_race_detector: ClassVar[bool] = False
     """On hardware the same fault shows as wrong bytes, under another rule."""
 
+    def __init_subclass__(cls) -> None:
+        handlers_of(cls)
+
     def __init__(self, ledger: Ledger, violations: list[Violation]) -> None:
         self.ledger = ledger
         self.exercised = False
         self.exemptions: set[str] = set()
         self._violations = violations
         self._reported: Violation | None = None
+
+    def setup(self) -> None:
+        """Called before the example's first event, to make the state that the rule keeps."""
 
     @classmethod
     def statement(cls) -> str:
@@ -80,7 +87,7 @@ class Checker:
     def fail(
         self,
         message: str,
-        site: Site | None,
+        site: Site | None = None,
         evidence: str = "",
         consequence: Consequence | None = None,
         latent: bool = False,

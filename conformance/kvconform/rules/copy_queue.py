@@ -1,6 +1,5 @@
 """Rules that need to know when each job was handed to a copy queue."""
 
-from functools import cached_property
 from typing import ClassVar
 
 from kvconform import trace
@@ -15,14 +14,10 @@ class DistinctEventPerStore(Checker):
     name, consequence = "distinct-event-per-store", "delay"
     takes = "a copy queue"
 
-    @cached_property
-    def _history(self) -> list[tuple[int, trace.Recorded | trace.Waited]]:
-        return []
-
-    @cached_property
-    def _submissions(self) -> dict[int, tuple[trace.QueueCall, int]]:
+    def setup(self) -> None:
+        self._history: list[tuple[int, trace.Recorded | trace.Waited]] = []
+        self._submissions: dict[int, tuple[trace.QueueCall, int]] = {}
         """For each block with a store still to run: the call, and when it returned."""
-        return {}
 
     def on_recorded(self, event: trace.Recorded | trace.Waited) -> None:
         self._history.append((self.ledger.trace.now, event))

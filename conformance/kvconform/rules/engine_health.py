@@ -1,7 +1,6 @@
 """Rules on the engine staying alive, making progress and giving everything back."""
 
 import pickle
-from functools import cached_property
 
 from kvconform import trace
 from kvconform.core import source
@@ -14,9 +13,8 @@ class RolesShareNothing(Checker):
 
     name, consequence = "roles-share-nothing", "crash"
 
-    @cached_property
-    def _sent(self) -> list[tuple[trace.MetadataBuilt, bytes]]:
-        return []
+    def setup(self) -> None:
+        self._sent: list[tuple[trace.MetadataBuilt, bytes]] = []
 
     def on_metadata_built(self, event: trace.MetadataBuilt) -> None:
         self.exercised = True
@@ -57,9 +55,8 @@ class KeepsEngineAwake(Checker):
 class _HostCapacity(Checker):
     """Under LRU, a prompt that fits the tier displaces all that is not pinned, and not itself."""
 
-    @cached_property
-    def _writes(self) -> list[trace.Executed]:
-        return []
+    def setup(self) -> None:
+        self._writes: list[trace.Executed] = []
 
     def on_executed(self, event: trace.Executed) -> None:
         self._writes.append(event)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
@@ -80,20 +79,13 @@ class ComputedIsStored(Checker):
     _IN_FLIGHT_STEPS = 4
     _is_holding = False
 
-    @cached_property
-    def _due(self) -> dict[str, list[_Due]]:
-        return {}
-
-    @cached_property
-    def _missed(self) -> dict[str, tuple[int, int]]:
+    def setup(self) -> None:
+        self._due: dict[str, list[_Due]] = {}
+        self._missed: dict[str, tuple[int, int]] = {}
         """For each request, the segment at which its last lookup stopped, and since when a store
         of it could have been under way."""
-        return {}
-
-    @cached_property
-    def _ran_in_step(self) -> dict[str, RequestRecord]:
+        self._ran_in_step: dict[str, RequestRecord] = {}
         """These need room in the tier even if the step finished them."""
-        return {}
 
     @property
     def _setup(self) -> EngineSetup | None:

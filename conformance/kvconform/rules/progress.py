@@ -1,6 +1,5 @@
 """The rule that every request ends, which also says what a stuck one waits for."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 from kvconform import trace
@@ -29,10 +28,9 @@ class EventuallyCompletes(Checker):
 
     name, consequence = "eventually-completes", "hang"
 
-    @cached_property
-    def _waits(self) -> dict[str, _Wait]:
+    def setup(self) -> None:
+        self._waits: dict[str, _Wait] = {}
         """In the order of their last hooks."""
-        return {}
 
     def _note(self, request: str, wait: _Wait) -> None:
         self._waits.pop(request, None)

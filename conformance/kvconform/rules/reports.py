@@ -1,7 +1,6 @@
 """Rules on what a connector tells the scheduler."""
 
 from collections import Counter
-from functools import cached_property
 
 from kvconform import trace
 from kvconform.rules.checker import Checker
@@ -87,9 +86,8 @@ class FailureInTime(Checker):
     name, consequence = "failure-in-time", "corruption"
     takes = "a failed load"
 
-    @cached_property
-    def _unreported(self) -> list[Grant]:
-        return []
+    def setup(self) -> None:
+        self._unreported: list[Grant] = []
 
     def on_copy_failed(self, event: trace.CopyFailed) -> None:
         self.exercised = True
@@ -115,17 +113,10 @@ class PromptRelease(Checker):
     takes = "an asynchronous load"
     _PATIENCE = 10
 
-    @cached_property
-    def _steps_waited(self) -> Counter[int]:
-        return Counter()
-
-    @cached_property
-    def _lease_left(self) -> dict[str, float]:
-        return {}
-
-    @cached_property
-    def _steps_overdue(self) -> Counter[str]:
-        return Counter()
+    def setup(self) -> None:
+        self._steps_waited: Counter[int] = Counter()
+        self._lease_left: dict[str, float] = {}
+        self._steps_overdue: Counter[str] = Counter()
 
     def on_abandoned(self, event: trace.Abandoned) -> None:
         self._lease_left[event.request] = event.lease_seconds

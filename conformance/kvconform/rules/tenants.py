@@ -1,7 +1,5 @@
 """Rules on KV that is right for the tokens, but not this request's to have."""
 
-from functools import cached_property
-
 from kvconform import trace
 from kvconform.rules.checker import Checker
 
@@ -12,10 +10,9 @@ class KeysIsolateTenants(Checker):
     name, consequence = "keys-isolate-tenants", "corruption"
     takes = "a second tenant"
 
-    @cached_property
-    def _first_tenants(self) -> dict[int, object]:
+    def setup(self) -> None:
+        self._first_tenants: dict[int, object] = {}
         """For each token that has begun a prompt."""
-        return {}
 
     def on_submitted(self, event: trace.Submitted) -> None:
         tenant = event.text.tenant

@@ -8,6 +8,7 @@ from kvconform.cases.signature import kind_of
 from kvconform.core.setups import OPTIONS
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.report import Suspect
+from kvconform.rules import RULES
 from kvconform.rules.checker import Violation
 
 
@@ -37,6 +38,8 @@ def _breaks_in_the_end(
 
 def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
     if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
+        return None
+    if violation.rule not in RULES:  # the user's own may ask what no other connector promises
         return None
     reference = interpreter.subject.control()
     setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in reference.options}

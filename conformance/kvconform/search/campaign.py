@@ -1,13 +1,15 @@
-"""One search, turn by turn: runs the strategies, counts what ran, and hands on what failed."""
+"""One search, turn by turn: runs the examples, counts what ran, and hands on what failed."""
 
 import time
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
 from kvconform.harness.interpreter import Interpreter, Outcome
-from kvconform.results.messages import CorpusEntry, Message, Search, Tally
-from kvconform.search.engine import SearchEngine
+from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
 from kvconform.search.fuzzer import Fuzzer
+from kvconform.search.generators import GENERATORS
+from kvconform.search.generators.generator import SeededSource
+from kvconform.search.relay import AskMachine, relay
 from kvconform.search.triage import AskBase, Triage
 
 _TALLY_EVERY_SECONDS = 0.5
@@ -32,32 +34,38 @@ class Campaign:
         interpreter: Interpreter,
         send: Callable[[Message], None],
         ask_base: AskBase,
+        ask_machine: AskMachine,
         first: Search,
     ) -> None:
-        self._interpreter, self._send = interpreter, send
-        self._strategies: dict[tuple[str, str], SearchEngine] = {}
+        self._interpreter, self._send, self._ask_machine = interpreter, send, ask_machine
+        self._fuzzers: dict[str, Fuzzer] = {}
         self._triage = Triage(interpreter, send, ask_base, first)
         self._unsent = Tally()
         interpreter.salts.reseed(first.seed)
 
-    def _start(self, search: Search) -> SearchEngine:
-        if search.strategy == "machine":
-            from kvconform.search.machine import Machine  # a replay is spared Hypothesis's import
-
-            return Machine(self._interpreter, search.suite, search.seed)
-        fuzzer = Fuzzer(self._interpreter, search.suite, search.seed + len(search.kept))
-        for kept in search.kept:
-            fuzzer.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
-        return fuzzer
+    def _fuzzer(self, search: Search) -> Fuzzer:
+        if search.suite not in self._fuzzers:
+            fuzzer = Fuzzer(self._interpreter, search.suite, search.seed + len(search.kept))
+            for kept in search.kept:
+                fuzzer.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
+            self._fuzzers[search.suite] = fuzzer
+        return self._fuzzers[search.suite]
 
     def take_turn(self, search: Search) -> None:
-        self._search, self._triage.known = search, list(search.known)
+        self._search, known = search, self._triage.known
+        known += [news for news in search.known if news not in known]
         self._seconds, self._examples = 0.0, 0
-        if (key := (search.suite, search.strategy)) not in self._strategies:
-            self._strategies[key] = self._start(search)
         self._restart_clocks()
-        self._strategies[key].run(self._take)
+        if not search.start:
+            self._fuzzer(search).run(self._take)
+        elif outcome := self._example_of_a_machine(search, search.start):
+            self._take(outcome)
         self._send_tally()
+
+    def _example_of_a_machine(self, search: Search, start: Start) -> Outcome | None:
+        example = self._interpreter.start_empty(search.suite, start.setup, start.schedule)
+        generator = GENERATORS[search.suite](SeededSource(), self._interpreter.subject)
+        return relay(example, generator, self._ask_machine, self._triage.fails_the_test)
 
     def _restart_clocks(self) -> None:
         self._since = time.monotonic(), time.process_time()

@@ -1,6 +1,5 @@
 """Seeded random examples with weighted actions, and mutations of those that added coverage."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.harness.interpreter import Example, Interpreter, Outcome
 from kvconform.search.corpus import Corpus
-from kvconform.search.engine import GENERATORS, start_example
-from kvconform.search.generators.generator import Generator
+from kvconform.search.generators import GENERATORS
+from kvconform.search.generators.generator import Generator, SeededSource
 
 _HIGHEST_SHARE_OF_MUTATIONS = 0.4
 _RECENT_EXAMPLES = 100
@@ -19,16 +18,11 @@ _EDITS = 3
 _KEYS_CHANGED = (0, 0, 1, 1, 2, 3)
 
 
-class _SeededSource(random.Random):
-    def integer(self, low: int, high: int) -> int:
-        return self.randint(low, high)
-
-
 class Fuzzer:
     def __init__(self, interpreter: Interpreter, suite: str, seed: int) -> None:
         self.corpus = Corpus()
         self._interpreter, self._suite = interpreter, suite
-        self._rng = _SeededSource(seed)
+        self._rng = SeededSource(seed)
         self._staleness = 0.0
         """The share of recent examples that did nothing new."""
         small_setups = list(GENERATORS[suite].small_setups())
@@ -36,6 +30,7 @@ class Fuzzer:
         self._small_setups = iter(small_setups)
 
     def run(self, take: Callable[[Outcome], bool]) -> None:
+        """Run examples while `take`, given each, returns True. Another call goes on from there."""
         while True:
             generator = GENERATORS[self._suite](self._rng, self._interpreter.subject)
             # While most fresh examples do something new, mutations find no more.
@@ -71,7 +66,12 @@ class Fuzzer:
 
     def _generate(self, generator: Generator[Any]) -> Outcome:
         weights = self._swarm(generator)
-        example = start_example(self._interpreter, generator, next(self._small_setups, None))
+        setup = next(self._small_setups, None) or generator.whole_setup()
+        example = self._interpreter.start_empty(self._suite, setup, generator.schedule())
+        if example.driver:
+            generator.driver = example.driver
+            for action in generator.opening():
+                example.apply(action)
         self._take_steps(
             example,
             generator,
@@ -94,7 +94,10 @@ class Fuzzer:
     def _mutate(self, generator: Generator[Any]) -> Outcome | None:
         """A corpus entry with another set-up, and with actions dropped, drawn anew and put in."""
         rng, parent = self._rng, self.corpus.choose(self._rng)
-        changes = {"setup": self._mutated_setup(parent, generator), "schedule": generator.schedule()}
+        changes = {
+            "setup": self._mutated_setup(parent, generator),
+            "schedule": generator.schedule(),
+        }
         example = self._interpreter.start(parent.model_copy(update=changes))
         if example.driver is None:  # kept from a release that could do more
             example.abandon()

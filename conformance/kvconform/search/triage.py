@@ -6,7 +6,6 @@ only if it fails there too, and a baseline entry only if it needs all that the e
 
 import functools
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from kvconform.cases.format import Case
@@ -46,13 +45,13 @@ class Triage:
         self._retrier = Retrier(interpreter)
         self._allowance = Allowance(search.seconds_in_all, search.examples_in_all)
         self._waiting: list[Outcome] = []
-        self._suppressed: Counter[str] = Counter()
+        self._tally = Tally()
         self.known: list[Known] = []
 
     def take(self, outcome: Outcome) -> Tally:
-        """Counts the violations of an example, and those that testing a known bug against it shows."""
+        """Counts an example's violations, and those that show while an explanation is tested."""
         began, runs, tally = time.monotonic(), self._retrier.runs, Tally()
-        self._waiting, self._suppressed = [outcome], tally.suppressed
+        self._waiting, self._tally = [outcome], tally
         while self._waiting:
             outcome = self._waiting.pop()
             for violation in outcome.violations:
@@ -62,8 +61,17 @@ class Triage:
         self._allowance.spend(tally.triage_seconds, self._retrier.runs - runs)
         return tally
 
-    def _known_at(self, failure: Failure, *standings: Standing) -> list[Known]:
-        place = failure.violation.place
+    def fails_the_test(self, violation: Violation) -> bool:
+        """Whether it is plain, without another run, that a machine's test must raise."""
+        search = self._search
+        return (
+            search.is_a_test
+            and violation.fails(self._interpreter.subject.claims, search.strict)
+            and not (search.has_base or self._known_at(violation, "baseline", "engine"))
+        )
+
+    def _known_at(self, violation: Violation, *standings: Standing) -> list[Known]:
+        place = violation.place
         return [k for k in self.known if k.signature.place == place and k.standing in standings]
 
     def _on_base(self, failure: Failure) -> OnBase:
@@ -73,13 +81,15 @@ class Triage:
         violation, self._retrier.accepts = failure.violation, lambda failure: True
         if not violation.fails(self._interpreter.subject.claims, self._search.strict):
             self._show_once(failure, "warning")
-        elif self._allowance.is_out_of_time and self._known_at(failure, "fails"):
-            return  # it is counted, and the run has failed already in this very place
+        elif self._known_at(violation, "fails") and (
+            self._allowance.is_out_of_time or self.fails_the_test(violation)
+        ):
+            self._tally.failing.add(violation.place)  # as the run has already, in this very place
         elif (on_base := self._on_base(failure)) == "alike":
-            self._suppressed[BY_THE_BASE] += 1
+            self._tally.suppressed[BY_THE_BASE] += 1
             self._show_once(failure, "base")
-        elif self._known_at(failure, "engine") and self._is_the_engines(failure):
-            self._suppressed[BY_THE_ENGINE] += 1
+        elif self._known_at(violation, "engine") and self._is_the_engines(failure):
+            self._tally.suppressed[BY_THE_ENGINE] += 1
         else:
             # If the base fails in another way, only a smaller case can say whether this is new.
             if on_base == "passes":
@@ -87,7 +97,7 @@ class Triage:
             self._pursue(failure)
 
     def _show_once(self, failure: Failure, standing: Standing) -> None:
-        if self._known_at(failure, standing):
+        if self._known_at(failure.violation, standing):
             return
         if standing == "base":
             self._retrier.accepts = lambda smaller: self._on_base(smaller) == "alike"
@@ -122,7 +132,8 @@ class Triage:
                 self._waiting.append(outcome)  # the known bug was hiding another
             return self._retrier.same_in(outcome, failure)
 
-        candidates = self._known_at(failure, "baseline") + self._known_at(failure, "fails")
+        violation = failure.violation
+        candidates = self._known_at(violation, "baseline") + self._known_at(violation, "fails")
         calmer = None
         for known in (k for k in candidates if k.signature.is_met_by(failure.signature)):
             stays = next(filter(None, map(stays_without, sorted(known.signature.conditions))), None)
@@ -137,7 +148,9 @@ class Triage:
     def _is_explained(self, failure: Failure, upheld: Sequence[Known]) -> bool:
         known = next((k for k in upheld if k.signature.explains(failure.signature)), None)
         if known and known.entry:
-            self._suppressed[known.entry] += 1
+            self._tally.suppressed[known.entry] += 1
+        elif known:
+            self._tally.failing.add(known.signature.place)
         return known is not None
 
     def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
@@ -156,16 +169,17 @@ class Triage:
         if self._is_explained(calmest, upheld):
             return
         if self._on_base(failure) == "alike":
-            self._suppressed[BY_THE_BASE] += 1
+            self._tally.suppressed[BY_THE_BASE] += 1
             self._show_once(failure, "base")
             return
         found = examine(self._interpreter, failure.case, failure, signature)
         found.is_reduced = is_reduced
         if found.suspect == "engine" and not self._answers_for_engine:
-            self._suppressed[BY_THE_ENGINE] += 1
+            self._tally.suppressed[BY_THE_ENGINE] += 1
             self._report(found, "engine")
             return
         self._report(found, "fails")
+        self._tally.failing.add(signature.place)
         is_testable = signature.conditions and signature.is_met_by(example.signature)
         if is_testable and not self._allowance.is_out_of_time:
             # A baseline made from this run must suppress this example, so test that now.

@@ -11,14 +11,17 @@ from kvconform.cases.signature import are_alike
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import Strict
-from kvconform.core.validation import FormatOne, parsed_version
+from kvconform.core.validation import FormatOne, parsed_version, suggestion
 from kvconform.results.report import Finding, Report
+from kvconform.rules import RULES
 from kvconform.rules.checker import Violation
 
 _HEADING = "# Known failures: each passes CI for as long as its case fails in the same way.\n"
 
 
 class Entry(KnownFailure):
+    rule: str
+    """It may be one of the user's `checks`, whose names only the child knows."""
     case: str
     """Relative to the baseline file."""
     where: str | None = None
@@ -53,6 +56,9 @@ def read(settings: Settings) -> list[tuple[Entry, Case]]:
     baseline = files.load_as(
         Baseline, path, lambda data, at: (Entry if at else Baseline).model_fields
     )
+    for rule in (entry.rule for entry in baseline.failures if entry.rule not in RULES):
+        if not settings.checks:
+            raise UsageError(f"{path}: unknown rule {rule!r}; {suggestion(rule, RULES)}")
     return [(entry, files.load(path.parent / entry.case)) for entry in baseline.failures]
 
 

@@ -19,7 +19,7 @@ RACES = ("load-without-wait", "sync-load-without-wait", "no-flush", "publishes-e
 
 @pytest.mark.parametrize("control", CONTROLS.values(), ids=[path.stem for path in CONTROLS])
 def test_the_faulty_variant_shows_wrong_bytes(reference: Session, control: Case) -> None:
-    shown = sum(reference.shows_fault(control) for _ in range(REPEATS))
+    shown = sum(reference.controls.shows_fault(control) for _ in range(REPEATS))
     if shown < REPEATS:
         variant = control.known_failures[0].subject
         pytest.fail(f"INCONCLUSIVE: {variant} failed {shown} times of {REPEATS}", pytrace=False)

@@ -11,7 +11,8 @@ from kvconform.cases import files
 from kvconform.cases.actions import SUITES
 from kvconform.pytest_plugin.items import conclude, settings_of
 from kvconform.results.report import Report
-from kvconform.runner.session import NOT_REPRODUCED, Session, regression_cases
+from kvconform.runner.forced_races import NOT_REPRODUCED
+from kvconform.runner.session import Session, regression_cases
 from kvconform_hardware import subjects
 from kvconform_hardware.tests.conftest import OpenSession
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from kvconform.cases.actions import Action, Hold, Release
 from kvconform.protocols import Bench, Subject
@@ -35,6 +36,13 @@ class Driver:
 
     def apply(self, action: Action) -> None:
         getattr(self, action.name)(action)
+
+    def state(self) -> dict[str, Any]:
+        """The fields of a machine's `View`."""
+        return {"held": self.held, "stats": self.stats, "idle": not (self.held or self._has_work())}
+
+    def _has_work(self) -> bool:
+        return False
 
     def hold(self, action: Hold) -> None:
         if action.role in self.held:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvconform import trace
 from kvconform.cases.actions import (
@@ -59,6 +60,12 @@ class EngineDriver(Driver):
         if self.setup.sync_load:
             return "sync-load-failure" in self.subject.capabilities and len(self.setup.groups) == 1
         return "load-failure" in self.subject.capabilities
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"live": self.live, "loading": self.loading}
+
+    def _has_work(self) -> bool:
+        return self._engine.has_work()
 
     def on_granted(self, event: trace.Granted) -> None:
         self.stats["loads"] += event.external_tokens > 0

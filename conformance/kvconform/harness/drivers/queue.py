@@ -54,6 +54,13 @@ class QueueDriver(Driver):
     def takes_late_jobs(self) -> bool:
         return "refuses-late-submissions" in self.subject.claims
 
+    def state(self) -> dict[str, Any]:
+        loading = [name for name, job in self.pending.items() if job.source]
+        return super().state() | {"live": list(self.pending), "loading": loading}
+
+    def _has_work(self) -> bool:
+        return bool(self.pending)
+
     def _evictable(self) -> list[str]:
         loading = {job.source for job in self.pending.values()}
         return [name for name in self.resident if name not in loading]

@@ -1,1 +1,14 @@
 """Each suite's set-ups and actions, drawn from a random source."""
+
+from typing import Any
+
+from kvconform.search.generators.generator import Generator
+from kvconform.search.generators.lifecycle import LifecycleGenerator
+from kvconform.search.generators.queue import QueueGenerator
+from kvconform.search.generators.ring import RingGenerator
+from kvconform.search.generators.stores import StoresGenerator
+
+GENERATORS: dict[str, type[Generator[Any]]] = {
+    generator.suite: generator
+    for generator in (LifecycleGenerator, StoresGenerator, QueueGenerator, RingGenerator)
+}

@@ -1,21 +1,30 @@
-"""How a suite invents set-ups and actions. The machine and the fuzzer differ only in `RandomSource`."""
+"""How a suite draws set-ups and actions, for the fuzzer and for the machines' strategies."""
 
 import itertools
+import random
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from kvconform.cases.actions import Action, Hold, Release
-from kvconform.harness.drivers.driver import Driver
 from kvconform.protocols import Subject
+from kvconform.results.messages import SubjectInfo
 from kvconform.trace import Role
 
+if TYPE_CHECKING:  # drivers import torch, and the machines' process does without
+    from kvconform.harness.drivers.driver import Driver
+
 Item = TypeVar("Item")
-SuiteDriver = TypeVar("SuiteDriver", bound=Driver)
+SuiteDriver = TypeVar("SuiteDriver", bound="Driver")
 
 
 class RandomSource(Protocol):
     def integer(self, low: int, high: int) -> int:
         """A value from `low` to `high`, both included."""
+
+
+class SeededSource(random.Random):
+    def integer(self, low: int, high: int) -> int:
+        return self.randint(low, high)
 
 
 class Generator(Generic[SuiteDriver]):
@@ -30,7 +39,7 @@ class Generator(Generic[SuiteDriver]):
     """The actions of half the examples."""
     driver: SuiteDriver
 
-    def __init__(self, rng: RandomSource, subject: Subject) -> None:
+    def __init__(self, rng: RandomSource, subject: Subject | SubjectInfo) -> None:
         self.rng = rng
         self.subject = subject
         self.names: set[str] = set()
@@ -73,8 +82,14 @@ class Generator(Generic[SuiteDriver]):
         """Actions that bring about a state which random actions seldom reach soon."""
         return iter(())
 
+    def offers(self, name: str) -> bool:
+        """Whether the action is of use with this subject and set-up."""
+        return True
+
     def possible(self, name: str) -> bool:
         """Whether the action makes sense now."""
+        if not self.offers(name):
+            return False
         if name == "hold":
             return len(self.driver.held) < len(self.roles)
         return name != "release" or bool(self.driver.held)

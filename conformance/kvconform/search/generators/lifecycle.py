@@ -1,7 +1,7 @@
 """Requests that arrive, share prefixes, are preempted and aborted, in a small and busy engine."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvconform.cases.actions import (
     Abort,
@@ -16,19 +16,29 @@ from kvconform.cases.actions import (
     Submit,
     Wait,
 )
-from kvconform.harness.drivers.engine import EngineDriver
+from kvconform.core.setups import EngineSetup
 from kvconform.search.generators.generator import Generator
 from kvconform.trace import Role
 
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.engine import EngineDriver
+
+# Single steps stop in short-lived states, such as between an allocation and its load's report.
+STEP_COUNTS = (1, 1, 1, 1, 1, 2, 3, 5, 12)
+STEPS_TO_STORE = 40
+WAITS = (45, 3, 20)
+EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
 _OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4}
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
 
-class LifecycleGenerator(Generator[EngineDriver]):
+class LifecycleGenerator(Generator["EngineDriver"]):
+    driver: "EngineDriver"
     suite = "lifecycle"
     length = 40
+    _has_tenants = False
     always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5}
     sometimes: ClassVar[dict[str, float]] = {
         "abort": 1.5,
@@ -124,45 +134,79 @@ class LifecycleGenerator(Generator[EngineDriver]):
         if prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
-            yield Step(times=40)
+            yield Step(times=STEPS_TO_STORE)
             yield Reset()
 
+    def offers(self, name: str) -> bool:
+        stores = self.driver.bench.stores
+        match name:
+            case "fail_load":
+                return self.driver.can_fail_loads
+            case "fail_store":
+                return any(store.fail_next_put is not None for store in stores)
+            case "evict" | "damage":
+                return bool(stores)
+            case "wait":
+                return self._is_a_pair
+            case "restart":
+                return bool(self.subject.keeps_state or stores)
+        return True
+
     def possible(self, name: str) -> bool:
+        driver = self.driver
+        if not super().possible(name):
+            return False
         match name:
             case "submit":
-                return len(self.driver.live) < _MAX_LIVE_REQUESTS
+                return len(driver.live) < _MAX_LIVE_REQUESTS
             case "abort":
-                return bool(self.driver.live)
+                return bool(driver.live)
             case "reset":
-                return bool(self.driver.requests)
+                return bool(driver.requests)
             case "fail_load":
-                return self.driver.can_fail_loads and not self.driver.load_will_fail
+                return not driver.load_will_fail
             case "fail_store":
-                return any(store.fail_next_put is False for store in self.driver.bench.stores)
+                return any(store.fail_next_put is False for store in driver.bench.stores)
             case "evict" | "damage":
-                return bool(self.driver.bench.stores and self.driver.stats["stores"])
+                return bool(driver.stats["stores"])
             case "wait":
-                return self._is_a_pair and self.driver.can_wait and bool(self.driver.live)
+                return driver.can_wait and bool(driver.live)
             case "restart":
-                may_persist = self.subject.keeps_state or self.driver.bench.stores
-                return bool(may_persist and self.driver.requests and not self.driver.live)
-        return super().possible(name)
+                return bool(driver.requests and not driver.live)
+        return True
 
-    def _length(self, longest: int) -> int:
+    def _length(self, setup: EngineSetup, longest: int) -> int:
         """Any length, but often one at or next to a block's edge."""
         tokens = self.rng.integer(1, longest)
         if self.chance(3):
-            block = self.driver.setup.largest_block
+            block = setup.largest_block
             if self.subject.space.span and self.chance(2):
                 block = self.subject.space.span
             tokens = -(-tokens // block) * block + self.pick((0, 1, -1))
         return max(1, min(tokens, longest))
 
+    def prompt_length(self, setup: EngineSetup) -> int:
+        # Admission leaves room for a whole prompt, so preemption needs short ones that grow.
+        return self._length(setup, (setup.max_model_len - 1) // self.pick((1, 1, 1, 3)))
+
+    def output_length(self) -> int:
+        return self.rng.integer(1, self.pick((1, 4, 12, 24)))
+
+    def tenant(self) -> dict[str, Any]:
+        salt, adapter = self.pick(_TENANTS) if self._has_tenants else (None, None)
+        return {"salt": salt, "adapter": adapter}
+
+    def request_options(self, setup: EngineSetup) -> dict[str, Any]:
+        return {
+            "priority": self.rng.integer(0, 2) if setup.priority else 0,
+            "skips_cache": self._has_tenants and not self._is_a_pair and self.chance(4),
+            "stops": self.chance(4),
+        }
+
     def submit(self) -> Submit:
         setup, earlier = self.driver.setup, list(self.driver.requests.values())
         longest = setup.max_model_len - 1
-        # Admission leaves room for a whole prompt, so preemption needs short ones that grow.
-        tokens, prefix, shared = self._length(longest // self.pick((1, 1, 1, 3))), None, None
+        tokens, prefix, shared = self.prompt_length(setup), None, None
         kinds = ("fresh", "repeat", "fork", "follow-up", "overlap")
         kind, differs_for = self.pick(kinds) if earlier else "fresh", None
         if kind != "fresh":
@@ -173,25 +217,20 @@ class LifecycleGenerator(Generator[EngineDriver]):
             elif kind == "follow-up":
                 tokens = min(known + len(other.output) + self.rng.integer(1, 9), longest)
             elif kind == "fork":
-                shared, differs_for = self._length(known) - 1, 1 if self.chance(4) else None
-        salt, adapter = self.pick(_TENANTS) if self._has_tenants else (None, None)
+                shared, differs_for = self._length(setup, known) - 1, 1 if self.chance(4) else None
         return Submit(
             request=self.new_name(),
             tokens=tokens,
-            max_tokens=self.rng.integer(1, self.pick((1, 4, 12, 24))),
             prefix=prefix,
             shared=shared,
             differs_for=differs_for,
-            priority=self.rng.integer(0, 2) if setup.priority else 0,
-            salt=salt,
-            adapter=adapter,
-            skips_cache=self._has_tenants and not self._is_a_pair and self.chance(4),
-            stops=self.chance(4),
+            **self.tenant(),
+            max_tokens=self.output_length(),
+            **self.request_options(setup),
         )
 
     def step(self) -> Step:
-        # Single steps stop in short-lived states, such as between a grant and its report.
-        return Step(times=self.pick((1, 1, 1, 1, 1, 2, 3, 5, 12)))
+        return Step(times=self.pick(STEP_COUNTS))
 
     def urgency(self, name: str) -> float:
         return 4 if name in ("abort", "reset", "evict") and self.driver.loading else 1
@@ -214,10 +253,10 @@ class LifecycleGenerator(Generator[EngineDriver]):
         return FailLoad()
 
     def wait(self) -> Wait:
-        return Wait(seconds=self.pick((45, 3, 20)))
+        return Wait(seconds=self.pick(WAITS))
 
     def damage(self) -> Damage:
-        return Damage(every=self.pick((1, 2, 3, 5)))
+        return Damage(every=self.pick(EVERY_NTH))
 
     def restart(self) -> Restart:
         return Restart()
@@ -226,4 +265,4 @@ class LifecycleGenerator(Generator[EngineDriver]):
         return FailStore()
 
     def evict(self) -> Evict:
-        return Evict(every=self.pick((1, 2, 3, 5)))
+        return Evict(every=self.pick(EVERY_NTH))

@@ -1,13 +1,16 @@
 """Stores and loads through a copy queue whose thread and streams lag."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvconform.cases.actions import Flush, Load, Poll, Shutdown, Store
-from kvconform.harness.drivers.queue import QueueDriver
 from kvconform.search.generators.generator import Generator
 
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.queue import QueueDriver
 
-class QueueGenerator(Generator[QueueDriver]):
+
+class QueueGenerator(Generator["QueueDriver"]):
+    driver: "QueueDriver"
     suite = "queue"
     length = 24
     always: ClassVar[dict[str, float]] = {"store": 3, "poll": 3, "load": 2, "hold": 2}

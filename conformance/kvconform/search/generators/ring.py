@@ -2,14 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvconform.cases.actions import Forward
-from kvconform.harness.drivers.ring import RingDriver
 from kvconform.search.generators.generator import Generator
 
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.ring import RingDriver
 
-class RingGenerator(Generator[RingDriver]):
+
+class RingGenerator(Generator["RingDriver"]):
+    driver: "RingDriver"
     suite = "ring"
     length = 4
     always: ClassVar[dict[str, float]] = {"forward": 2}

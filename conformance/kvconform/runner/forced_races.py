@@ -1,0 +1,52 @@
+"""A real device passes a case that has a race, unless holds bring about the bad order. So the
+simulator looks for one, and the case is run again with the holds that it derives."""
+
+from functools import cached_property
+from pathlib import Path
+
+from kvconform.cases.format import Case
+from kvconform.config.settings import Settings
+from kvconform.core.errors import UsageError
+from kvconform.process.subject_process import SubjectProcess
+from kvconform.process.supervisor import ChildLost
+from kvconform.results.messages import ForcedRace, Tally
+from kvconform.results.report import Finding
+from kvconform.verdict.collector import Collector
+
+NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
+_FORCE_RACE = "kvconform.search.forcing:force_race"
+
+
+class RaceForcer:
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    @cached_property
+    def _simulator(self) -> SubjectProcess | None:
+        if self._collector.subject.detects_races:
+            return None
+        settings = self._collector.settings
+        simulated = settings.overridden_by(Settings(device=settings.simulator_name))
+        return SubjectProcess(simulated, self._collector.supervisor)
+
+    def force(self, path: Path, case: Case, tally: Tally) -> list[Finding]:
+        if not self._simulator:
+            return []
+        collector = self._collector
+        try:
+            messages = list(self._simulator.ask(call=(_FORCE_RACE, case.to_data())))
+        except (UsageError, ChildLost) as error:
+            cause = str(error).partition("\n")[0]
+            collector.report.notes.append(f"cases ran only as written; on the simulator, {cause}")
+            self._simulator = None
+            return []
+        tally.inconclusive.update(m.harness_error for m in messages if m.harness_error)
+        for race in (ForcedRace(**m.returned) for m in messages if m.returned):
+            for held in race.cases:
+                findings = collector.replay(Case(**held)).findings
+                if any(finding.is_corruption for finding in findings):
+                    return findings
+            tally.inconclusive.add(f"{NOT_REPRODUCED} ({race.rule})")
+        for reason in sorted(tally.inconclusive):
+            collector.mark_inconclusive(f"{path}: {reason}")
+        return []

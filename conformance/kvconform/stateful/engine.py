@@ -1,0 +1,193 @@
+"""The machines that drive an engine: a scheduler and a worker, with the connector between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, initialize, invariant, multiple, precondition, rule
+
+from kvconform.cases import actions
+from kvconform.search.generators.lifecycle import EVERY_NTH, STEP_COUNTS, STEPS_TO_STORE, WAITS
+from kvconform.stateful.machine import Machine, offers
+from kvconform.stateful.strategies import (
+    first_prompt_lengths,
+    output_lengths,
+    prompt_lengths,
+    request_options,
+    schedules,
+    setups,
+)
+
+step_counts = st.sampled_from(STEP_COUNTS)
+# Hypothesis weighs all rules alike, and an engine needs more steps than anything else.
+steps_after = st.sampled_from((0, *STEP_COUNTS))
+seldom = st.sampled_from((False, False, True))
+_NEW_REQUEST: dict[str, Any] = {
+    "max_tokens": output_lengths,
+    "options": request_options,
+    "steps": steps_after,
+    "then_abort": seldom,
+}
+_RELATED_REQUEST = {**_NEW_REQUEST, "offload": st.booleans()}
+
+
+class Request(NamedTuple):
+    name: str
+    tokens: int
+    max_tokens: int
+
+
+class _EngineMachine(Machine):
+    checked_by_name = ("tail-stored-once",)
+    requests: Bundle[Request] = Bundle("requests")
+
+    @invariant()
+    def tail_stored_once(self) -> None:
+        """The window before a prompt's end is stored once, also if its prefill is aborted."""
+        __tracebackhide__ = True
+        self.check("tail-stored-once")
+
+    @initialize(
+        target=requests,
+        setup=setups,
+        schedule=schedules,
+        prompts=first_prompt_lengths(),
+        offload=st.booleans(),
+    )
+    def start(  # type: ignore[override]
+        self,
+        setup: dict[str, Any],
+        schedule: Sequence[int] = (),
+        prompts: Sequence[int] = (),
+        offload: bool = False,
+    ) -> Any:
+        super().start(setup, schedule)
+        first = [self.submit(tokens) for tokens in prompts]
+        if offload:
+            self.offload()
+        return multiple(*first)
+
+    def submit(
+        self,
+        tokens: int,
+        max_tokens: int = 1,
+        prefix: Request | None = None,
+        options: Mapping[str, Any] | None = None,
+        offload: bool = False,
+        steps: int = 0,
+        then_abort: bool = False,
+        **fields: Any,
+    ) -> Request:
+        """`options` and `fields` alike are further arguments of a case's `submit`. A load or a
+        prefill is over too soon for the rule `abort` to meet many, hence `then_abort`."""
+        if offload:
+            self.offload()
+        tokens = min(tokens, self.setup.max_model_len - 1)
+        request = Request(self.generator.new_name(), tokens, max_tokens)
+        self.apply(
+            actions.Submit(
+                request=request.name,
+                tokens=tokens,
+                max_tokens=max_tokens,
+                prefix=prefix.name if prefix else None,
+                **(options or {}),
+                **fields,
+            )
+        )
+        self.step(steps)
+        if then_abort:
+            self.abort(request)
+        return request
+
+    def offload(self) -> None:
+        """Lets all requests finish, and leaves their KV in the external cache only."""
+        self.step(STEPS_TO_STORE)
+        self.reset()
+
+    @rule(target=requests, tokens=prompt_lengths, **_NEW_REQUEST)
+    def new_prompt(self, tokens: int, **request: Any) -> Request:
+        return self.submit(tokens, **request)
+
+    @rule(target=requests, earlier=requests, **_RELATED_REQUEST)
+    def same_prompt(self, earlier: Request, **request: Any) -> Request:
+        return self.submit(earlier.tokens, prefix=earlier, **request)
+
+    @rule(target=requests, earlier=requests, added=st.integers(1, 9), **_RELATED_REQUEST)
+    def follow_up(self, earlier: Request, added: int, **request: Any) -> Request:
+        """The next turn of a conversation: the earlier prompt, its output, and more."""
+        return self.submit(earlier.tokens + earlier.max_tokens + added, prefix=earlier, **request)
+
+    @rule(
+        target=requests,
+        earlier=requests,
+        tokens=prompt_lengths,
+        shared=prompt_lengths,
+        differs_for=st.sampled_from((None, None, None, 1)),
+        **_RELATED_REQUEST,
+    )
+    def fork(self, earlier: Request, tokens: int, shared: int, **request: Any) -> Request:
+        return self.submit(tokens, prefix=earlier, shared=shared, **request)
+
+    @rule(times=step_counts)
+    def step(self, times: int = 1) -> None:
+        if times:
+            self.apply(actions.Step(times=times))
+
+    @rule(request=requests, mid_step=seldom, error=seldom, steps=steps_after)
+    def abort(
+        self, request: Request, mid_step: bool = False, error: bool = False, steps: int = 0
+    ) -> None:
+        """With `mid_step`, the abort arrives during a forward pass."""
+        self.apply(actions.Abort(request=request.name, mid_step=mid_step, error=error))
+        self.step(steps)
+
+    @rule(running=seldom)
+    def reset(self, running: bool = False) -> None:
+        """Of the device's prefix cache. vLLM refuses while blocks are in use, unless `running`."""
+        self.apply(actions.Reset(running=running))
+
+
+class StoresMachine(_EngineMachine):
+    """Long prompts in chunked prefill, with room for everything, to see which pages get stored."""
+
+    suite, step_count = "stores", 9
+
+
+class LifecycleMachine(_EngineMachine):
+    """Requests arrive, share prefixes, and are preempted and aborted in a small and busy engine,
+    whose loads and stores may fail."""
+
+    suite, step_count = "lifecycle", 25
+
+    @precondition(lambda self: "external-reset" in self.generator.subject.capabilities)
+    @rule(running=seldom)
+    def reset_both_tiers(self, running: bool = False) -> None:
+        """As after a weight update, so that all older KV is wrong from now on."""
+        self.apply(actions.Reset(external=True, running=running))
+
+    @precondition(offers("fail_load"))
+    @rule()
+    def fail_next_load(self) -> None:
+        self.apply(actions.FailLoad())
+
+    @precondition(offers("fail_store"))
+    @rule()
+    def fail_next_store(self) -> None:
+        self.apply(actions.FailStore())
+
+    @precondition(offers("evict"))
+    @rule(every=st.sampled_from(EVERY_NTH), stays_listed=st.booleans())
+    def lose_objects(self, every: int = 1, stays_listed: bool = False) -> None:
+        """The store behind the connector drops every Nth object, or can no longer read it."""
+        self.apply((actions.Damage if stays_listed else actions.Evict)(every=every))
+
+    @precondition(offers("restart"))
+    @rule()
+    def restart(self) -> None:
+        self.apply(actions.Restart())
+
+    @precondition(offers("wait"))
+    @rule(seconds=st.sampled_from(WAITS))
+    def wait(self, seconds: int = 1) -> None:
+        """On the virtual clock, so that leases run out."""
+        self.apply(actions.Wait(seconds=seconds))

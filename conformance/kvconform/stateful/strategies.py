@@ -1,0 +1,57 @@
+"""Strategies for what depends on the subject. They draw through the fuzzer's generators, so that
+what is known of useful set-ups and lengths is written once."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+
+from kvconform.core.setups import EngineSetup
+from kvconform.trace import Role
+
+Value = TypeVar("Value")
+
+
+class _Draws:
+    def __init__(self, draw: st.DrawFn) -> None:
+        self._draw = draw
+
+    def integer(self, low: int, high: int) -> int:
+        return self._draw(st.integers(low, high))
+
+
+def _machine(draw: st.DrawFn) -> Any:
+    machine = draw(st.runner())
+    machine.generator.rng = _Draws(draw)
+    return machine
+
+
+@st.composite
+def _from_machine(draw: st.DrawFn, generate: Callable[[Any], Value]) -> Value:
+    return generate(_machine(draw))
+
+
+def _request_options(machine: Any) -> dict[str, Any]:
+    options = machine.generator.tenant() | machine.generator.request_options(machine.setup)
+    return {key: value for key, value in options.items() if value}
+
+
+setups: st.SearchStrategy[dict[str, Any]] = st.shared(
+    _from_machine(lambda machine: machine.generator.whole_setup())
+)
+"""The example's model, engine config and connector options, from those that the subject takes."""
+schedules: st.SearchStrategy[tuple[int, ...]] = _from_machine(lambda m: m.generator.schedule())
+"""Which stream or thread goes next, wherever the simulator has a choice."""
+roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.roles))
+held_roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.held))
+prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.prompt_length(m.setup))
+"""Any that fits `max_model_len`, and often one at or next to a block's edge."""
+output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.output_length())
+request_options: st.SearchStrategy[dict[str, Any]] = _from_machine(_request_options)
+"""A priority, cache salt, LoRA adapter, cache opt-out or stop token; mostly none."""
+
+
+@st.composite
+def first_prompt_lengths(draw: st.DrawFn) -> tuple[int, ...]:
+    setup, generator = EngineSetup(**draw(setups)), _machine(draw).generator
+    return tuple(generator.prompt_length(setup) for _ in range(draw(st.integers(1, 2))))

@@ -1,0 +1,274 @@
+"""Sends jobs to one subject's child, and makes a report of what comes back."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kvconform.cases import files
+from kvconform.cases.actions import SUITES
+from kvconform.cases.format import Case
+from kvconform.config.settings import Settings
+from kvconform.core.errors import UsageError
+from kvconform.process.subject_process import SubjectProcess
+from kvconform.process.supervisor import ChildLost, Supervisor
+from kvconform.report import folder, perfetto
+from kvconform.report.findings import describe
+from kvconform.results.messages import (
+    BY_THE_BASE,
+    CorpusEntry,
+    Found,
+    Known,
+    Message,
+    Replay,
+    Standing,
+    SubjectInfo,
+    Tally,
+    View,
+)
+from kvconform.results.report import NOT_EXERCISED, Finding, Report, Stats
+from kvconform.verdict import baseline
+from kvconform.verdict.base import Base
+from kvconform.verdict.baseline_matches import BaselineMatches
+
+_MAX_LOSSES = 3
+_REFRESH = (
+    "a failure is in the same place as an entry of the baseline, which does not suppress it. If it "
+    "is an old one, `kvconform baseline` refreshes the file"
+)
+
+
+@dataclass
+class Collected:
+    """What one job has brought so far."""
+
+    suite: str
+    replayed: Case | None = None
+    on_tally: Callable[[Tally], None] = lambda tally: None
+    on_corpus_entry: Callable[[CorpusEntry], None] = lambda entry: None
+    tally: Tally = field(default_factory=Tally)
+    findings: list[Finding] = field(default_factory=list)
+    is_lost: bool = False
+    """Whether the child died or hung."""
+
+
+def _as_known(finding: Finding) -> Known:
+    standing: Standing = "fails" if finding.fails else "base"
+    if finding.warning:
+        standing = "warning" if finding.is_minor else "engine"
+    return Known(signature=finding.signature, standing=standing)
+
+
+class Collector:
+    """`report` grows as the work is done, so it is whole up to any interruption."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        supervisor: Supervisor,
+        on_finding: Callable[[Finding], None] = lambda finding: None,
+        known_failures: Sequence[tuple[baseline.Entry, Case]] = (),
+        debug: bool = False,
+    ) -> None:
+        self.settings, self.supervisor = settings, supervisor
+        self.report = self._blank_report()
+        self.losses: Counter[str] = Counter()
+        """Of the child, in each suite."""
+        self._process = SubjectProcess(settings, supervisor, is_interactive=debug)
+        self._base = Base(settings, supervisor) if settings.against else None
+        self._on_finding, self._known_failures, self._debug = on_finding, known_failures, debug
+        self._has_begun = False
+        self._searched_seconds = 0.0
+        folder.make(settings.out)
+
+    def _blank_report(self) -> Report:
+        settings = self.settings
+        return Report(
+            subject=settings.subject_name,
+            device=settings.device_name,
+            seed=settings.seed,
+            shards=[settings.shard],
+            against=settings.against,
+        )
+
+    def take_report(self) -> Report:
+        """What has been found since the last call. The same finding may then be found again."""
+        report, self.report = self.report, self._blank_report()
+        return report
+
+    def mark_inconclusive(self, reason: str) -> None:
+        if reason not in self.report.inconclusive:
+            self.report.inconclusive.append(reason)
+
+    @property
+    def subject(self) -> SubjectInfo:
+        return self._process.info
+
+    @property
+    def title(self) -> str:
+        version = [f"vLLM {self.subject.vllm_version}"] if self.subject.vllm_version else []
+        return ", ".join([self.subject.name, *version, self.settings.device_name])
+
+    def require(self, suites: Iterable[str]) -> None:
+        for suite in (suite for suite in suites if suite not in self.subject.suites):
+            has = ", ".join(self.subject.suites) or "none"
+            raise UsageError(f"{self.subject.name} has no {suite} suite; it has: {has}")
+
+    def why_not_run(self, suite: str) -> str | None:
+        if self.subject.out_of_reach and SUITES[suite].drives == "engine":
+            self.mark_inconclusive(self.subject.out_of_reach)
+            self.report.absorb(Report(logged_errors=self.subject.logged_errors))
+            return "the subject cannot be run here"
+        if self.losses[suite] >= _MAX_LOSSES:
+            return "the subject hung or died earlier in this suite"
+        return None
+
+    @property
+    def known(self) -> list[Known]:
+        """What a search need not report again."""
+        reported = [f for f in self.report.findings if f.preexisting or not f.baselined]
+        return [*map(_as_known, reported), *self._matches.known]
+
+    def ask(self, **work: Any) -> Iterator[Message]:
+        for message in self._process.ask(**work):
+            if message.harness_error:
+                self.mark_inconclusive(f"an error in the harness:\n{message.harness_error}")
+            if message.for_the_base and self._base:
+                self.tell(self._base.answer(*message.for_the_base))
+            yield message
+
+    def tell(self, line: str) -> None:
+        self._process.tell(line)
+
+    @cached_property
+    def _matches(self) -> BaselineMatches:
+        return BaselineMatches(
+            self._known_failures, self.subject, self.settings.subject_name, self._replay_entry
+        )
+
+    def _replay_entry(self, case: Case) -> list[Message]:
+        try:
+            return list(self.ask(replay=Replay(case=case.to_data())))
+        except ChildLost as lost:
+            tally = Tally(inconclusive=set() if lost.found else {str(lost)})
+            return [Message(found=lost.found, tally=tally)]
+
+    def begin(self, *suites: str) -> None:
+        """What must be known before the first job, since none of it can wait until mid-job."""
+        subject, matches = self.subject, self._matches
+        described = self._blank_report()
+        described.vllm, described.device_details = subject.vllm_version, subject.device
+        described.loaded, described.notes = subject.loaded, [*subject.notes, *matches.notes]
+        described.fixed, described.changed = matches.fixed, list(matches.changed)
+        described.suites = [suite for suite in suites if suite in subject.suites]
+        described.notes += self._base.check(subject) if self._base else []
+        described.rules = dict.fromkeys(subject.checks, NOT_EXERCISED)
+        self.report.absorb(described)
+        if not self._has_begun:
+            self._has_begun = True
+            for case in matches.changed.values():  # even if no regression case is to run
+                self.replay(case)
+
+    def replay(self, case: Case, reduce: bool = False) -> Collected:
+        self.begin(case.suite)
+        warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_minor]
+        job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
+        collected = Collected(case.suite, None if reduce else case)
+        self.collect(self._matches.replays.get(case.content) or self.ask(replay=job), collected)
+        return collected
+
+    def collect(self, messages: Iterable[Message], into: Collected) -> View | None:
+        """To the end of the job, or until the child shows a view and waits for a command."""
+        unreduced = None
+        try:
+            for message in messages:
+                if message.view:
+                    return message.view
+                if not message.for_the_base:
+                    unreduced = message.reducing
+                if message.tally:
+                    into.tally.add(message.tally)
+                    self._count(message.tally)
+                    into.on_tally(message.tally)
+                if message.kept:
+                    into.on_corpus_entry(message.kept)
+                if message.found:
+                    into.findings.append(self._record(message.found, into.replayed))
+        except ChildLost as lost:
+            self._note_loss(lost, into)
+        finally:
+            if unreduced:
+                self._record(unreduced.model_copy(update={"is_reduced": False}), into.replayed)
+        return None
+
+    def _note_loss(self, lost: ChildLost, into: Collected) -> None:
+        into.is_lost = True
+        if lost.found:
+            into.findings.append(self._record(lost.found, into.replayed, is_lost=True))
+            self._count(Tally(violations=Counter([lost.found.violation.rule])))
+        else:
+            into.tally.inconclusive.add(str(lost))
+            self.mark_inconclusive(str(lost))
+        # Each further try costs another import, and after a hang another wait as well.
+        died = lost.found and lost.found.violation.consequence == "crash"
+        self.losses[into.suite] += 1 if died else _MAX_LOSSES
+        if self.losses[into.suite] >= _MAX_LOSSES:
+            cause = str(lost).partition("\n")[0]
+            # A known hang is suppressed, but what it kept from running has not passed.
+            has_failed = self.report.verdict == "fail"
+            (self.report.notes if has_failed else self.report.inconclusive).append(
+                f"{into.suite}: the rest was left out, because {cause}"
+            )
+
+    def _count(self, tally: Tally) -> None:
+        self._searched_seconds += tally.seconds
+        news = Report(
+            stats=Stats(
+                **tally.stats, search_cpu_s=tally.cpu_seconds, reducing_s=tally.triage_seconds
+            ),
+            rules={
+                rule: "broken" if rule in tally.violations else "held"
+                for rule in (*tally.exercised, *tally.violations)
+            },
+            reach=tally.reached,
+            violations=tally.violations,
+            suppressed=tally.suppressed,
+            exemptions=tally.exemptions,
+            logged_errors=list(tally.logged_errors),
+            inconclusive=sorted(tally.inconclusive),
+            notes=[f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)],
+        )
+        self.report.absorb(news)
+
+    def _suppress(
+        self, finding: Finding, found: Found, replayed: Case | None, is_lost: bool
+    ) -> None:
+        """A search has itself tested the baseline against what it finds, unless it was lost."""
+        entry = self._matches.of_case(replayed, found) if replayed else None
+        entry = entry or (self._matches.of_lost_child(found) if is_lost and not replayed else None)
+        finding.preexisting = found.is_preexisting
+        if entry:
+            finding.link = entry.link
+            self.report.suppressed[entry.case] += 1
+        elif self._base and (replayed or is_lost):
+            case = replayed.to_data() if replayed else found.case
+            finding.preexisting = self._base.answer(case, found.violation) == "alike"
+            self.report.suppressed.update([BY_THE_BASE] * finding.preexisting)
+        finding.baselined = finding.preexisting or entry is not None
+        if finding.fails and self._matches.has_one_near(found):
+            self.report.absorb(Report(notes=[_REFRESH]))
+
+    def _record(self, found: Found, replayed: Case | None, is_lost: bool = False) -> Finding:
+        after = self._searched_seconds
+        finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
+        if not finding.warning:
+            self._suppress(finding, found, replayed, is_lost)
+        if not any(other.makes_needless(finding) for other in self.report.findings):
+            (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
+            if finding.trace and found.timeline:
+                (self.settings.out / finding.trace).write_text(perfetto.dumps(found.timeline))
+            self.report.findings.append(finding)
+            self.report.rules[finding.rule] = "broken"
+            self._on_finding(finding)
+        return finding
