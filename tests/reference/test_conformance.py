@@ -10,22 +10,21 @@ from kvconform.rules import RULES
 from kvconform.runner.session import Session
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.fuzzer import Fuzzer
-from kvconform.search.machine import Machine
 from kvconform.search.reducer import Limits, reduce
 from kvconform_reference.faulty import VARIANTS
 
-FOUNDING = list(VARIANTS)[:5]
+ORIGINAL_BUGS = list(VARIANTS)[:5]
 MAX_EXAMPLES = 1500
 
 
-def search_for(rule, interpreter, suite, strategy):
+def search_for(rule, interpreter, suite):
     outcomes = []
 
     def take(outcome):
         outcomes.append(outcome)
         return rule not in [v.rule for v in outcome.violations] and len(outcomes) < MAX_EXAMPLES
 
-    strategy(interpreter, suite, 0).run(take)
+    Fuzzer(interpreter, suite, 0).run(take)
     assert rule in [violation.rule for violation in outcomes[-1].violations]
     return outcomes[-1], next(v for v in outcomes[-1].violations if v.rule == rule)
 
@@ -34,20 +33,19 @@ def test_every_rule_has_a_faulty_variant():
     assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
 
 
-@pytest.mark.parametrize(("strategy", "examples"), [(Fuzzer, 160), (Machine, 50)])
-def test_the_reference_holds_every_rule(interpreter, strategy, examples):
+def test_the_reference_holds_every_rule(interpreter):
     stats, exercised = Counter(), set()
 
     def take(outcome):
         assert (outcome.violations, outcome.inconclusive, outcome.refusal) == ([], None, None)
         stats.update(outcome.stats, examples=1)
         exercised.update(outcome.exercised)
-        return stats["examples"] % examples
+        return stats["examples"] % 160
 
     for suite in SUITES:
-        strategy(interpreter(), suite, 0).run(take)
+        Fuzzer(interpreter(), suite, 0).run(take)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
-    assert strategy is Machine or exercised == set(RULES) - {"device-portable"}
+    assert exercised == set(RULES) - {"device-portable"}
 
 
 def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
@@ -64,17 +62,15 @@ def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
 def test_the_fuzzer_catches_each_variant(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
-    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite, Fuzzer)
+    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite)
     assert not interpreter().run(outcome.case).violations
 
 
-@pytest.mark.parametrize("name", FOUNDING)
-def test_the_machines_catch_the_founding_variants_and_the_cases_reduce(interpreter, name):
+@pytest.mark.parametrize("name", ORIGINAL_BUGS)
+def test_the_cases_of_the_original_bugs_reduce(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
     faulty = interpreter(f"reference:{name}")
-    failure, _ = reduce(
-        Retrier(faulty), Failure(*search_for(rule, faulty, suite, Machine)), Limits()
-    )
+    failure, _ = reduce(Retrier(faulty), Failure(*search_for(rule, faulty, suite)), Limits())
     assert len(failure.case.actions) <= 10
     assert failure.violation in faulty.run(failure.case).violations
 

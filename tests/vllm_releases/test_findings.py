@@ -12,12 +12,12 @@ from kvconform.cases.format import Case
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
 
 PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
-FINDINGS = re.findall(r"### `(.+)`\n\nSubject: `(.+)`\. Control: `(.+)`", PAGE)
+FINDINGS = re.findall(r"### `(.+)`\n\nSubject: `(.+)`\. Passes with: `(.+)`", PAGE)
 assert len(FINDINGS) == PAGE.count("### ")
 
 
-@pytest.mark.parametrize(("name", "subject", "control"), FINDINGS, ids=[f[0] for f in FINDINGS])
-def test_the_case_fails_and_its_control_passes(session, name, subject, control):
+@pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
+def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject, change):
     run, path = session(subject=subject, vllm="0.35.0"), next(files.BUNDLED.rglob(f"{name}.yaml"))
 
     def errors(case):
@@ -28,5 +28,5 @@ def test_the_case_fails_and_its_control_passes(session, name, subject, control):
 
     case = files.load(path)
     assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.35.0")]
-    changed = case.to_data() | {"setup": case.setup | yaml.safe_load(control)}
+    changed = case.to_data() | {"setup": case.setup | yaml.safe_load(change)}
     assert errors(Case.model_validate(changed)) == []

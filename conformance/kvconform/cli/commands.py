@@ -160,7 +160,7 @@ def demo(arguments: Namespace) -> int:
     """Replay each original bug's case on the faulty variant that has it, and on the reference."""
     settings, report, missed = settings_module.from_flags(vars(arguments)), Report(), []
     with _supervising(report) as supervisor, tempfile.TemporaryDirectory() as scratch:
-        control = Session(Settings(out=Path(scratch)), supervisor)
+        correct = Session(Settings(out=Path(scratch)), supervisor)
         for path, case in files.load_folder(files.BUNDLED / "founding").items():
             [failure] = [f for f in case.known_failures if f.subject.startswith("reference:")]
             print(f"\n== {case.title}" + (f"\n   {case.source}" if case.source else ""))
@@ -168,7 +168,7 @@ def demo(arguments: Namespace) -> int:
                 settings.overridden_by(Settings(subject=failure.subject)), supervisor, _show
             )
             session.run_case(path, case, optional=False)
-            verdict = control.run_case(path, case, optional=False).verdict
+            verdict = correct.run_case(path, case, optional=False).verdict
             print(f"  the same case on the reference: {verdict}")
             if verdict != "pass" or failure.rule not in [f.rule for f in session.report.findings]:
                 missed.append(path.stem)

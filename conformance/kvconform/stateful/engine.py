@@ -61,6 +61,7 @@ class _EngineMachine(Machine):
         prompts: Sequence[int] = (),
         offload: bool = False,
     ) -> Any:
+        """Hypothesis turns many rules off in each example, so every one begins with prompts."""
         super().start(setup, schedule)
         first = [self.submit(tokens) for tokens in prompts]
         if offload:

@@ -77,7 +77,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self._run = run or RUNS.of(self.suite, self._given_settings())
         self._example: RemoteExample | None = None
-        self._actions = 0
+        self.actions_taken = 0
         self._is_finished = False
         self._earlier_error = sys.exception()
         self.generator = GENERATORS[self.suite](SeededSource(), self._run.collector.subject)
@@ -129,8 +129,8 @@ class Machine(RuleBasedStateMachine):
         return self._started.view
 
     def apply(self, action: Action) -> None:
-        self._actions += 1
-        if self._actions > MAX_ACTIONS:
+        self.actions_taken += 1
+        if self.actions_taken > MAX_ACTIONS:
             raise InvalidArgument(f"an example has more than the limit of {MAX_ACTIONS} actions")
         self._started.send(Command(action=(action.name, action.arguments())))
 

@@ -1,10 +1,18 @@
 """The machine that drives a copy queue."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, invariant, rule
+from hypothesis.stateful import Bundle, initialize, invariant, multiple, precondition, rule
 
 from kvconform.cases import actions
 from kvconform.stateful.machine import Machine
+from kvconform.stateful.strategies import schedules, setups
+from kvconform.trace import Role
+
+block_counts = st.integers(1, 3)
+_ACTIONS_BEFORE_SHUTDOWN = 8
 
 
 class QueueMachine(Machine):
@@ -20,7 +28,27 @@ class QueueMachine(Machine):
         __tracebackhide__ = True
         self.check("distinct-event-per-store")
 
-    @rule(target=stores, blocks=st.integers(1, 3), then_poll=st.booleans())
+    @initialize(
+        target=stores,
+        setup=setups,
+        schedule=schedules,
+        held=st.sampled_from((None, "thread", "compute", "store", "load")),
+        blocks=st.lists(block_counts, min_size=1, max_size=3).map(tuple),
+    )
+    def start(  # type: ignore[override]
+        self,
+        setup: dict[str, Any],
+        schedule: Sequence[int] = (),
+        held: Role | None = None,
+        blocks: Sequence[int] = (),
+    ) -> Any:
+        """Hypothesis turns many rules off in each example, so every one begins with stores."""
+        super().start(setup, schedule)
+        if held:
+            self.hold(held)
+        return multiple(*map(self.store, blocks))
+
+    @rule(target=stores, blocks=block_counts, then_poll=st.booleans())
     def store(self, blocks: int = 1, then_poll: bool = False) -> str:
         """Computes the blocks, and submits their store at once."""
         job = self.generator.new_name()
@@ -42,6 +70,8 @@ class QueueMachine(Machine):
     def flush(self) -> None:
         self.apply(actions.Flush())
 
+    @precondition(lambda self: self.actions_taken >= _ACTIONS_BEFORE_SHUTDOWN)
     @rule()
     def shutdown(self) -> None:
+        """Little can follow it, so it never comes early."""
         self.apply(actions.Shutdown())

@@ -22,6 +22,9 @@ MACHINES: dict[str, type[Machine]] = {
     for machine in (LifecycleMachine, StoresMachine, QueueMachine, RingMachine)
 }
 
+# After ten examples, Hypothesis makes five variants of each new one, and so tries few set-ups.
+_EXAMPLES_PER_RUN = 20
+
 
 class _TurnIsOver(BaseException):
     """Ends Hypothesis's loop without being taken for a failure."""
@@ -46,7 +49,7 @@ def take_turn(collector: Collector, job: Search, turn: Collected, earlier_turns:
 
     settings = hypothesis.settings(
         MACHINES[job.suite].TestCase.settings,
-        max_examples=1000,
+        max_examples=_EXAMPLES_PER_RUN,
         phases=[hypothesis.Phase.generate],
         database=None,
         derandomize=False,
