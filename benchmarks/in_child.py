@@ -10,13 +10,14 @@ import time
 import zlib
 from unittest import mock
 
+from kvconform.search.machine import Machine
+
 from kvconform.cases import files
 from kvconform.cases.actions import SUITES, Reset, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.runner.budget import Budget
 from kvconform.search.fuzzer import Fuzzer
-from kvconform.search.machine import Machine
 
 _CHECKS = {
     "the rules": {

@@ -6,7 +6,6 @@ the baseline, as a user would put it, and the machine runs again with the same s
 
 import json
 import os
-import time
 from pathlib import Path
 
 import hypothesis
@@ -57,10 +56,8 @@ def run_machine(seed):
 def test_each_seed_finds_the_bug():
     place, examples, others = place_of_the_bug(), [], 0
     for seed in range(SEEDS):
-        began = time.monotonic()
         while others < MAX_OTHER_BUGS:
             findings, count = run_machine(seed)
-            print(seed, count, round(time.monotonic() - began), [f.signature for f in findings])
             if place in [finding.signature.place for finding in findings]:
                 examples.append(count)
             elif findings:

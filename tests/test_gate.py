@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from kvconform.cases.format import Case
+from kvconform.cases.signature import Signature, without
 from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
 from kvconform.runner.session import Session
@@ -185,3 +186,13 @@ def test_a_finding_that_does_not_come_back_says_so(kvconform, user_folder):
     (user_folder / "a.yaml").write_text(yaml.dump(case_with() | {"setup": {"max_model_len": 99}}))
     run = kvconform("replay", "a.yaml", "--subject=planted:fails_once")
     assert (run.status, run.report["findings"][0]["rate"]) == (1, "0 of 3")
+
+
+def test_a_reset_of_both_kinds_may_meet_an_entry_for_either():
+    def case(**reset):
+        return Case(format=1, suite="lifecycle", actions=[{"reset": reset}])
+
+    both, place = case(external=True, running=True), ("rule", "where", "")
+    for entry, other in ((case(running=True), "external"), (case(external=True), "forced")):
+        assert Signature.of(place, entry).is_met_by(Signature.of(place, both))
+        assert without(both, [f"{other} reset"]) == entry

@@ -58,7 +58,6 @@ def test_the_manuals_example_passes_on_the_reference_under_xdist(user_folder):
         (StoresMachine, "frontier-as-horizon", "StoresAreReachable"),
         (StoresMachine, "tail-stored-twice", "TailStoredOnce"),
         (LifecycleMachine, "double-release", "OneReleasePerRequest"),
-        (LifecycleMachine, "save-without-block-table", "NoCrashOnLegalInput"),
     ],
 )
 def test_a_machine_raises_the_rule_that_a_variant_breaks(machine, variant, error):

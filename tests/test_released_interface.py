@@ -56,7 +56,8 @@ NAMES = {
     "subjects": (plugins.installed("subjects"), "reference vllm ascend"),
     "settings": (
         Settings.model_fields,
-        f"{OF_A_RUN.replace('-', '_')} subject claims reset_hook fault_hook model env files service",
+        OF_A_RUN.replace("-", "_")
+        + " subject claims reset_hook fault_hook model env files service",
     ),
     "searches": (
         typing.get_args(Settings.model_fields["search"].annotation),

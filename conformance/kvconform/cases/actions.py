@@ -1,5 +1,6 @@
 """What a case may do. The machines, the fuzzer, the reducer and case files share these."""
 
+from collections.abc import Set
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -9,15 +10,20 @@ from kvconform.trace import Role
 
 Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
 Times = Annotated[int, Field(ge=1, le=1000)]
+_RESET_FLAGS = {"external reset": "external", "forced reset": "running"}
 
 
 class Action(Strict):
     name: ClassVar[str]
 
     @property
-    def injected_fault(self) -> str | None:
-        """Its kind, if it is a fault or cuts something short."""
-        return None
+    def injected_faults(self) -> set[str]:
+        """The ways in which it is a fault, or cuts something short."""
+        return set()
+
+    def without(self, conditions: Set[str]) -> "Action | None":
+        """What is left of it in a case that is run without these."""
+        return self if conditions.isdisjoint({self.name, *self.injected_faults}) else None
 
     def arguments(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
@@ -72,8 +78,11 @@ class Abort(Action):
     error: bool = False
 
     @property
-    def injected_fault(self) -> str:
-        return self.name
+    def injected_faults(self) -> set[str]:
+        return {self.name}
+
+    def without(self, conditions: Set[str]) -> Action | None:
+        return super().without(conditions) or (Step() if self.mid_step else None)
 
 
 class Reset(Action):
@@ -84,14 +93,20 @@ class Reset(Action):
     running: bool = False
 
     @property
-    def injected_fault(self) -> str | None:
-        return "external reset" if self.external else "forced reset" if self.running else None
+    def injected_faults(self) -> set[str]:
+        return {fault for fault, flag in _RESET_FLAGS.items() if getattr(self, flag)}
+
+    def without(self, conditions: Set[str]) -> Action | None:
+        if conditions.isdisjoint(self.injected_faults):
+            return self
+        left = {_RESET_FLAGS[fault]: True for fault in self.injected_faults - conditions}
+        return Reset(**left) if left else None
 
 
 class Fault(Action):
     @property
-    def injected_fault(self) -> str:
-        return self.name
+    def injected_faults(self) -> set[str]:
+        return {self.name}
 
 
 class FailLoad(Fault):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kvconform.cases.actions import SUITES, Abort, Action, Step
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import AT, Place
@@ -40,7 +40,7 @@ _KEYS_THAT_GO_WITH = {
 def injected_faults(case: Case) -> frozenset[str]:
     """The kinds of fault and abort in a case. A failure that needs one is a different bug from a
     failure in the same place that does not."""
-    return frozenset(filter(None, (action.injected_fault for action in case.actions)))
+    return frozenset(fault for action in case.actions for fault in action.injected_faults)
 
 
 def features(case: Case) -> frozenset[str]:
@@ -64,12 +64,7 @@ def without(case: Case, conditions: Iterable[str]) -> Case | None:
     """The case without these faults, features or pressure, unless that leaves it invalid."""
     dropped = {*conditions}
     dropped |= {key for owner, key in _KEYS_THAT_GO_WITH.items() if owner in dropped}
-    actions: list[Action] = []
-    for action in case.actions:
-        if dropped.isdisjoint((action.injected_fault, action.name)):
-            actions.append(action)
-        elif isinstance(action, Abort) and action.mid_step:
-            actions.append(Step())
+    actions = filter(None, (action.without(dropped) for action in case.actions))
     setup: dict[str, Any] = {key: v for key, v in case.setup.items() if key not in dropped}
     if "groups" in setup:
         setup["groups"] = [

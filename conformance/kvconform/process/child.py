@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from kvconform.config import plugins
@@ -24,7 +25,7 @@ def _start_server(
     device_name: str,
     journal: JournalWriter,
     send: Callable[[Message], None],
-    receive: Callable[[], str],
+    receive: Callable[[], bytes],
 ) -> Callable[[Job], None]:
     with long_lived():
         # The device comes first, since it may have to set what torch reads as it is imported.
@@ -48,27 +49,23 @@ def _exit_with(parent: int, folder: Path, orphans: Orphans) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str, *fallbacks: str) -> None:
+def main(device_name: str, folder: str, pipe_fd: str, *fallbacks: str) -> None:
     orphans = Orphans(Path(folder))
     _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), orphans))
     # Last, so that a folder called vllm cannot hide the release.
     sys.path += [path for path in dict.fromkeys(fallbacks) if path and path not in sys.path]
-    with (
-        Path(folder, "stacks").open("w") as stacks,
-        os.fdopen(int(jobs_fd), encoding="utf-8") as jobs,
-        os.fdopen(int(messages_fd), "w", encoding="utf-8") as messages,
-    ):
+    with Path(folder, "stacks").open("w") as stacks, Connection(int(pipe_fd)) as pipe:
         faulthandler.enable(stacks)
         faulthandler.register(signal.SIGUSR1, stacks)
 
         def send(message: Message) -> None:
-            print(message.model_dump_json(exclude_defaults=True), file=messages, flush=True)
+            pipe.send_bytes(message.model_dump_json(exclude_defaults=True).encode())
 
         journal, serve = JournalWriter(Path(folder, "journal"), orphans), None
-        for line in jobs:
+        while job := pipe.recv_bytes():
             try:
-                serve = serve or _start_server(device_name, journal, send, jobs.readline)
-                serve(Job.model_validate_json(line))
+                serve = serve or _start_server(device_name, journal, send, pipe.recv_bytes)
+                serve(Job.model_validate_json(job))
                 _save_coverage()
                 send(Message(done=True))
             except UsageError as error:
@@ -78,6 +75,6 @@ def main(device_name: str, folder: str, jobs_fd: str, messages_fd: str, *fallbac
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(ConnectionError, EOFError):
         main(*sys.argv[1:])
     signal.pause()  # the parent has gone, and `_exit_with` clears up in its place

@@ -53,7 +53,7 @@ class Server:
         device: Device,
         journal: JournalWriter,
         send: Callable[[Message], None],
-        receive: Callable[[], str],
+        receive: Callable[[], bytes],
     ) -> None:
         self._device, self._journal, self._send, self._receive = device, journal, send, receive
         self._salts: defaultdict[str, Salts] = defaultdict(Salts)
@@ -91,7 +91,7 @@ class Server:
 
     def _ask_base(self, case: Case, violation: Violation) -> OnBase:
         self._send(Message(for_the_base=(case.to_data(), violation)))
-        return cast(OnBase, self._receive().strip())
+        return cast(OnBase, self._receive().decode())
 
     def _ask_machine(self, view: View) -> Command:
         self._send(Message(view=view))

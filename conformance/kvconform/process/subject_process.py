@@ -57,8 +57,8 @@ class SubjectProcess:
         if errors:
             raise UsageError(errors[0])
 
-    def tell(self, line: str) -> None:
-        self._supervisor.tell(self._launch, line)
+    def tell(self, text: str) -> None:
+        self._supervisor.tell(self._launch, text)
 
     @cached_property
     def info(self) -> SubjectInfo:

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import BinaryIO
 
@@ -93,30 +93,27 @@ class Child:
         self._journal = folder / "journal"
         self._journal.touch()
         self._import_roots: Sequence[str] = ()
-        self._unread = b""
         self._orphans = orphans.Orphans(folder)
         self._placeholders = Placeholders(folder / "tmp")
         self._services: list[RunningService] = []
         self._launch = launch
         self._environment = self._prepare(launch)
-        child_jobs, self._jobs = os.pipe()
-        self._messages, child_messages = os.pipe()
+        self._pipe, its_end = Pipe()
         # With this process's path, since pytest puts a test's folder there.
         fallbacks = (Path.cwd(), launch.home, launch.home / "src", *sys.path)
-        arguments = map(str, (launch.device, folder, child_jobs, child_messages, *fallbacks))
+        arguments = map(str, (launch.device, folder, its_end.fileno(), *fallbacks))
         with _new_log(launch) as output:
             self._log = Path(output.name)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvconform.process.child", *arguments],
                 env=self._environment,
-                pass_fds=(child_jobs, child_messages),
+                pass_fds=[its_end.fileno()],
                 stdin=None if launch.is_interactive else subprocess.DEVNULL,
                 stdout=None if launch.is_interactive else output,
                 stderr=None if launch.is_interactive else output,
                 start_new_session=True,  # Ctrl-C is for the parent, which writes the report
             )
-        os.close(child_jobs)
-        os.close(child_messages)
+        its_end.close()
 
     def _prepare(self, launch: Launch) -> dict[str, str]:
         """Write the settings' files, and return the environment of child and services alike."""
@@ -148,9 +145,9 @@ class Child:
             )
             self._services[-1].wait_until_ready()
 
-    def tell(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError), open(self._jobs, "wb", closefd=False) as jobs:
-            jobs.write(line.encode() + b"\n")
+    def tell(self, text: str) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send_bytes(text.encode())
 
     def ask(self, job: Job, watchdog_seconds: float) -> Iterator[Message]:
         self._start_services()
@@ -162,7 +159,7 @@ class Child:
         watchdog_seconds = math.inf if self._launch.is_interactive else watchdog_seconds
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
         while True:
-            message = Message.model_validate_json(self._read_line(patience))
+            message = Message.model_validate_json(self._receive(patience))
             self._check_services()  # what a connector does without its server is no finding
             if message.subject:
                 patience, self._import_roots = watchdog_seconds, message.subject.import_roots
@@ -175,14 +172,9 @@ class Child:
             if problem := service.problem():
                 raise ChildLost(problem, None)
 
-    def _read_line(self, patience: float) -> bytes:
+    def _receive(self, patience: float) -> bytes:
         progress, progress_at = None, time.monotonic()
-        while b"\n" not in self._unread:
-            if select.select([self._messages], [], [], _POLL_SECONDS)[0]:
-                if not (data := os.read(self._messages, 1 << 16)):
-                    raise self._died()
-                self._unread += data
-                continue
+        while not self._pipe.poll(_POLL_SECONDS):
             self._check_services()
             if self._process.poll() is not None:  # a process that it started keeps the pipe open
                 raise self._died()
@@ -190,8 +182,10 @@ class Child:
                 progress, progress_at = status, time.monotonic()
             elif time.monotonic() - progress_at > patience:
                 raise self._hung(patience)
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line
+        try:
+            return self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            raise self._died() from None
 
     def _died(self) -> ChildLost:
         status = self._process.wait()
@@ -251,8 +245,7 @@ class Child:
         finally:
             for process in (self._process, *services):
                 process.wait()
-            os.close(self._jobs)
-            os.close(self._messages)
+            self._pipe.close()
             self._scratch.cleanup()
 
 
@@ -271,9 +264,9 @@ class Supervisor:
             self._children.pop(launch.key).close()
             raise
 
-    def tell(self, launch: Launch, line: str) -> None:
+    def tell(self, launch: Launch, text: str) -> None:
         """Answer a question that the child has asked in the midst of a job."""
-        self._children[launch.key].tell(line)
+        self._children[launch.key].tell(text)
 
     def close(self) -> None:
         while self._children:

@@ -1,4 +1,4 @@
-"""What the supervisor and its child say to each other, one JSON object a line."""
+"""What the supervisor and its child say to each other, as JSON."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -78,7 +78,7 @@ class Search(BaseModel):
 
     campaign: str
     suite: str
-    strategy: str
+    method: str
     seed: int
     seconds: float | None = None
     examples: int | None = None
@@ -190,9 +190,9 @@ class Message(BaseModel):
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
     for_the_base: tuple[dict[str, Any], Violation] | None = None
-    """The child waits for a line with the answer, an `OnBase`."""
+    """The child waits for the answer, an `OnBase`."""
     view: View | None = None
-    """The child waits for a line with a `Command`."""
+    """The child waits for a `Command`."""
     kept: CorpusEntry | None = None
     returned: Any = None
     usage_error: str | None = None

@@ -1,4 +1,4 @@
-"""Shares a search's time, or its examples, among suites and strategies."""
+"""Shares a search's time, or its examples, among suites and methods."""
 
 import itertools
 from collections import Counter
@@ -10,7 +10,7 @@ from kvconform.core.flags import DEFAULT_SECONDS
 
 # The suites with the cheapest examples go first.
 _SUITE_SHARES = {"ring": 1, "queue": 1, "stores": 3, "lifecycle": 8}
-_STRATEGY_SHARES = {"walker": 3, "machine": 1}
+_METHOD_SHARES = {"walker": 3, "machine": 1}
 # A search goes in rounds that double in length, so that a shallow bug in any suite shows early.
 _FIRST_ROUND_SECONDS = 4
 _LONGEST_ROUND_SECONDS = 32
@@ -18,7 +18,7 @@ _LONGEST_ROUND_SECONDS = 32
 
 class Part(NamedTuple):
     suite: str
-    strategy: str
+    method: str
 
 
 class Turn(NamedTuple):
@@ -51,10 +51,10 @@ class Budget:
         worker: tuple[int, int],
     ) -> None:
         shares = {
-            Part(suite, strategy): _SUITE_SHARES[suite] * _STRATEGY_SHARES[strategy]
+            Part(suite, method): _SUITE_SHARES[suite] * _METHOD_SHARES[method]
             for suite in _SUITE_SHARES
-            for strategy in _STRATEGY_SHARES
-            if suite in suites and settings.search in (strategy, "both")
+            for method in _METHOD_SHARES
+            if suite in suites and settings.search in (method, "both")
         }
         self._shares = {p: n / sum(shares.values()) for p, n in shares.items() if p.suite in chosen}
         self.seconds = DEFAULT_SECONDS if settings.seconds is None else settings.seconds

@@ -131,11 +131,11 @@ class Session:
                 continue
             losses = collector.losses.total()
             origin = (settings.seed, settings.shard[0], worker[0], part.suite, losses)
-            resumes = part.strategy == "walker" and not turns[part]
+            resumes = part.method == "walker" and not turns[part]
             job = Search(
                 campaign=campaign,
                 suite=part.suite,
-                strategy=part.strategy,
+                method=part.method,
                 seed=zlib.crc32(repr(origin).encode()),
                 seconds=seconds,
                 examples=examples,
@@ -163,7 +163,7 @@ class Session:
         return sum((tally.stats for tally in tallies.values()), Counter[str]())
 
     def _take_turn(self, job: Search, turn: Collected, earlier_turns: int) -> None:
-        if job.strategy == "machine":
+        if job.method == "machine":
             from kvconform.stateful.search import take_turn  # a replay is spared Hypothesis
 
             take_turn(self._collector, job, turn, earlier_turns)

@@ -22,6 +22,8 @@ from kvconform.verdict.collector import Collector
 from kvconform.verdict.controls import Controls
 from kvconform.verdict.gaps import gaps
 
+_OF_THE_CHILD = ("vllm", "against", "device_name", "home", "env", "service")
+
 
 class Runs:
     """The machines of one process take turns with a child, so that vLLM is imported once."""
@@ -42,7 +44,7 @@ class Runs:
 
     def _open(self, suite: str, settings: Settings) -> Run:
         before = self._latest[1].collector.settings if self._latest else settings
-        if (before.vllm, before.device_name) != (settings.vllm, settings.device_name):
+        if any(getattr(before, key) != getattr(settings, key) for key in _OF_THE_CHILD):
             self._supervisor.close()  # each child holds a gigabyte
         collector = Collector(settings, self._supervisor, known_failures=baseline.read(settings))
         collector.require([suite])
@@ -53,7 +55,7 @@ class Runs:
         job = Search(
             campaign=secrets.token_hex(4),
             suite=suite,
-            strategy="machine",
+            method="machine",
             seed=settings.seed,
             known=[],
             strict=settings.strict,

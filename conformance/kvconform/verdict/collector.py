@@ -138,8 +138,8 @@ class Collector:
                 self.tell(self._base.answer(*message.for_the_base))
             yield message
 
-    def tell(self, line: str) -> None:
-        self._process.tell(line)
+    def tell(self, text: str) -> None:
+        self._process.tell(text)
 
     @cached_property
     def _matches(self) -> BaselineMatches:
