@@ -10,6 +10,15 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+OFFLOADING = ("vllm:OffloadingConnector", "0.35.0")
+ORIGINAL_BUGS = {
+    "distinct-event-per-store": ("Queue", "SimpleCPUOffloadConnector", "0.35.0", "shared-compute"),
+    "slot-ownership": ("Ring", "prefetch", "0.29.0", "ring-wraps"),
+    "stores-are-reachable": ("Stores", "OffloadingConnector", "0.29.0", "frontier-taken"),
+    "one-release-per-request": ("Lifecycle", "MooncakeStoreConnector", "0.21.0", "abort-mid-load"),
+    "no-crash-on-legal-input": ("Lifecycle", "MooncakeStoreConnector", "0.29.0", "save-without"),
+}
+"""For each one's rule: the machine, the subject, the release, and how its case's name begins."""
 _FIGURES = []
 
 
@@ -18,7 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if beside := metafunc.config.getoption("beside"):
+    beside = metafunc.config.getoption("beside")
+    if beside and metafunc.module.__name__ == "test_speed":
         metafunc.parametrize("commit", [beside, "checkout"])
 
 
@@ -47,14 +57,14 @@ class Kvconform:
             self._run(HERE / "call.py", subject, release, function, json.dumps(argument))
         )
 
-    def timed(self, *arguments):
+    def timed(self, *arguments, program="kvconform"):
         """The seconds that a command takes, on the clock and on the CPU."""
 
         def clocks():
             return time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
         before = clocks()
-        self._run("-m", "kvconform", *arguments)
+        self._run("-m", program, *arguments)
         return [end - start for start, end in zip(before, clocks(), strict=True)]
 
     @property

@@ -10,24 +10,22 @@ import time
 import zlib
 from unittest import mock
 
-from kvconform.search.machine import Machine
-
 from kvconform.cases import files
-from kvconform.cases.actions import SUITES, Reset, Step, Submit
 from kvconform.cases.format import Case
-from kvconform.config.settings import Settings
-from kvconform.runner.budget import Budget
-from kvconform.search.fuzzer import Fuzzer
+from layout import module
 
+actions, fuzzer = module("cases.actions"), module("search.fuzzer")
+Fuzzer = getattr(fuzzer, "Fuzzer", None) or fuzzer.Walker
+_INTERPRETER, _SOURCE = module("harness.interpreter").__name__, module("core.source").__name__
 _CHECKS = {
     "the rules": {
-        "kvconform.harness.interpreter.RULES": {},
-        "kvconform.harness.interpreter.Example._observers": lambda self, ledger: (),
+        f"{_INTERPRETER}.RULES": {},
+        f"{_INTERPRETER}.Example._observers": lambda self, ledger: (),
         "kvconform_adapters.vllm.engine._decisions": lambda step: None,
     },
     "race detection": {
         "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
-        "kvconform.core.source.caller": lambda: None,
+        f"{_SOURCE}.caller": lambda: None,
     },
     "the model's KV": {
         "kvconform.model.Model._write": lambda *arguments: None,
@@ -81,24 +79,27 @@ def steps_per_second(interpreter, examples):
 
 
 def _seconds_to_reach(place, interpreter, seed):
-    """The default search's turns, without what it does about the failures that it meets."""
-    suites = [name for name, suite in SUITES.items() if getattr(interpreter.subject, suite.drives)]
-    budget, strategies, began = Budget(Settings(), suites, suites, (1, 1)), {}, time.process_time()
-    reached = []
+    """The default search's turns, without what it does about the failures that it meets. The
+    machines run in the parent, so here their turns are only paid for: this is an upper bound."""
+    subject, settings = interpreter.subject, module("config.settings").Settings()
+    suites = [name for name, suite in actions.SUITES.items() if getattr(subject, suite.drives)]
+    budget = module("runner.budget").Budget(settings, suites, suites, (1, 1))
+    fuzzers, reached, began, paid = {}, [], time.process_time(), 0
     for part, seconds, _ in budget.turns():
-        if part not in strategies:
-            origin = zlib.crc32(repr((seed, 1, 1, part.suite, 0)).encode())
-            strategy = Fuzzer if part.strategy == "walker" else Machine
-            strategies[part] = strategy(interpreter, part.suite, origin)
+        if "machine" in part:
+            budget.spend(part, seconds + 1e-6, 0)
+            paid += seconds
+            continue
+        origin = zlib.crc32(repr((seed, 1, 1, part.suite, 0)).encode())
         start = time.monotonic()
 
         def take(outcome, end=start + seconds):
             reached.extend(v for v in outcome.violations if v.place == place)
             return not reached and time.monotonic() < end
 
-        strategies[part].run(take)
+        fuzzers.setdefault(part, Fuzzer(interpreter, part.suite, origin)).run(take)
         if reached:
-            return time.process_time() - began
+            return time.process_time() - began + paid
         budget.spend(part, time.monotonic() - start, 0)
     return math.inf
 
@@ -126,12 +127,12 @@ def memory_growth(interpreter, examples):
 
 def _conversation(turns):
     """Each turn stores one prompt, and loads it for another."""
-    actions = []
+    Submit, Step, Reset, steps = actions.Submit, actions.Step, actions.Reset, []
     for turn in range(turns):
         first = Submit(request=f"A{turn}", tokens=22, max_tokens=3)
         again = Submit(request=f"B{turn}", tokens=25, prefix=first.request)
-        actions += [first, Step(times=8), Reset(), again, Step(times=8)]
-    return Case.model_construct(format=1, suite="lifecycle", actions=tuple(actions))
+        steps += [first, Step(times=8), Reset(), again, Step(times=8)]
+    return Case.model_construct(format=1, suite="lifecycle", actions=tuple(steps))
 
 
 def time_growth(interpreter, turns):

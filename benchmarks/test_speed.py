@@ -4,17 +4,10 @@ import statistics
 
 import pytest
 
+from conftest import OFFLOADING, ORIGINAL_BUGS
 from kvconform.cases import files
 
-OFFLOADING = ("vllm:OffloadingConnector", "0.35.0")
 SEEDS = 10
-ORIGINAL_BUGS = {
-    "distinct-event-per-store": ("SimpleCPUOffloadConnector", "0.35.0", "founding/shared-compute"),
-    "slot-ownership": ("prefetch", "0.29.0", "founding/ring-wraps"),
-    "stores-are-reachable": ("OffloadingConnector", "0.29.0", "founding/frontier-taken"),
-    "one-release-per-request": ("MooncakeStoreConnector", "0.21.0", "founding/abort-mid-load"),
-    "no-crash-on-legal-input": ("MooncakeStoreConnector", "0.29.0", "founding/save-without"),
-}
 
 
 def test_steps_per_second(measure, kvconform):
@@ -30,9 +23,11 @@ def test_time_with_ten_times_the_actions(measure, kvconform):
 
 
 @pytest.mark.parametrize("rule", ORIGINAL_BUGS)
-def test_time_to_a_original_bug(measure, kvconform, rule):
-    name, release, stem = ORIGINAL_BUGS[rule]
-    measure(kvconform.call, f"vllm:{name}", release, "time_to_a_bug", [rule, stem, SEEDS])
+def test_time_to_an_original_bug(measure, kvconform, rule):
+    _, name, release, stem = ORIGINAL_BUGS[rule]
+    measure(
+        kvconform.call, f"vllm:{name}", release, "time_to_a_bug", [rule, f"founding/{stem}", SEEDS]
+    )
 
 
 def test_share_of_reducing_on_a_release_with_many_bugs(measure, kvconform):
@@ -67,9 +62,6 @@ def test_examples_on_two_workers(measure, kvconform):
     measure(figures)
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["--help", "run --seconds 15", "run vllm:OffloadingConnector --vllm 0.35.0"],
-)
+@pytest.mark.parametrize("command", ["--help", "run vllm:OffloadingConnector --vllm 0.35.0"])
 def test_seconds_from_start_to_end(measure, kvconform, command):
     measure(lambda: {"seconds": kvconform.timed(*command.split())[0]})

@@ -67,7 +67,7 @@ def test_a_timed_search_gives_every_part_an_early_turn_and_spends_what_it_was_gi
         budget.spend(turn.part, turn.seconds + 0.01, 1)
         turns.append(turn)
     assert len({turn.part for turn in turns[:6]}) == 6
-    assert sum(turn.seconds for turn in turns[:6]) == pytest.approx(4)
+    assert sum(turn.seconds for turn in turns[:6]) == pytest.approx(2)
     assert sum(turn.seconds for turn in turns) == pytest.approx(100, abs=0.5)
 
 

@@ -12,7 +12,7 @@ from kvconform.core.flags import DEFAULT_SECONDS
 _SUITE_SHARES = {"ring": 1, "queue": 1, "stores": 3, "lifecycle": 8}
 _METHOD_SHARES = {"walker": 3, "machine": 1}
 # A search goes in rounds that double in length, so that a shallow bug in any suite shows early.
-_FIRST_ROUND_SECONDS = 4
+_FIRST_ROUND_SECONDS = 2
 _LONGEST_ROUND_SECONDS = 32
 
 
@@ -52,8 +52,8 @@ class Budget:
     ) -> None:
         shares = {
             Part(suite, method): _SUITE_SHARES[suite] * _METHOD_SHARES[method]
-            for suite in _SUITE_SHARES
             for method in _METHOD_SHARES
+            for suite in _SUITE_SHARES
             if suite in suites and settings.search in (method, "both")
         }
         self._shares = {p: n / sum(shares.values()) for p, n in shares.items() if p.suite in chosen}
