@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvconform.rules.checker import Checker
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
+WorkerKind = Literal["real", "fast"]
 Capability = Literal[
     "hybrid",  # takes several KV cache groups
     "window-only",  # takes a model without a full-attention group
@@ -123,6 +124,8 @@ class Subject:
     """Called before each example."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
+    load_real_worker: Callable[[], object] | None = None
+    """For a subject that can run on vLLM's own worker as well as on an imitation."""
     control: Callable[[], Subject] | None = None
     """The same engine with a correct connector."""
     answers_for_engine: bool = True
@@ -233,6 +236,7 @@ class Bench:
     model: Model
     detects_races: bool
     prompt_salt: str = ""
+    worker: WorkerKind = "fast"
     stores: list[StoreFaults] = field(default_factory=list)
     kept: dict[str, Any] = field(default_factory=dict)
     """For the adapter to keep what outlives a restart of the engine."""

@@ -113,6 +113,8 @@ class Operation:
     """When the event that its stream last waited for was recorded."""
     callers: Sequence[Site] = ()
     rank: int = 0
+    runner_site: Site | None = None
+    """In place of `site`, if vLLM's model runner launched it."""
 
     @property
     def kind(self) -> str:
@@ -120,7 +122,8 @@ class Operation:
 
     def __str__(self) -> str:
         place = f"on {self.stream}" if self.stream else f"by the {self.thread} thread"
-        return f"{self.label} {place}" + (f" at {self.site}" if self.site else "")
+        site = self.site or self.runner_site
+        return f"{self.label} {place}" + (f" at {site}" if site else "")
 
 
 class Access(NamedTuple):
@@ -357,6 +360,20 @@ class ChangedHands(Event):
     blocks: Collection[int]
     freed: bool
     callers: Sequence[Site]
+
+
+@dataclass
+class HookCalled(Event):
+    """The runner is about to call its connector. Emitted only if somebody listens for it."""
+
+    name: str
+
+
+@dataclass
+class RunnerImitated(Event):
+    """vLLM's own worker was asked for, and cannot run."""
+
+    reason: str
 
 
 @dataclass

@@ -168,8 +168,26 @@ def runner_output(sampled: dict[str, list[int]]) -> Any:
     )
 
 
-def post_forward(glue: Any, scheduler_output: Any) -> Any:
-    takes_all = "scheduler_output" in glue.post_forward.__code__.co_varnames[:2]
+@functools.cache
+def _parameters(owner: type, method: str) -> Collection[str]:
+    return inspect.signature(getattr(owner, method)).parameters
+
+
+def pre_forward(glue: Any, scheduler_output: Any, input_batch: Any, attn_metadata: Any) -> None:
+    kind: type = type(glue)
+    known = {"input_batch": input_batch, "attn_metadata": attn_metadata}
+    taken = {name: known[name] for name in _parameters(kind, "pre_forward") if name in known}
+    glue.pre_forward(scheduler_output, **taken)
+
+
+def post_forward(glue: Any, scheduler_output: Any, has_drafter: bool) -> Any:
+    kind: type = type(glue)
+    parameters = _parameters(kind, "post_forward")
+    if has_drafter and "defer_finalize" in parameters:  # until the drafter has written its KV
+        output = glue.post_forward(scheduler_output.finished_req_ids, defer_finalize=True)
+        glue.finalize_step()
+        return output
+    takes_all = "scheduler_output" in parameters
     return glue.post_forward(scheduler_output if takes_all else scheduler_output.finished_req_ids)
 
 

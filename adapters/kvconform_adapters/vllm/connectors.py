@@ -22,6 +22,7 @@ from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
+from kvconform_adapters.vllm.choice_of_worker import load_real_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.prefill_decode import PrefillDecode
@@ -140,11 +141,15 @@ def connector_subject(
 ) -> Subject:
     compat.prepare()
     model_config(EngineSetup())  # its imports are better done outside an example
+    platform.claim_triton()
     load_general_plugins()  # one may register the connector
     connector = _Connector({"kv_connector": name} | given, profile)
     platform.claim_cuda()
     capabilities = connector.capabilities()
     options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
+    options["full_graphs"] = (False, True)
+    if compat.LAYS_OUT_BY_HEAD:
+        options["head_major"] = (False, True)
     if compat.HAS_V1_RUNNER:
         options["v1_runner"] = (False, True)
     for part in connector:
@@ -180,6 +185,7 @@ def connector_subject(
             spare_blocks=setup.device_blocks,
             host_blocks=setup.host_blocks,
         )
+        bench = dataclasses.replace(bench, worker="fast")  # no runner takes part
         return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
@@ -193,6 +199,7 @@ def connector_subject(
         options=options,
         claims=connector.profile.claims,
         keeps_state=keeps_state,
+        load_real_worker=load_real_worker,
         control=None
         if "prefill-decode" in capabilities
         else lambda: reference_subject("", version),

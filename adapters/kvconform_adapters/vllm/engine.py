@@ -17,8 +17,9 @@ from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Output, Prompt
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm.choice_of_worker import worker_for
 from kvconform_adapters.vllm.executor import InProcessExecutor
-from kvconform_adapters.vllm.worker import Placement, Worker
+from kvconform_adapters.vllm.worker import Placement
 
 Hook = Callable[..., Any]
 _UNUSED_TOKENS = 8
@@ -125,8 +126,9 @@ class VllmEngine:
         placement: Placement,
         collects_stats: bool,
     ) -> None:
+        worker = worker_for(setup, bench)
         self.workers = [
-            Worker(config, setup, bench, placement, rank) for rank in range(setup.ranks)
+            worker(config, setup, bench, placement, rank) for rank in range(setup.ranks)
         ]
         self.hand_offs: dict[str, dict[str, Any]] = {}
         """The `kv_transfer_params` with which requests have finished."""

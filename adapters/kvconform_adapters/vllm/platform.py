@@ -9,11 +9,13 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
 from kvconform.core import source
 from kvconform.core.errors import UsageError
+from kvconform.sim.triton import package
 from kvconform_adapters.vllm import ranks
 
 
@@ -37,6 +39,22 @@ def claim_cuda() -> None:
     # The simulator is an NVIDIA GPU on any build of torch, and hides the real ones.
     is_rocm = bool(torch.version.hip) and torch.cuda.is_available()
     type(current_platform).is_rocm = lambda self: is_rocm
+
+
+def _triton_utils() -> dict[str, Any]:
+    return vars(importlib.import_module("vllm.triton_utils"))
+
+
+def claim_triton() -> None:
+    """For connectors. Said only once the engine has been imported, which would take it as a reason
+    to reach for Triton's compiler."""
+    _triton_utils().update(HAS_TRITON=package.is_installed() and not hasattr(torch, "npu"))
+
+
+@contextlib.contextmanager
+def without_triton() -> Iterator[None]:
+    with mock.patch("vllm.triton_utils.HAS_TRITON", False):
+        yield
 
 
 def _platform(device_type: str) -> Any:
@@ -99,8 +117,9 @@ def install() -> str:
     # A failing step would log the whole configuration.
     logging.getLogger("vllm.logging_utils.dump_input").disabled = True
     vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
-    # No device traces or holds a Triton kernel, so vLLM is to take its plain copies.
-    vars(importlib.import_module("vllm.triton_utils")).update(HAS_TRITON=False)
+    kernels = {"triton": package.triton, "tl": package.triton.language}
+    _triton_utils().update(kernels if package.is_installed() else {}, HAS_TRITON=False)
     ranks.install()
     source.look_through("vllm._custom_ops")
+    source.look_through("vllm.v1.kv_offload.cpu.swap_blocks_triton")
     return str(vllm.__version__)

@@ -1,25 +1,27 @@
-"""Takes the place of one rank's GPU worker."""
+"""What vLLM's own worker and our imitation of it both need, as one rank of an engine."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.forward_context import set_forward_context
-from vllm.v1.outputs import DraftTokenIds
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
 
+from kvconform import trace
 from kvconform.core.setups import EngineSetup
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
+from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, ranks
-from kvconform_adapters.vllm.attention_layer import AttentionLayer
-from kvconform_adapters.vllm.attention_metadata import AttentionMetadata
-from kvconform_adapters.vllm.glue import V1Glue, V2Glue
-from kvconform_adapters.vllm.runner import Runner
+
+HOOKS = [
+    name
+    for name, member in vars(KVConnectorBase_V1).items()
+    if callable(member) and not name.startswith("_")
+]
 
 
 def _config_of_rank(config: Any, rank: int) -> Any:
@@ -47,10 +49,9 @@ class Worker:
     ) -> None:
         self._placement = placement
         self._config = _config_of_rank(config, rank) if rank else config
-        self._setup, self._bench, self._rank = setup, bench, rank
-        self._accelerator = torch.get_device_module(bench.device.torch_device)
+        self.setup, self.bench, self.rank = setup, bench, rank
         groups = [group for group in setup.groups for _ in range(setup.layers)]
-        self._groups = {
+        self.groups = {
             f"model.layers.{n}.{'mixer' if group.state else 'self_attn.attn'}": group
             for n, group in enumerate(groups)
         }
@@ -60,7 +61,7 @@ class Worker:
     def enter(self) -> None:
         """Make this process look like this rank's."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        ranks.become(self._rank, self._setup.ranks, self._setup.shards)
+        ranks.become(self.rank, self.setup.ranks, self.setup.shards)
 
     @property
     def is_entered(self) -> bool:
@@ -73,12 +74,14 @@ class Worker:
         compat.replace_current_config(self._config)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return {name: compat.layer_spec(self._setup, group) for name, group in self._groups.items()}
+        return {name: compat.layer_spec(self.setup, group) for name, group in self.groups.items()}
 
     get_kv_cache_layer_configs = get_kv_cache_spec
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBHNC", "LBNHC"]
+        """vLLM takes the first, unless the connector asks for another."""
+        by_token, by_head = ["LBNHC", "BLNHC"], ["LBHNC", "BLHNC"]
+        return by_head + by_token if self.setup.head_major else by_token + by_head
 
     def set_kv_cache_layout(self, *layout: Any) -> None:
         """The engine has already noted it in the config that this worker shares."""
@@ -89,20 +92,25 @@ class Worker:
         return 1 << 30
 
     def initialize(self, kv_cache_config: Any) -> None:
-        config, setup = self._config, self._setup
-        # Connectors reach the caches and the attention back end through these, too.
-        layers = {name: AttentionLayer() for name in self._groups}
-        config.compilation_config.static_forward_context.update(layers)
+        raise NotImplementedError
+
+    def _create_connector(self, kv_cache_config: Any) -> None:
         self.connector = KVConnectorFactory.create_connector(
-            config, KVConnectorRole.WORKER, kv_cache_config
+            self._config, KVConnectorRole.WORKER, kv_cache_config
         )
         self.enter()
-        device, specs = self._bench.device.torch_device, self.get_kv_cache_spec()
-        caches = compat.allocate_kv_caches(config, kv_cache_config, specs, device)
-        for name, cache in caches.items():
-            layers[name].kv_cache = cache
-        self._glue = (V1Glue if setup.v1_runner else V2Glue)(config, self.connector, caches)
-        groups = enumerate(kv_cache_config.kv_cache_groups)
+        for name in HOOKS if self.bench.trace.is_heard(trace.HookCalled) else ():
+            tap(self.connector, name, self._announcing(name))
+
+    def _announcing(self, name: str) -> Callable[..., Any]:
+        def announce(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.bench.trace.emit(trace.HookCalled(name))
+            return hook(*args, **kwargs)
+
+        return announce
+
+    def _note_caches(self, kv_cache_config: Any, caches: Mapping[str, torch.Tensor]) -> None:
+        groups, setup = enumerate(kv_cache_config.kv_cache_groups), self.setup
         group_of = {name: number for number, group in groups for name in group.layer_names}
         # MLA's latent is the same on every rank, and connectors may rightly store it once.
         is_replicated, tp_ratio = setup.mla and not setup.context_parallel, self._placement.tp_ratio
@@ -110,19 +118,23 @@ class Worker:
             CacheLayer(
                 name,
                 part,
-                number + (0 if is_replicated else self._rank + offset) * len(self._groups),
+                number + (0 if is_replicated else self.rank + offset) * len(self.groups),
                 group_of[name],
                 group.block_size,
                 group.window,
                 group.state,
-                self._placement.first_rank + self._rank,
+                self._placement.first_rank + self.rank,
                 setup.shards,
             )
-            for number, (name, group) in enumerate(self._groups.items())
+            for number, (name, group) in enumerate(self.groups.items())
             for offset, part in enumerate(compat.as_pages(caches[name]).chunk(tp_ratio, dim=1))
         ]
-        self._runner = Runner(setup, self._bench, self.layers)
-        self._accelerator.synchronize()  # as vLLM's worker does: the cache's zeros must be there
+
+    @property
+    def replays_full_graphs(self) -> bool:
+        """As vLLM does for decodes by default, unless the connector needs its hooks for layers."""
+        extra = self._config.kv_transfer_config.kv_connector_extra_config
+        return self.setup.full_graphs and not self.connector.requires_piecewise_for_cudagraph(extra)
 
     def compile_or_warm_up_model(self) -> Any:
         return SimpleNamespace(language_model=0.0, encoder=0.0)
@@ -132,7 +144,7 @@ class Worker:
 
     def get_kv_connector_handshake_metadata(self) -> Any:
         metadata = self.connector.get_handshake_metadata()
-        return None if metadata is None else {(0, self._rank): metadata}
+        return None if metadata is None else {(0, self.rank): metadata}
 
     def get_simple_cpu_offload_num_cpu_blocks(self) -> int | None:
         return compat.simple_offload_blocks(self.connector)
@@ -143,53 +155,3 @@ class Worker:
         kv_transfer_state._KV_CONNECTOR_AGENT = None
         if connector:
             connector.shutdown()
-
-    def execute_model(self, step: Any) -> Callable[[], Any]:
-        self._step = step
-        self._glue.before_blocks_change(step)
-        self._runner.update_requests(step)
-        self._runner.prepare_blocks(step)
-        if not step.total_num_scheduled_tokens:
-            output = self._glue.no_forward(step)
-            return lambda: output
-        self._batch = batch = self._runner.prepare_batch(step)
-        connector, device = self.connector, self._bench.device
-        metadata = {layer.name: AttentionMetadata(batch, layer, device) for layer in self.layers}
-        with set_forward_context(metadata, self._config), self._glue.forward(step):
-            self._bench.model.forward(
-                batch,
-                lambda layer: connector.wait_for_layer_load(layer.name),
-                lambda layer: connector.save_kv_layer(
-                    layer.name, layer.tensor, metadata[layer.name]
-                ),
-                self.layers,
-                is_last_rank=self._rank == self._setup.ranks - 1,
-            )
-        return lambda: None
-
-    def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:
-        batch = self._batch
-        sampled: dict[str, list[int]] = {work.request: [] for work in batch}
-        output = compat.runner_output(sampled)
-        # vLLM launches this just after the output's copy. Only a connector that is faster than one
-        # small kernel could overtake it, so all are given the benefit of the doubt.
-        sampling = self._runner.finish_batch(batch)
-        forward_done = self._accelerator.current_stream().record_event()
-        take_results = self._glue.after_sampling(self._step, output)
-
-        def collect() -> Any:
-            forward_done.synchronize()
-            self._bench.device.observe()
-            for work in batch if self._rank == 0 else ():
-                tokens = self._bench.model.sample(work)
-                sampled[work.request] += tokens if work in sampling else []
-            if take_results:
-                take_results(output)
-            return output
-
-        return collect
-
-    def take_draft_token_ids(self) -> Any:
-        """Which drafts are right is decided when they are verified."""
-        drafts = [[-1] * self._setup.draft_tokens for _ in self._batch]
-        return DraftTokenIds([work.request for work in self._batch], drafts)

@@ -20,13 +20,15 @@ _SWITCHES = (
     "disk_tier",
     "v1_runner",
     "single_decoder",
+    "full_graphs",
+    "head_major",
     "mla",
     "draft_tokens",
     "multi_module_draft",
     "context_parallel",
     "match_unit",
 )
-_COUNTS = ("blocks_per_chunk", "ranks")
+_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads")
 _GROUP_KINDS = ("window", "state")
 _SIZES = ("host_blocks", "spare_blocks")
 _KEYS_THAT_GO_WITH = {

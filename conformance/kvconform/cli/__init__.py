@@ -12,7 +12,7 @@ from kvconform.core.flags import FLAGS, SUBJECT_HELP
 
 _MAX_WORKERS = 256
 _INIT_FLAGS = ("kv-transfer-config", "vllm")
-_REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "out", "strict", "watchdog")
+_REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "worker", "out", "strict", "watchdog")
 
 
 def _workers(text: str) -> int:

@@ -40,6 +40,7 @@ class Settings(Environment):
     vllm: QuotedVersion | None = None
     against: QuotedVersion | None = None
     device: str | None = None
+    worker: Literal["real", "fast", "auto"] = "auto"
     out: Path = Path("kvconform-out")
     strict: bool = False
     watchdog: float = Field(default=30, gt=0, allow_inf_nan=False)

@@ -27,6 +27,11 @@ FLAGS: dict[str, dict[str, Any]] = {
         "connector; what fails there alike is shown as pre-existing, and passes",
     },
     "device": {"metavar": "NAME", "help": "sim (default), sim-npu, cuda or npu"},
+    "worker": {
+        "metavar": "real|fast|auto",
+        "help": "vLLM's own worker and model runner, a faster imitation, or (default) the first "
+        "for cases, for confirming each finding and for a share of the search",
+    },
     "out": {"metavar": "DIR", "help": "where the report and cases go (default: kvconform-out)"},
     "strict": {"action": "store_true", "help": "fail on waste and delay too"},
     "watchdog": {"metavar": "SECONDS", "help": "how long one call may take (default: 30)"},

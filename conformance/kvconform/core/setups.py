@@ -69,6 +69,8 @@ class EngineSetup(Strict):
     disk_tier: bool = False
     v1_runner: bool = False
     single_decoder: bool = False
+    full_graphs: bool = False
+    head_major: bool = False
 
     @model_validator(mode="after")
     def _pages_can_be_equal(self) -> Self:
@@ -169,6 +171,8 @@ OPTIONS = (
     "disk_tier",
     "v1_runner",
     "single_decoder",
+    "full_graphs",
+    "head_major",
 )
 
 

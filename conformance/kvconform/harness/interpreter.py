@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from pydantic import ValidationError
@@ -25,7 +25,7 @@ from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import EarlierState, Salts
 from kvconform.model import Model
 from kvconform.model.cache_watcher import CacheWatcher
-from kvconform.protocols import Bench, Device, Subject
+from kvconform.protocols import Bench, Device, Subject, WorkerKind
 from kvconform.rules import RULES, user_checks
 from kvconform.rules.checker import Place, Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
@@ -72,6 +72,9 @@ class Outcome:
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
+    worker: WorkerKind = "fast"
+    imitated_because: str | None = None
+    """If the real worker was asked for, and could not run it."""
     met_earlier_state: bool = False
     """Whether the subject's store held one of its prompts from the start."""
 
@@ -131,7 +134,7 @@ class Example:
         self.driver: Driver | None = None
         self._journal = journal
         self._actions: list[Action] = []
-        self._outcome = Outcome(case)
+        self._outcome = Outcome(case, worker=interpreter.worker)
         self.violations: list[Violation] = []
 
         events = trace.Trace()
@@ -139,13 +142,14 @@ class Example:
         session = device.session(events, case.schedule)
         model = Model(session, events, 0 if device.detects_races else next(_nonces))
         self.bench = bench = Bench(
-            session, events, model, device.detects_races, case.prompt_salt or ""
+            session, events, model, device.detects_races, case.prompt_salt or "", interpreter.worker
         )
         self._earlier_state = EarlierState()
         if subject.keeps_state:
             session.expect_unsimulated_threads()
             events.subscribe(self._earlier_state)
         events.listen(trace.ShutDown, self._note_threads)
+        events.listen(trace.RunnerImitated, self._note_imitation)
         setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
@@ -210,6 +214,9 @@ class Example:
 
     def _note_threads(self, event: trace.ShutDown) -> None:
         self._outcome.threads_left = {thread.name for thread in event.threads}
+
+    def _note_imitation(self, event: trace.RunnerImitated) -> None:
+        self._outcome.imitated_because = event.reason
 
     def _checkpoint(self) -> None:
         self._journal.alive()
@@ -316,6 +323,13 @@ class Interpreter:
     salts: Salts = field(default_factory=Salts)
     watch: Callable[[Example], None] | None = None
     """Given each example before its subject starts, to listen to its trace after the rules."""
+    worker: WorkerKind = "fast"
+    may_imitate: bool = True
+    """Whether the imitation may run what the real worker cannot."""
+
+    @property
+    def fast(self) -> "Interpreter":
+        return replace(self, worker="fast")
 
     def start(self, case: Case) -> Example:
         return Example(self, case)
@@ -332,10 +346,22 @@ class Interpreter:
         return example.finish(audit)
 
     def run(self, case: Case, audit: bool = True) -> Outcome:
-        outcome = self.run_once(case, audit)
-        return self.run_once(case, audit) if self.must_run_again(outcome) else outcome
+        return self.settled(self.run_once(case, audit), case, audit)
 
-    def must_run_again(self, outcome: Outcome) -> bool:
+    def settled(self, outcome: Outcome, case: Case, audit: bool = True) -> Outcome:
+        """The outcome that counts, which may take another run of the case."""
+        if self._met_an_earlier_process(outcome):
+            outcome = self.run_once(case, audit)
+        if outcome.inconclusive and outcome.worker == "real" and self.may_imitate:
+            imitated = self.fast.run_once(case, audit)
+            if not imitated.inconclusive:
+                reason = outcome.inconclusive.splitlines()
+                imitated.imitated_because = " ".join(dict.fromkeys([reason[0], reason[-1]]))
+                imitated.worker = "real"
+                return imitated
+        return outcome
+
+    def _met_an_earlier_process(self, outcome: Outcome) -> bool:
         """What an earlier process stored, perhaps with a bug that is now fixed, must not count."""
         if self.salts.are_random or not outcome.met_earlier_state:
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -79,9 +80,17 @@ class Model:
         self._pages = {p: (b, layer.rank) for layer in layers for b, p in enumerate(layer.pages)}
         self._page_starts = sorted(self._pages)
 
+    def rejected_drafts(self, request: str, start: int, drafts: int, is_new: bool) -> int:
+        """Follows from the text. A new request's drafts are only padding."""
+        return drafts - (0 if is_new else self.texts[request].draft_seed(start)) % (drafts + 1)
+
+    def next_tokens(self, work: Work) -> list[int]:
+        """The accepted drafts and one token more."""
+        return self.texts[work.request].tokens[work.end - work.drafts : work.valid_end + 1]
+
     def sample(self, work: Work) -> list[int]:
-        """The accepted drafts and one token more. Call it after the pass has run."""
-        tokens = self.texts[work.request].tokens[work.end - work.drafts : work.valid_end + 1]
+        """Call it after the pass has run. If that read garbage, the tokens are wrong."""
+        tokens = self.next_tokens(work)
         if cause := self._spoilt.pop((work.request, work.end), None):
             self._wrongly_sampled[work.request] = cause
             return [token % (VOCAB_SIZE - 1) + 1 for token in tokens]
@@ -96,12 +105,13 @@ class Model:
         self,
         batch: Sequence[Work],
         before_attention: LayerHook | None = None,
-        after_attention: LayerHook | None = None,
+        around_attention: Callable[[Callable[[], None], str], None] | None = None,
         layers: Sequence[CacheLayer] | None = None,
         is_last_rank: bool = True,
     ) -> None:
         """Launch one pass on the current stream. As in vLLM, an attention layer writes before it
-        waits, and a state layer calls no hook."""
+        waits, and a state layer calls no hook. `around_attention` gets what launches the attention,
+        and the layer's name."""
         for layer in layers or self.layers:
             if layer.is_state:
                 self._recur(layer, batch)
@@ -109,9 +119,10 @@ class Model:
             self._write(layer, batch)
             if before_attention:
                 before_attention(layer)
-            self._attend(layer, batch)
-            if after_attention:
-                after_attention(layer)
+            if around_attention:
+                around_attention(functools.partial(self._attend, layer, batch), layer.name)
+            else:
+                self._attend(layer, batch)
         for work in batch if is_last_rank else ():
             self._trace.emit(Forwarded(work.request, work.start, work.valid_end, work.block_tables))
 

@@ -57,9 +57,10 @@ class Server:
     ) -> None:
         self._device, self._journal, self._send, self._receive = device, journal, send, receive
         self._salts: defaultdict[str, Salts] = defaultdict(Salts)
-        self._warm: set[tuple[str, str]] = set()
+        self._warm: set[tuple[str, ...]] = set()
         self._loaded: dict[str, Subject] = {}
         self._probed: dict[str, Probed] = {}
+        self._loaders: set[object] = set()
         self._campaign: dict[str, Campaign] = {}
         logged_errors.collect()
         debugger.ignore_breakpoints()
@@ -69,13 +70,24 @@ class Server:
         if key not in self._loaded:
             self._loaded[key] = _within_reach_of(self._device, _load(job.subject))
         subject = self._loaded[key]
+        load_real_worker = subject.load_real_worker
+        is_real = load_real_worker and job.worker != "fast" and self._device.detects_races
+        if is_real and load_real_worker and load_real_worker not in self._loaders:
+            self._loaders.add(load_real_worker)
+            with long_lived():
+                load_real_worker()
         self._send(Message(subject=_describe(self._probed.get(key, Probed(subject)), self._device)))
         interpreter = Interpreter(subject, self._device, self._journal, salts=self._salts[key])
         if job.probe and subject.engine and subject.keeps_state and key not in self._probed:
             self._probed[key] = probe(interpreter)
             self._loaded[key] = self._probed[key].subject
             self.serve(job)
-        elif job.search:
+            return
+        if is_real:
+            interpreter = dataclasses.replace(
+                interpreter, worker="real", may_imitate=job.worker == "auto"
+            )
+        if job.search:
             self._warm_up(interpreter, job.search.suite)
             if job.search.campaign not in self._campaign:
                 campaign = Campaign(
@@ -99,8 +111,8 @@ class Server:
 
     def _warm_up(self, interpreter: Interpreter, suite: str) -> None:
         drives = SUITES[suite].drives
-        if (interpreter.subject.name, drives) not in self._warm:
-            self._warm.add((interpreter.subject.name, drives))
+        if (kind := (interpreter.subject.name, drives, interpreter.worker)) not in self._warm:
+            self._warm.add(kind)
             data = {"format": 1, "suite": suite, "actions": _WARM_UP[drives]}
             with long_lived():
                 interpreter.run(Case.model_validate(data))
@@ -154,6 +166,7 @@ def _describe(probed: Probed, device: Device) -> SubjectInfo:
         options={key: list(values) for key, values in subject.options.items()},
         space=subject.space,
         keeps_state=subject.keeps_state,
+        has_a_runner=subject.load_real_worker is not None,
         claims=sorted(subject.claims),
         checks=[check.name for check in subject.checks],
         answers_for_engine=subject.answers_for_engine,

@@ -50,7 +50,10 @@ class SubjectProcess:
         )
 
     def ask(self, **work: Any) -> Iterator[Message]:
-        job, errors = Job(subject=self._choice, probe=self._probes, **work), []
+        job, errors = (
+            Job(subject=self._choice, probe=self._probes, worker=self._settings.worker, **work),
+            [],
+        )
         for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):
             errors += [message.usage_error] if message.usage_error else []
             yield message

@@ -40,6 +40,7 @@ def _replay_command(case: Case, path: Path, settings: Settings) -> str:
         words += [f"--{key.replace('_', '-')}", text]
     if settings.device not in (None, "sim"):
         words += ["--device", settings.device_name]
+    words += ["--worker", settings.worker] * (settings.worker != "auto")
     if "watchdog" in settings.model_fields_set:
         words += ["--watchdog", f"{settings.watchdog:g}"]
     words += ["--strict"] * settings.strict

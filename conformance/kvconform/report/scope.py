@@ -27,6 +27,8 @@ def checked(report: Report) -> list[str]:
         f"{count(rules['held'], 'rule')} held and {rules['broken']} broke, in {effort}"
         + (f"; cases: {ran}" if ran else "")
     ]
+    if steps := report.stats.real_worker_steps:
+        sentences.append(f"{count(steps, 'step')} on vLLM's own worker")
     if report.violations:
         suppressed = (
             f", of which {report.suppressed.total()} suppressed" if report.suppressed else ""

@@ -111,6 +111,7 @@ class Job(BaseModel):
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
     probe: bool = True
+    worker: Literal["real", "fast", "auto"] = "auto"
 
 
 class SubjectInfo(BaseModel):
@@ -122,6 +123,7 @@ class SubjectInfo(BaseModel):
     options: dict[str, list[Any]]
     space: Space
     keeps_state: bool
+    has_a_runner: bool
     claims: list[str]
     checks: list[str]
     answers_for_engine: bool
@@ -175,7 +177,7 @@ class Tally(BaseModel):
     inconclusive: set[str] = Field(default_factory=set)
     unapplied: list[str] = Field(default_factory=list)
     reached: Counter[str] = Field(default_factory=Counter)
-    threads_left: set[str] = Field(default_factory=set)
+    notes: set[str] = Field(default_factory=set)
 
     def add(self, other: "Tally") -> None:
         for name, mine in self:

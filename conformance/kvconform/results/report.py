@@ -156,6 +156,7 @@ class Stats(BaseModel):
     stores: int = 0
     preemptions: int = 0
     lifted_holds: int = 0
+    real_worker_steps: int = 0
     search_cpu_s: float = 0.0
     reducing_s: float = 0.0
 

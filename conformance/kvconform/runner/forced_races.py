@@ -26,7 +26,7 @@ class RaceForcer:
         if self._collector.subject.detects_races:
             return None
         settings = self._collector.settings
-        simulated = settings.overridden_by(Settings(device=settings.simulator_name))
+        simulated = settings.overridden_by(Settings(device=settings.simulator_name, worker="fast"))
         return SubjectProcess(simulated, self._collector.supervisor)
 
     def force(self, path: Path, case: Case, tally: Tally) -> list[Finding]:

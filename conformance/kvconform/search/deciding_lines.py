@@ -87,7 +87,8 @@ class DecidingLines:
             latest[line.role] = line
         launches = [
             line
-            for operation in own
+            for operation in operations
+            if operation.site or operation.runner_site
             for line in _line(f"{operation.kind} launched", operation.callers or [operation.site])
         ]
         return [

@@ -29,9 +29,12 @@ class Fuzzer:
         self._rng.shuffle(small_setups)  # so that workers begin on different ones
         self._small_setups = iter(small_setups)
 
-    def run(self, take: Callable[[Outcome], bool]) -> None:
+    def run(
+        self, take: Callable[[Outcome], bool], choose: Callable[[], Interpreter] | None = None
+    ) -> None:
         """Run examples while `take`, given each, returns True. Another call goes on from there."""
         while True:
+            self._interpreter = choose() if choose else self._interpreter
             generator = GENERATORS[self._suite](self._rng, self._interpreter.subject)
             # While most fresh examples do something new, mutations find no more.
             share = _HIGHEST_SHARE_OF_MUTATIONS * self._staleness**2

@@ -12,6 +12,7 @@ from kvconform.sim import cuda, npu, sockets, tensors, threads
 from kvconform.sim.memory import MEMORY
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
+from kvconform.sim.triton import package
 from kvconform.trace import LiveThread, Role, Span, Trace
 
 
@@ -112,9 +113,9 @@ class SimDevice:
     detects_races = True
 
     def __init__(self) -> None:
-        # Triton kernels cannot run here. Subjects fall back when the package is missing.
         sys.modules["triton"] = None  # type: ignore[assignment]
         importlib.import_module("torch._dynamo")  # it must see the real Stream and Event classes
+        package.install()
         self._install_shim()
         threads.install()
         sockets.install()

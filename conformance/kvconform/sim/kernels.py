@@ -1,12 +1,13 @@
 """Turns an ATen operator on device memory into an entry on the current stream."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from kvconform.core import source
 from kvconform.sim import tensors
@@ -24,6 +25,7 @@ _SCATTERS = {
 }
 _TAKE_HOST_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
 _SCATTERED_VALUES = {"values", "value", "source", "src"}
+_WAIT_FOR_A_SHAPE = {torch.ops.aten.nonzero.default, torch.ops.aten.masked_select.default}
 _MAX_POISONED_BYTES = 1 << 26
 
 
@@ -36,11 +38,21 @@ def poison(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """Operators' arguments nest only in lists, and torch's pytrees are slow."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _all_spans(operands: Iterable[torch.Tensor]) -> list[Span]:
     return [span for tensor in operands for span in spans(tensor)]
+
+
+@contextlib.contextmanager
+def _as_launched(in_inference_mode: bool) -> Iterator[None]:
+    """An operation runs on whichever thread steps its stream, in whatever mode that one is."""
+    with torch._C._InferenceMode(in_inference_mode), raw():
+        yield
 
 
 class Call:
@@ -48,6 +60,7 @@ class Call:
 
     def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = operator
+        self._in_inference_mode = torch.is_inference_mode_enabled()
         self.name: str = operator._schema.name
         parameters = operator._schema.arguments
         self._given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
@@ -73,7 +86,7 @@ class Call:
         self.arguments["indices"] = tree_map_only(torch.Tensor, moved, self.arguments["indices"])
 
     def run(self, /, **replaced: Any) -> Any:
-        with raw():
+        with _as_launched(self._in_inference_mode):
             return self.operator(**self.arguments | replaced)
 
     def in_place_result(self) -> Any:
@@ -114,7 +127,7 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
     if not any(map(on_device, used)):
         result = simulation.run_on_host(call.name, call.run, call.footprint)
         return call.in_place_result() if call.writes else result
-    simulation.scheduler.point()
+    simulation.point()
     if call.name in _TAKE_HOST_INDICES and on_device(call.arguments["self"]):
         call.move_indices(simulation)
     if any(t.dim() and not on_device(t) for t in call.reads + call.writes):
@@ -128,7 +141,28 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
     return _run_later(call, launch)
 
 
-Launch = Callable[[Callable[[], object], Footprint], None]
+def touches_kv_cache(simulation: Simulation, arguments: Any) -> bool:
+    return any(simulation.kv_cache.covers(tensor.data_ptr()) for tensor in _tensors(arguments))
+
+
+def run_at_once(simulation: Simulation, operator: Any, args: Any, kwargs: Any) -> Any:
+    """For the model runner's own buffers. The host still waits wherever it would."""
+    result, operands = operator(*args, **kwargs), _tensors(args)
+    if not any(map(on_device, operands)):
+        return result
+    if operator is torch.ops.aten.copy_.default:
+        waits = not all(map(on_device, operands)) and not any((*args[2:], *kwargs.values()))
+    else:
+        waits = not _tensors(result) or operator in _WAIT_FOR_A_SHAPE
+        for tensor in _tensors(result):
+            if not on_device(tensor):
+                place(tensor, "device")
+    if waits:
+        simulation.synchronize(simulation.record(None))
+    return result
+
+
+Launch = Callable[[Callable[[], object], Footprint], object]
 
 
 def _run_and_wait(simulation: Simulation, call: Call, launch: Launch) -> Any:
@@ -151,9 +185,10 @@ def _run_later(call: Call, launch: Launch) -> Any:
     shapes = call.run(**stand_ins)
     result = tree_map_only(torch.Tensor, lambda t: place(poison(like(t, "cpu")), "device"), shapes)
     outputs = [tensor.detach() for tensor in _tensors(result)]
+    in_inference_mode = torch.is_inference_mode_enabled()
 
     def run() -> None:
-        with raw():
+        with _as_launched(in_inference_mode):
             for output, value in zip(outputs, _tensors(call.run()), strict=True):
                 torch.ops.aten.copy_(output, value)
 
@@ -170,7 +205,7 @@ def copy(
     simulation: Simulation, target: torch.Tensor, origin: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
     """`copy_` with an end on the device."""
-    simulation.scheduler.point()
+    simulation.point()
     into, out_of = target.detach(), origin.detach().expand_as(target)  # raises now, as CUDA does
     simulation.kept += into, out_of
     reads, writes = spans(origin), spans(target)
@@ -185,8 +220,14 @@ def copy(
         out_of = simulation.run_on_host(label, out_of.clone, lambda: (reads, ()))
         reads = []
 
+    in_inference_mode = torch.is_inference_mode_enabled()
+    if target.is_inference() and not in_inference_mode:
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed."
+        )
+
     def run() -> None:
-        with raw():
+        with _as_launched(in_inference_mode):
             torch.ops.aten.copy_(into, out_of)
 
     footprint = reads, writes

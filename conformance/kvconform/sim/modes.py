@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvconform.sim import kernels, tensors
-from kvconform.sim.simulation import active
+from kvconform.sim.simulation import active, local
 from kvconform.sim.tensors import is_pinned, on_device, place, raw
 
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -148,6 +148,10 @@ class _Deferral(TorchDispatchMode):
         kind = _kind(func)
         if kind == "immediate":
             return func(*args, **kwargs)
+        if local.is_in_runner and kind in ("kernel", "composite"):
+            with torch._C.DisableTorchFunction():
+                if not kernels.touches_kv_cache(active(), args):
+                    return kernels.run_at_once(active(), func, args, kwargs)
         # torch leaves both modes while their handlers run. Without entering them again, the
         # copies inside a custom operator would happen at once and correct code would look wrong.
         if kind == "custom":

@@ -108,12 +108,12 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         simulation = active()
-        simulation.scheduler.point()
+        simulation.point()
         self._latest = simulation.record(stream.stream_id if stream else None)
         simulation.trace.emit(Recorded(self._id, source.caller(), self._latest.stream.name))
 
     def wait(self, stream: Stream | None = None) -> None:
-        active().scheduler.point()
+        active().point()
         if mark := self._mark():  # the record that is current now, not when the stream gets here
             active().wait(stream.stream_id if stream else None, mark, self._id)
 

@@ -51,6 +51,10 @@ class DeviceError(RuntimeError):
 
 class _Local(threading.local):
     simulation: Simulation | None = None
+    is_in_runner = False
+    """Whether this thread is in vLLM's model runner, and not in a hook that the runner calls.
+    Only the runner's operations on the KV cache are queued: its own buffers are no part of what is
+    checked, and so cost no time and use up none of a schedule's choices."""
 
 
 local = _Local()
@@ -68,6 +72,8 @@ class Simulation:
         self.scheduler = Scheduler(schedule, COMPUTE_STREAM, self._join)
         self.device_memory = AddressRanges()
         self.pinned_memory = AddressRanges()
+        self.kv_cache = AddressRanges()
+        self.name_runners_operation: Callable[[str, Site], str] = lambda label, site: label
         self.kept: list[Any] = []
         """Whatever owns traced memory. An address that was recycled would show a false race."""
         self.load_fault_armed = False
@@ -80,6 +86,10 @@ class Simulation:
 
     def _join(self) -> None:
         local.simulation = self
+
+    def point(self) -> None:
+        if not local.is_in_runner:
+            self.scheduler.point()
 
     def refuse(self, call: str) -> Unmodelled:
         # Noted as well as raised, because the subject may catch the error.
@@ -133,7 +143,7 @@ class Simulation:
         self.stream(handle).gate(is_open)
 
     def query(self, mark: Mark) -> bool:
-        self.scheduler.point()
+        self.point()
         if not mark.reached():
             self.scheduler.polled_in_vain()
             return False
@@ -166,8 +176,17 @@ class Simulation:
         direction: Role | None = None,
         handle: int | None = None,
         reads_early: bool = False,
-    ) -> None:
+    ) -> Operation:
         """Queue an operation. With `reads_early` its reads may overtake the stream's waits."""
+        runner_site = None
+        if local.is_in_runner and site:  # to the rules, a site means that it is the connector's
+            self.scheduler.point()
+            label, runner_site, site, direction = (
+                self.name_runners_operation(label, site),
+                site,
+                None,
+                None,
+            )
         if direction == "load" and self.load_fault_armed:
             self.load_fault_armed = False
             self.trace.emit(CopyFailed(footprint()[1]))
@@ -184,17 +203,19 @@ class Simulation:
             stream.last_wait.recorded_at if stream.last_wait else None,
             source.callers() if self.trace.wants_callers else (),
             self.scheduler.current.rank,
+            runner_site,
         )
 
         def execute() -> None:
             try:
                 self._execute(operation, stream.actor, clock, read_clock, run, footprint)
             except Exception as error:  # whichever thread is stepping the stream is not at fault
-                self.crashed(error, site)
+                self.crashed(error, site or runner_site)
 
         roles: tuple[Role, ...] = ("compute",) if stream.actor == COMPUTE_STREAM else ()
         roles += ("rank",) if direction and self.scheduler.current.rank else ()
         stream.push(execute, (*roles, direction) if direction else roles)
+        return operation
 
     def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:
         self._host[_HOST] += 1

@@ -46,6 +46,15 @@ def place(tensor: torch.Tensor, placement: Literal["device", "pinned"]) -> torch
     return tensor
 
 
+def seen_from_the_device(pinned: torch.Tensor) -> torch.Tensor:
+    """Unified addressing: the same bytes, under a second storage that is on the device."""
+    with raw():
+        view = torch.from_numpy(pinned.numpy())
+        setattr(view.untyped_storage(), _TAG, "device")
+        active().kept.append(view.untyped_storage())
+    return view
+
+
 def on_device(tensor: torch.Tensor) -> bool:
     return _placement(tensor) == "device"
 

@@ -25,7 +25,7 @@ from kvconform.stateful.remote import RemoteExample, Run
 from kvconform.stateful.standalone import RUNS
 from kvconform.trace import Role
 
-_SETTINGS = ("subject", "kv_transfer_config", "vllm", "against", "device", "strict")
+_SETTINGS = ("subject", "kv_transfer_config", "vllm", "against", "device", "worker", "strict")
 
 
 def offers(action: str) -> Callable[["Machine"], bool]:
@@ -42,6 +42,7 @@ class Machine(RuleBasedStateMachine):
     vllm: ClassVar[str | None] = None
     against: ClassVar[str | None] = None
     device: ClassVar[str | None] = None
+    worker: ClassVar[str | None] = None
     strict: ClassVar[bool | None] = None
 
     suite: ClassVar[str]

@@ -163,6 +163,9 @@ class Collector:
         described.fixed, described.changed = matches.fixed, list(matches.changed)
         described.suites = [suite for suite in suites if suite in subject.suites]
         described.notes += self._base.check(subject) if self._base else []
+        if subject.has_a_runner and (self.settings.worker == "fast" or not subject.detects_races):
+            why = "with --worker fast" if subject.detects_races else "as always on a real device"
+            described.notes.append(f"vLLM's model runner was imitated, {why}")
         described.rules = dict.fromkeys(subject.checks, NOT_EXERCISED)
         self.report.absorb(described)
         if not self._has_begun:
@@ -237,7 +240,7 @@ class Collector:
             exemptions=tally.exemptions,
             logged_errors=list(tally.logged_errors),
             inconclusive=sorted(tally.inconclusive),
-            notes=[f"thread {name} ran on after shutdown" for name in sorted(tally.threads_left)],
+            notes=sorted(tally.notes),
         )
         self.report.absorb(news)
 

@@ -29,7 +29,7 @@ STEPS_TO_STORE = 40
 WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
-_OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4}
+_OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4, "full_graphs": 2}
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
@@ -95,6 +95,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             features["context_parallel"] = (
                 can("context-parallel") and "ranks" in features and self.chance(2)
             )
+        # With one head, all layouts of a page are the same.
+        if "head_major" in self.subject.options and "mla" not in features and self.chance(3):
+            features["kv_heads"] = 2
         if can("match-unit") and "state" in groups[-1] and self.chance(3):
             features["match_unit"] = groups[0]["block_size"] // 2
         return {key: value for key, value in features.items() if value}

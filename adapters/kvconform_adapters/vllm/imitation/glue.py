@@ -21,15 +21,15 @@ class V2Glue:
         return self._glue.no_forward(step)
 
     @contextlib.contextmanager
-    def forward(self, step: Any) -> Iterator[None]:
-        self._glue.pre_forward(step)
+    def forward(self, step: Any, inputs: Any, metadata: Any) -> Iterator[None]:
+        compat.pre_forward(self._glue, step, inputs, metadata)
         yield
         compat.optional_hook(self._glue, "finish_forward")()
 
-    def after_sampling(self, step: Any, output: Any) -> Any:
+    def after_sampling(self, step: Any, output: Any, has_drafter: bool) -> Any:
         """Returns what to call with the output when the engine takes it, if anything."""
         take_results = compat.optional_hook(self._glue, "transfer_results_taker")()
-        output.kv_connector_output = compat.post_forward(self._glue, step)
+        output.kv_connector_output = compat.post_forward(self._glue, step, has_drafter)
         return take_results
 
 
@@ -46,10 +46,10 @@ class V1Glue:
         return self._mixin.kv_connector_no_forward(step, self._config)
 
     @contextlib.contextmanager
-    def forward(self, step: Any) -> Iterator[None]:
+    def forward(self, step: Any, inputs: Any, metadata: Any) -> Iterator[None]:
         with self._mixin.maybe_get_kv_connector_output(step) as self._output:
             yield
 
-    def after_sampling(self, step: Any, output: Any) -> Any:
+    def after_sampling(self, step: Any, output: Any, has_drafter: bool) -> Any:
         output.kv_connector_output = self._output
         return None

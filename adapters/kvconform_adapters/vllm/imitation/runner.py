@@ -84,9 +84,7 @@ class Runner:
         for name, count in step.num_scheduled_tokens.items():
             state = self._requests[name]
             start, drafts = state.num_computed, len(step.scheduled_spec_decode_tokens.get(name, ()))
-            # A new request's drafts are only padding.
-            seed = 0 if state.is_new else self._bench.model.texts[name].draft_seed(start)
-            rejected = drafts - seed % (drafts + 1)
+            rejected = self._bench.model.rejected_drafts(name, start, drafts, state.is_new)
             column = (start + count - 1) // self._state_block
             if 0 <= state.state_column != column:
                 moves.append((state, state.state_column + state.state_offset, column))
@@ -96,6 +94,13 @@ class Runner:
             batch.append(Work(name, start, end, tables, drafts, rejected, state.state_offset))
         self._move_states("the state move", moves)
         return batch
+
+    def is_a_decode(self, batch: list[Work]) -> bool:
+        """Whether it has the one shape for which vLLM captures full CUDA graphs."""
+        return all(
+            work.start and work.end - work.start == 1 + work.drafts == 1 + self._setup.draft_tokens
+            for work in batch
+        )
 
     def finish_batch(self, batch: list[Work]) -> list[Work]:
         """Returns the work that samples."""
