@@ -136,7 +136,7 @@ def _kept_window(spec: Any) -> int | None:
 
 def as_pages(cache: Any) -> torch.Tensor:
     """Some releases give a state layer a list of tensors. Ours has one."""
-    pages: torch.Tensor = cache[0] if isinstance(cache, list) else cache
+    pages: torch.Tensor = cache[0] if isinstance(cache, list | tuple) else cache
     return pages
 
 

@@ -20,17 +20,13 @@ _COMMON_FIELDS = (
 )
 
 
-class Fake:
-    """Where vLLM or a connector asks for more than it has, there is no verdict."""
+class _Metadata(SimpleNamespace):
+    """There is no back end, so a connector that reads any other field cannot be judged."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise active().refuse(f"{self.__doc__} ({name})")
-
-
-class _Metadata(Fake, SimpleNamespace):
-    """attention metadata"""
+        raise active().refuse(f"attention metadata ({name})")
 
 
 class _Builder(AttentionMetadataBuilder):  # type: ignore[misc]

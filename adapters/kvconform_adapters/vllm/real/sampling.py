@@ -9,7 +9,6 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from kvconform.model import Model
 from kvconform.sim.tensors import place, raw
-from kvconform_adapters.vllm.real.layers import Fake
 from kvconform_adapters.vllm.real.model import FingerprintModel
 
 _UNUSED = SimpleNamespace(gpu=None)
@@ -19,9 +18,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class Sampler(Fake):
-    """vLLM's sampler"""
-
+class Sampler:
     penalties_state = SimpleNamespace(output_bin_counts=None)
     sampling_states = SimpleNamespace(temperature=_UNUSED, seeds=_UNUSED)
     add_request = apply_staged_writes = _nothing
@@ -44,9 +41,7 @@ class Sampler(Fake):
         )
 
 
-class Drafter(Fake):
-    """vLLM's drafter"""
-
+class Drafter:
     supports_mm_inputs, draft_logits = False, None
     init_cudagraph_manager = add_request = on_requests_finished = _nothing
 

@@ -21,7 +21,7 @@ from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, ranks
 from kvconform_adapters.vllm.real import platform
 from kvconform_adapters.vllm.real.model import FingerprintModel
-from kvconform_adapters.vllm.real.sampling import Sampler
+from kvconform_adapters.vllm.real.sampling import Drafter, Sampler
 from kvconform_adapters.vllm.worker import HOOKS, Placement, Worker
 
 
@@ -40,6 +40,10 @@ def _as(is_runner: bool, function: Callable[..., Any], *args: Any, **kwargs: Any
     outer, local.is_in_runner = local.is_in_runner, is_runner
     try:
         return function(*args, **kwargs)
+    except AttributeError as error:
+        if isinstance(error.obj, Sampler | Drafter | FingerprintModel):
+            raise active().refuse(f"what this runner asks of its parts ({error})") from error
+        raise
     finally:
         local.is_in_runner = outer
 

@@ -24,7 +24,8 @@ _package: list[Any] = []
 def _unhidden() -> Iterator[None]:
     """All others are to find no Triton, or they would look for its driver and its compiler."""
     sys.modules.pop("triton")
-    sys.modules.update({"triton": package for package in _package})
+    if _package:
+        sys.modules["triton"] = _package[0]
     try:
         yield
     finally:
