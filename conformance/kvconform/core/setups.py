@@ -1,11 +1,12 @@
 """What a case may say about the system before its first action. The keys name no subject."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-MAX_TOKENS = 4096
-MAX_BLOCKS = 8192
+MAX_TOKENS = 32768
+MAX_BLOCK_SIZE = 4096
+MAX_BLOCKS = 65536
 MAX_MODULES = 256
 MAX_LAYERS = 200  # a fingerprint has a byte for it
 LAYERS_PER_GROUP = 2
@@ -26,7 +27,7 @@ class Strict(BaseModel):
 class Group(Strict):
     """A KV cache group: full attention, a sliding window of `window` tokens, or Mamba states."""
 
-    block_size: int = Field(default=4, ge=1, le=256)
+    block_size: int = Field(default=4, ge=1, le=MAX_BLOCK_SIZE)
     window: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
     state: bool = False
 
@@ -40,7 +41,7 @@ class EngineSetup(Strict):
     token_budget: int = Field(default=32, ge=1, le=MAX_TOKENS)
     chunk_limit: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
     """The most tokens for one request in a step, so that several prefills go on at once."""
-    max_running: int = Field(default=4, ge=1, le=256)
+    max_running: int = Field(default=4, ge=1, le=1024)
     async_scheduling: bool = False
     priority: bool = False
     on_load_failure: Literal["recompute", "fail"] = "recompute"
@@ -55,9 +56,9 @@ class EngineSetup(Strict):
     mla: bool = False
     draft_tokens: int = Field(default=0, ge=0, le=8)
     multi_module_draft: bool = False
-    ranks: int = Field(default=1, ge=1, le=4)
+    ranks: int = Field(default=1, ge=1, le=8)
     context_parallel: bool = False
-    match_unit: int | None = Field(default=None, ge=1, le=256)
+    match_unit: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
     # Options: a subject lists the ones it has in `Subject.options`.
     blocks_per_chunk: int = Field(default=1, ge=1, le=64)
@@ -174,6 +175,22 @@ OPTIONS = (
     "full_graphs",
     "head_major",
 )
+
+VLLM_DEFAULTS: dict[str, Any] = {
+    "async_scheduling": True,
+    "retention": True,
+    "full_graphs": True,
+    "on_load_failure": "fail",
+    "token_budget": 8192,
+    "max_running": 256,
+    "chunk_limit": None,
+    "priority": False,
+    "head_major": False,
+    "v1_runner": False,
+}
+"""Of `vllm serve`. A case's own defaults are those that make a failure easiest to read."""
+SMALLEST_SERVING_BLOCK = 16
+"""FlashAttention takes only its multiples."""
 
 
 class QueueSetup(Strict):

@@ -1,13 +1,14 @@
 """The part of the set-up space that one subject accepts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvconform.core.setups import MAX_TOKENS
+from kvconform.core.setups import OPTIONS, VLLM_DEFAULTS
 
 _USUAL_BLOCK = 4
 _USUAL_SPAN = 16
+_LONGEST_SEARCHED = 4096
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Space:
         groups = {"groups": [{"block_size": self.block_sizes[0]}]} if self.block_sizes else {}
         return {**groups, **self.fixed}
 
+    def vllms_defaults(self, options: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Those that a subject with these options can take."""
+        return {
+            key: value
+            for key, value in VLLM_DEFAULTS.items()
+            if key not in self.fixed and (key not in OPTIONS or value in options.get(key, ()))
+        }
+
     def fit(self, setup: dict[str, Any], choice: int) -> dict[str, Any]:
         """A set-up that was drawn for small blocks and short prompts, stretched to suit."""
         groups = setup["groups"]
@@ -32,7 +41,8 @@ class Space:
         smallest = min(self.block_sizes, default=_USUAL_BLOCK)
         stretch = max(1, self.span // _USUAL_SPAN, smallest // (2 * _USUAL_BLOCK))
         lengths = {
-            key: min(setup[key] * stretch, MAX_TOKENS) for key in ("max_model_len", "token_budget")
+            key: min(setup[key] * stretch, _LONGEST_SEARCHED)
+            for key in ("max_model_len", "token_budget")
         }
         if "spare_blocks" in setup:
             lengths["spare_blocks"] = setup["spare_blocks"] * stretch * _USUAL_BLOCK // smallest

@@ -32,7 +32,7 @@ from kvconform.results.messages import (
 )
 from kvconform.rules.checker import Violation
 from kvconform.search.campaign import Campaign, count
-from kvconform.search.examination import examine
+from kvconform.search.examination import at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import Limits, reduce
 
@@ -135,7 +135,10 @@ class Server:
                     failure, _ = reduce(retrier, failure, Limits())
                 signature = retrier.with_only_what_it_needs(failure).signature
                 shown = failure.case if replay.reduce else case
-                self._send(Message(found=examine(interpreter, shown, failure, signature)))
+                found = examine(interpreter, shown, failure, signature)
+                if replay.reduce and not violation.is_warning:
+                    found.scaled = at_serving_sizes(interpreter, failure)
+                self._send(Message(found=found))
         count(tally, outcome)
         self._send(Message(tally=tally))
 

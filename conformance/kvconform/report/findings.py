@@ -80,6 +80,8 @@ def describe(
         subject=title,
         case=str(path),
         trace=f"traces/{path.stem}.json" if found.timeline else None,
+        scaled_case=f"cases/scaled/{path.name}" if found.scaled else None,
+        departures=found.scaled.departures if found.scaled else None,
         title=case.title if case.title != violation.message else None,
         actions=len(case.actions),
         setup=case.setup,

@@ -39,7 +39,7 @@ def begin(folder: Path) -> None:
 
 def make(folder: Path) -> None:
     try:
-        for name in ("cases", "traces"):
+        for name in ("cases/scaled", "traces"):
             (folder / name).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"--out: cannot create {folder}: {error.strerror}") from None

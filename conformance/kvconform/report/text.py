@@ -36,6 +36,13 @@ def setup_of(finding: Finding) -> str:
     return text.strip()
 
 
+def at_scale(finding: Finding) -> str:
+    if not finding.departures:
+        return "it fails with serving block sizes and vLLM's defaults too"
+    needs = yaml.safe_dump(finding.departures, default_flow_style=True, width=math.inf).strip()
+    return f"of the departures from vLLM's sizes and defaults, this case needs {needs}"
+
+
 def describe_finding(finding: Finding) -> str:
     known = "  (a known failure)" if finding.known and not finding.baselined else ""
     known = "  (pre-existing)" if finding.preexisting else known
@@ -52,6 +59,7 @@ def describe_finding(finding: Finding) -> str:
         *(f"logged: {error}" for error in finding.logged_errors),
         f"where: {finding.where}",
         f"suspect: {SUSPECTS[finding.suspect]}" if finding.suspect else "",
+        f"at scale: {at_scale(finding)}; {finding.scaled_case}" if finding.scaled_case else "",
         f"it may not repeat: it came back in {finding.rate} replays" if finding.rate else "",
         f"the same, it seems, in {count(len(finding.others), 'more case')}" * bool(finding.others),
         "" if finding.reduced else "reducing was cut short; `replay --reduce` goes on",

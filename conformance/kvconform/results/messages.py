@@ -139,6 +139,12 @@ class SubjectInfo(BaseModel):
     detects_races: bool
 
 
+class Scaled(BaseModel):
+    case: dict[str, Any]
+    departures: dict[str, Any]
+    """From vLLM's defaults and sizes: those without which the case passed."""
+
+
 class Found(BaseModel):
     violation: Violation
     case: dict[str, Any]
@@ -151,6 +157,7 @@ class Found(BaseModel):
     is_preexisting: bool = False
     suspect: Suspect | None = None
     rate: str | None = None
+    scaled: Scaled | None = None
 
 
 class ForcedRace(BaseModel):

@@ -48,6 +48,8 @@ class Finding(BaseModel):
     subject: str
     case: Annotated[str, Field(pattern=r"^cases/[\w-]+\.yaml$")]
     trace: Annotated[str, Field(pattern=r"^traces/[\w-]+\.json$")] | None = None
+    scaled_case: Annotated[str, Field(pattern=r"^cases/scaled/[\w-]+\.yaml$")] | None = None
+    departures: dict[str, Any] | None = None
     title: str | None = None
     actions: int
     setup: dict[str, Any]
@@ -90,7 +92,7 @@ class Finding(BaseModel):
 
     @property
     def files(self) -> list[str]:
-        return [self.case, self.trace] if self.trace else [self.case]
+        return [name for name in (self.case, self.trace, self.scaled_case) if name]
 
     @property
     def signature(self) -> Signature:

@@ -1,12 +1,14 @@
 """What is asked of a failure before it is reported: whether it comes back, and why it happens."""
 
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature
 from kvconform.harness.interpreter import Interpreter
-from kvconform.results.messages import Found
+from kvconform.results.messages import Found, Scaled
 from kvconform.search.blame import suspect
-from kvconform.search.failure import Failure
+from kvconform.search.failure import Failure, Retrier
 from kvconform.search.recorder import record
+from kvconform.search.scaling import scale_up
 
 _REPLAYS = 3
 
@@ -23,6 +25,16 @@ def as_found(failure: Failure, signature: Signature | None = None) -> Found:
 def _times_it_comes_back(interpreter: Interpreter, case: Case, failure: Failure) -> int:
     runs = (interpreter.run(case).violations for _ in range(_REPLAYS))
     return sum(failure.violation.place in [v.place for v in violations] for violations in runs)
+
+
+def at_serving_sizes(real: Interpreter, failure: Failure) -> Scaled | None:
+    if not real.subject.load_real_worker or SUITES[failure.case.suite].drives != "engine":
+        return None
+    for interpreter in (real.fast, real) if failure.outcome.worker != real.worker else (real,):
+        larger, scaled = scale_up(Retrier(interpreter), failure)
+        if interpreter is real or Retrier(real).same_in(real.run(larger.case), failure):
+            return scaled
+    return None
 
 
 def examine(interpreter: Interpreter, case: Case, failure: Failure, signature: Signature) -> Found:

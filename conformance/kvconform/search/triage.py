@@ -26,7 +26,7 @@ from kvconform.results.messages import (
 from kvconform.rules.checker import Violation
 from kvconform.search.allowance import Allowance
 from kvconform.search.blame import suspect
-from kvconform.search.examination import as_found, examine
+from kvconform.search.examination import as_found, at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import reduce
 
@@ -203,6 +203,8 @@ class Triage:
             self._tally.suppressed[BY_THE_ENGINE] += 1
             self._report(found, "engine")
             return
+        if not self._allowance.is_out_of_time:
+            found.scaled = at_serving_sizes(self._interpreter, failure)
         self._report(found, "fails")
         self._tally.failing.add(signature.place)
         is_testable = signature.conditions and signature.is_met_by(example.signature)

@@ -2,13 +2,12 @@
 
 import contextlib
 import importlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from kvconform.protocols import Mismatch, Run
-from kvconform.sim import cuda, npu, sockets, tensors, threads
+from kvconform.sim import cuda, dynamo, npu, sockets, tensors, threads
 from kvconform.sim.memory import MEMORY
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
@@ -113,14 +112,13 @@ class SimDevice:
     detects_races = True
 
     def __init__(self) -> None:
-        sys.modules["triton"] = None  # type: ignore[assignment]
-        importlib.import_module("torch._dynamo")  # it must see the real Stream and Event classes
         package.install()
         self._install_shim()
         threads.install()
         sockets.install()
 
     def _install_shim(self) -> None:
+        dynamo.install()
         cuda.install()
         tensors.install("cuda")
 
@@ -133,5 +131,6 @@ class SimDevice:
 
 class SimNpuDevice(SimDevice):
     def _install_shim(self) -> None:
+        importlib.import_module("torch._dynamo")  # it would probe `torch.npu`
         npu.install()
         tensors.install("npu")

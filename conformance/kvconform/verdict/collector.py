@@ -269,6 +269,10 @@ class Collector:
             self._suppress(finding, found, replayed, is_lost)
         if not any(other.makes_needless(finding) for other in self.report.findings):
             (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
+            if finding.scaled_case and found.scaled:
+                larger = Case.model_validate(found.scaled.case)
+                scaled = case.model_copy(update={"setup": larger.setup, "actions": larger.actions})
+                (self.settings.out / finding.scaled_case).write_text(files.dumps(scaled), "utf-8")
             if finding.trace and found.timeline:
                 (self.settings.out / finding.trace).write_text(perfetto.dumps(found.timeline))
             self.report.findings.append(finding)

@@ -16,12 +16,13 @@ from kvconform.core.errors import describe
 from kvconform.core.setups import EngineSetup
 from kvconform.core.source import Site
 from kvconform.protocols import Bench
-from kvconform.sim.simulation import active, local
+from kvconform.sim.simulation import active
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, ranks
 from kvconform_adapters.vllm.real import platform
 from kvconform_adapters.vllm.real.model import FingerprintModel
-from kvconform_adapters.vllm.real.sampling import Drafter, Sampler
+from kvconform_adapters.vllm.real.sampling import Sampler
+from kvconform_adapters.vllm.real.scope import InConnector, in_runner
 from kvconform_adapters.vllm.worker import HOOKS, Placement, Worker
 
 
@@ -36,18 +37,6 @@ class _Loader(BaseModelLoader):  # type: ignore[misc]
         return self.model
 
 
-def _as(is_runner: bool, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    outer, local.is_in_runner = local.is_in_runner, is_runner
-    try:
-        return function(*args, **kwargs)
-    except AttributeError as error:
-        if isinstance(error.obj, Sampler | Drafter | FingerprintModel):
-            raise active().refuse(f"what this runner asks of its parts ({error})") from error
-        raise
-    finally:
-        local.is_in_runner = outer
-
-
 class RealWorker(Worker):
     def __init__(
         self, config: Any, setup: EngineSetup, bench: Bench, placement: Placement, rank: int
@@ -55,11 +44,11 @@ class RealWorker(Worker):
         super().__init__(config, setup, bench, placement, rank)
         platform.install()
         self._has_sampled = False
-        self._hooks_error: BaseException | None = None
+        self._in_connector = InConnector()
         self._config.load_config.load_format = "kvconform"
         self.enter()
         with self._starting(), set_current_vllm_config(self._config):
-            _as(True, self._load_model)
+            in_runner(self._load_model)
         ranks.become(0, setup.ranks, setup.shards)
 
     @contextlib.contextmanager
@@ -68,7 +57,7 @@ class RealWorker(Worker):
         try:
             yield
         except Exception as error:
-            if error is self._hooks_error:
+            if error is self._in_connector.last_error:
                 raise
             raise active().refuse(f"this start of vLLM's worker ({describe(error)})") from error
 
@@ -78,6 +67,8 @@ class RealWorker(Worker):
         self._model = _Loader.model = FingerprintModel(self, self._config)
         self._worker.load_model()
         runner = self._worker.model_runner
+        if type(runner.model_state) is not self._model.get_model_state_cls():
+            raise NotImplementedError("its runner lets no model learn the requests' names")
         runner.sampler = Sampler(self.bench.model, self._model, runner.req_states)
         runner.rejection_sampler = runner.sampler if self.setup.draft_tokens else None
 
@@ -91,9 +82,9 @@ class RealWorker(Worker):
         # Before vLLM would, since it then broadcasts the engine's id among the ranks.
         self._create_connector(kv_cache_config)
         for name in HOOKS:
-            tap(self.connector, name, self._call_hook)
+            tap(self.connector, name, self._in_connector)
         with self._starting():
-            _as(True, self._worker.initialize_from_config, kv_cache_config)
+            in_runner(self._worker.initialize_from_config, kv_cache_config)
             caches = {name: layer.kv_cache for name, layer in self._model.layers.items()}
             self._note_caches(kv_cache_config, caches)
             if self.replays_full_graphs:
@@ -104,13 +95,6 @@ class RealWorker(Worker):
             storage = layer.tensor.untyped_storage()
             active().kv_cache.add(storage.data_ptr(), storage.nbytes())
         torch.accelerator.synchronize()
-
-    def _call_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return _as(False, hook, *args, **kwargs)
-        except Exception as error:
-            self._hooks_error = error
-            raise
 
     def _choose_graph(self, dispatch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """As if a full graph had been captured for each number of decodes."""
@@ -131,17 +115,17 @@ class RealWorker(Worker):
         active().name_runners_operation, self._has_sampled = self._name_operation, False
         resumed = compat.resumed_requests(step.scheduled_cached_reqs)
         self._model.new_requests = {*(new.req_id for new in step.scheduled_new_reqs), *resumed}
-        output = _as(True, self._worker.execute_model, step)
+        output = in_runner(self._worker.execute_model, step)
         return lambda: output
 
     def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:
         active().name_runners_operation, self._has_sampled = self._name_operation, True
-        batch, pending = self._model.batch, _as(True, self._worker.sample_tokens, grammar_output)
+        batch, pending = self._model.batch, in_runner(self._worker.sample_tokens, grammar_output)
 
         def collect() -> Any:
             if not isinstance(pending, AsyncModelRunnerOutput):
                 return pending
-            output = _as(True, pending.get_output)
+            output = in_runner(pending.get_output)
             # Only now is it known whether the pass read garbage, and so sampled wrong tokens.
             for work, tokens in zip(batch, output.sampled_token_ids, strict=True):
                 sampled = self.bench.model.sample(work) if self.rank == 0 else tokens
@@ -152,4 +136,4 @@ class RealWorker(Worker):
         return collect
 
     def take_draft_token_ids(self) -> Any:
-        return _as(True, self._worker.take_draft_token_ids)
+        return in_runner(self._worker.take_draft_token_ids)

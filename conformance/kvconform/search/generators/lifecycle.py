@@ -1,5 +1,6 @@
 """Requests that arrive, share prefixes, are preempted and aborted, in a small and busy engine."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,7 +17,7 @@ from kvconform.cases.actions import (
     Submit,
     Wait,
 )
-from kvconform.core.setups import EngineSetup
+from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
 from kvconform.search.generators.generator import Generator
 from kvconform.trace import Role
 
@@ -29,6 +30,7 @@ STEPS_TO_STORE = 40
 WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
+_ONE_AS_SERVED_IN = 10
 _OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4, "full_graphs": 2}
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
@@ -117,7 +119,11 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         }
 
     def whole_setup(self) -> dict[str, Any]:
-        setup = self.subject.space.fit(self.setup(), self.rng.integer(0, 3))
+        space, options = self.subject.space, self.subject.options
+        is_as_served = "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
+        if is_as_served and not space.block_sizes:
+            space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
+        setup = space.fit(self.setup(), self.rng.integer(0, 3))
         if not self.subject.space.fixed.keys() & {"mla", "kv_heads"}:
             setup |= self.model(setup["groups"])
         elif setup.get("mla"):
@@ -129,8 +135,10 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         # Prefills that go on side by side ask for more blocks than admission has checked for.
         if self.chance(2 if setup.get("spare_blocks") == 0 else 6):
             setup["chunk_limit"] = max(least, setup["token_budget"] // 4)
+        if is_as_served:
+            setup |= space.vllms_defaults(options)
         self._has_tenants = self.chance(4)
-        return setup
+        return {key: value for key, value in setup.items() if value is not None}
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""

@@ -59,10 +59,11 @@ class Accesses:
             put_back(self.overwritten)
             raise
 
-    def note(self, log: Bytes, start: int, end: int) -> None:
+    def note(self, log: Bytes, start: int, end: int) -> bytes:
         if not (self._device.covers(start, end - start) or self._pinned.covers(start, end - start)):
             raise DeviceError("CUDA error: an illegal memory access was encountered")
-        log.append((start, MEMORY[start:end].tobytes()))
+        log.append((start, data := MEMORY[start:end].tobytes()))
+        return data
 
     def note_each(self, log: Bytes, addresses: Any, size: int) -> None:
         ordered = np.unique(addresses)

@@ -14,7 +14,8 @@ import torch
 from kvconform.sim.triton import language
 
 Grid = tuple[int, ...]
-_TORCH_NAMES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
+_IN_TORCH = {"int1": "bool", "float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
+_OF_TORCH = {getattr(torch, _IN_TORCH.get(n, n)): dtype for n, dtype in language.DTYPES.items()}
 _HELPERS = {
     "__cast": language.cast,
     "__divide": language.divide,
@@ -81,8 +82,7 @@ def _translated(function: Any) -> Callable[..., Any]:
 def as_argument(value: Any) -> Any:
     """A tensor stands for its address, which is fixed at the launch."""
     if isinstance(value, torch.Tensor):
-        name = str(value.dtype).removeprefix("torch.")
-        return language.Pointer(value.data_ptr(), language.DTYPES[_TORCH_NAMES.get(name, name)])
+        return language.Pointer(value.data_ptr(), _OF_TORCH[value.dtype])
     return value.item() if isinstance(value, np.generic) else value
 
 

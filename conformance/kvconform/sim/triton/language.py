@@ -25,6 +25,7 @@ class DType:
         self.size = self.stored.itemsize
         self.primitive_bitwidth = 8 * self.size
         self.is_integer = self.stored.kind in "iu"
+        self.is_signed = self.stored.kind == "i"
         self.computed = np.dtype(np.int64) if self.is_integer else self.stored
 
     def __repr__(self) -> str:
@@ -125,8 +126,11 @@ def load(pointer: Pointer, mask: Any = None, other: Any = None, **hints: Any) ->
     if type(pointer.address) is not Block and type(mask) is not Block:
         if mask is not None and not mask:
             return other
-        memory, _ = _elements(running.accesses.read, (pointer.address,), element)
-        return memory.item(0) if element.is_integer else memory[0].copy()
+        accesses, address = running.accesses, pointer.address
+        if not element.is_integer or address % element.size:
+            return _elements(accesses.read, (address,), element)[0][0].copy()
+        data = accesses.note(accesses.read, address, address + element.size)
+        return int.from_bytes(data, "little", signed=element.is_signed)
     addresses, mask = _lanes(pointer, mask)
     result = np.empty(mask.shape, element.computed)
     result[...] = _converted(other, element.computed)

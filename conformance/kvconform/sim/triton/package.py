@@ -82,6 +82,7 @@ def is_installed() -> bool:
 
 def install() -> None:
     """`sys.modules` says that there is none, and cannot tell one importer from another."""
+    sys.modules["triton"] = None  # type: ignore[assignment]
     real_import = builtins.__import__
 
     def import_(
