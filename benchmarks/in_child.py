@@ -1,13 +1,16 @@
 """Measurements that run beside the subject, in the child process."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
+import json
 import math
 import resource
 import statistics
 import time
 import zlib
+from pathlib import Path
 from unittest import mock
 
 from kvconform.cases import files
@@ -35,6 +38,13 @@ _CHECKS = {
 }
 
 
+def _on_the_fast_worker(measurement):
+    """The only one that the first release had."""
+    return lambda interpreter, argument: measurement(
+        getattr(interpreter, "fast", interpreter), argument
+    )
+
+
 def _walk(interpreter, examples):
     """The cases that passed. It also warms up, as a search does."""
     outcomes = []
@@ -57,6 +67,7 @@ def _rate(runs):
     return sum(steps for steps, _ in runs) / sum(seconds for _, seconds in runs)
 
 
+@_on_the_fast_worker
 def steps_per_second(interpreter, examples):
     """Each case runs with all checks, and then with one after another taken away, so that a noisy
     machine slows all alike."""
@@ -104,6 +115,7 @@ def _seconds_to_reach(place, interpreter, seed):
     return math.inf
 
 
+@_on_the_fast_worker
 def time_to_a_bug(interpreter, bug):
     rule, stem, seeds = bug
     [path] = files.BUNDLED.glob(f"{stem}*")
@@ -113,6 +125,7 @@ def time_to_a_bug(interpreter, bug):
     return {"median CPU seconds": statistics.median(times), "most CPU seconds": max(times)}
 
 
+@_on_the_fast_worker
 def memory_growth(interpreter, examples):
     peaks = []
 
@@ -135,6 +148,7 @@ def _conversation(turns):
     return Case.model_construct(format=1, suite="lifecycle", actions=tuple(steps))
 
 
+@_on_the_fast_worker
 def time_growth(interpreter, turns):
     _walk(interpreter, 3)
     short, long = (
@@ -142,3 +156,29 @@ def time_growth(interpreter, turns):
         for count in (turns, 10 * turns)
     )
     return {"CPU seconds": short, "with ten times the actions": long, "ratio": long / short}
+
+
+def both_workers(real, examples):
+    """Generated cases on each in turn. A verdict is the set of broken rules."""
+    real = dataclasses.replace(real, may_imitate=False)
+    cases, runs, differing = [], {"real": [], "fast": []}, []
+    for suite, share in (("lifecycle", 3 / 4), ("stores", 1 / 4)):
+        end = len(cases) + round(examples * share)
+        Fuzzer(real.fast, suite, 0).run(lambda o, end=end: cases.append(o.case) or len(cases) < end)
+    real.run(cases[0])
+    gc.freeze()
+    for case in cases:
+        case = case.model_copy(update={"setup": case.setup | {"v1_runner": False}})
+        verdicts = []
+        for interpreter in (real, real.fast):
+            began, outcome = time.process_time(), interpreter.run(case)
+            runs[interpreter.worker].append((outcome.stats["steps"], time.process_time() - began))
+            verdicts.append([sorted(v.rule for v in outcome.violations), outcome.inconclusive])
+        if verdicts[0] != verdicts[1]:
+            differing.append({"real, fast": verdicts, "case": case.to_data()})
+    Path("differing.json").write_text(json.dumps(differing))
+    return {
+        "cases": len(cases),
+        "with another verdict (in differing.json)": len(differing),
+        "a real step, in fast ones": _rate(runs["fast"]) / _rate(runs["real"]),
+    }

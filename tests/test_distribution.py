@@ -33,7 +33,9 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel_from_the_sdist, git_url])
+@pytest.mark.parametrize(
+    "source", [wheel_from_the_sdist, pytest.param(git_url, marks=pytest.mark.slow)]
+)
 def test_an_installed_copy_runs(source, tmp_path):
     environment, work = tmp_path / "environment", tmp_path / "work"
     work.mkdir()

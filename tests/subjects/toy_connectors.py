@@ -80,6 +80,10 @@ class DictConnector(NeverLoads):
         moves, self.moves = self.moves, Moves()
         return moves
 
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config):
+        return True
+
     def register_kv_caches(self, kv_caches):
         self.caches = kv_caches
 

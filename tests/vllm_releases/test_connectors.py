@@ -210,6 +210,7 @@ def test_drafts_are_accepted_alike_though_each_run_has_tokens_of_its_own(session
     assert len(steps) == 1
 
 
+@pytest.mark.slow
 def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_load(
     kvconform, user_folder
 ):

@@ -35,6 +35,7 @@ def replay(session, path):
     return report.findings
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("0.29.0")
 def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session):
     def broken(subject, name):
@@ -51,7 +52,10 @@ def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session):
     [
         pytest.param(OFFLOADING, "0.35.0", "cuda-on-sim", marks=newest),
         pytest.param(
-            "ascend:simple", "0.23.0", "npu-on-sim", marks=pytest.mark.xdist_group("0.23.0")
+            "ascend:simple",
+            "0.23.0",
+            "npu-on-sim",
+            marks=[pytest.mark.xdist_group("0.23.0"), pytest.mark.slow],
         ),
     ],
 )
@@ -92,6 +96,7 @@ def test_a_torch_that_lacks_what_the_release_needs_is_refused(session, tmp_path)
         session(subject=OFFLOADING, vllm=str(tmp_path)).suites  # noqa: B018
 
 
+@pytest.mark.slow
 def test_a_bundle_runs_with_no_network_and_no_kvconform_installed(tmp_path):
     bundle, python = tmp_path / "a bundle", "{}.{}".format(*sys.version_info)
     options = ["--vllm", "0.35.0", "--python", python, "--machine", os.uname().machine]

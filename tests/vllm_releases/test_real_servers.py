@@ -57,6 +57,7 @@ def checked_loads(folder):
     return report["stats"]["loads"]
 
 
+@pytest.mark.slow
 def test_the_embedded_store_answers_as_the_real_one(mooncake_master, isolated):
     answers = json.loads(isolated("call_in_child", "mooncake_contract:answers"))
     assert answers["embedded"] == answers["real"]
@@ -73,11 +74,13 @@ def test_the_embedded_transport_answers_as_nixl(isolated, user_folder, monkeypat
     assert answers["embedded"] == answers["real"]
 
 
+@pytest.mark.slow
 def test_mooncake_loads_through_its_master(mooncake_master, isolated, user_folder):
     isolated("kvconform", "run", "--vllm=0.35.0", "--no-cases", "--suite=stores", "--examples=4")
     assert checked_loads(user_folder) > 0
 
 
+@pytest.mark.slow
 def test_lmcache_loads_through_its_server(isolated, user_folder):
     releases.import_paths("0.33.0", "vllm:LMCacheMPConnector")  # while there is a network
     (user_folder / "hit.yaml").write_text(

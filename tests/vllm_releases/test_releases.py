@@ -19,7 +19,8 @@ ASCEND = ("ascend:simple", "ascend:prefetch")
 
 def on(release, *values):
     """Keeps a release's tests on one xdist worker, which then imports it once."""
-    return pytest.param(release, *values, marks=pytest.mark.xdist_group(release))
+    marks = [pytest.mark.xdist_group(release), *[pytest.mark.slow] * (release == "0.30.0")]
+    return pytest.param(release, *values, marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,7 @@ def test_search_alone_finds_the_original_bugs(
         assert result.verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "name", "rule", "needs"),
     [
@@ -124,7 +126,7 @@ def toy(name):
 
 
 def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconform):
-    folder = releases.import_paths("0.30.0")[0]
+    folder = releases.import_paths("0.35.0")[0]
     config = toy("ClaimsWithoutLoading")
     run = kvconform(
         "run", "--kv-transfer-config", config, "--vllm", folder, "--examples", 10, "--no-cases"

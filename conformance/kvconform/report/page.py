@@ -43,4 +43,5 @@ def render(report: Report, timelines: Mapping[str, Timeline]) -> str:
         name_of=lambda file: files.name_of(Path(file)),
         suspects=text.SUSPECTS,
         setup_of=text.setup_of,
+        at_scale=text.at_scale,
     )

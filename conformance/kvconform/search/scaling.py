@@ -16,6 +16,8 @@ from kvconform.search.failure import Failure, Retrier
 
 # vLLM raises a hybrid's block until a page of KV is as large as a state: to hundreds of tokens.
 _SMALLEST_BLOCK_WITH_STATES = 256
+_MOST_STEPS = 3000
+"""For all tries together. The departures that are left by then are all given as needed."""
 _LENGTHS = ("max_model_len", "token_budget", "chunk_limit")
 
 
@@ -67,17 +69,20 @@ def _with(case: Case, changes: dict[str, Any]) -> Case:
 
 
 def scale_up(retrier: Retrier, failure: Failure) -> tuple[Failure, Scaled]:
-    subject, tried = retrier.interpreter.subject, {failure.case.content}
+    subject, tried, steps = retrier.interpreter.subject, {failure.case.content}, 0
 
     def attempt(case: Case) -> Failure | None:
-        if case.content in tried:
+        nonlocal steps
+        if case.content in tried or steps > _MOST_STEPS:
             return None
         tried.add(case.content)
         try:
             valid = Case.model_validate(case.to_data())
         except ValidationError:
             return None
-        return retrier.same_in(retrier.run(valid), failure)
+        outcome = retrier.run(valid, failure.needs_audit)
+        steps += outcome.stats["steps"]
+        return retrier.same_in(outcome, failure)
 
     def setup_of(failure: Failure) -> Any:
         return resolve_setup(subject, failure.case.suite, failure.case.setup)

@@ -51,7 +51,7 @@ class Triage:
 
     def take(self, outcome: Outcome) -> Tally:
         """Counts an example's violations, and those that show while an explanation is tested."""
-        began, runs, tally = time.monotonic(), self._retrier.runs, Tally()
+        began, tally = time.monotonic(), Tally()
         self._waiting, self._tally = [outcome], tally
         while self._waiting:
             outcome = self._waiting.pop()
@@ -59,9 +59,10 @@ class Triage:
             self._retrier.interpreter = real if outcome.worker == "real" else real.fast
             for violation in outcome.violations:
                 tally.violations[violation.rule] += 1
+                since, runs = time.monotonic(), self._retrier.runs
                 self._judge(Failure(outcome, violation))
+                self._allowance.spend(time.monotonic() - since, self._retrier.runs - runs)
         tally.triage_seconds = time.monotonic() - began
-        self._allowance.spend(tally.triage_seconds, self._retrier.runs - runs)
         return tally
 
     def fails_the_test(self, violation: Violation) -> bool:
@@ -105,29 +106,28 @@ class Triage:
         if standing == "base":
             self._retrier.accepts = lambda smaller: self._on_base(smaller) == "alike"
         reduced, is_reduced = reduce(self._retrier, failure, self._allowance.limits(False))
-        if not self._is_confirmed(reduced, failure):
+        if not (confirmed := self._confirmed(reduced, failure)):
             return
-        failure = reduced
-        found = examine(self._interpreter, failure.case, failure, failure.signature)
+        found = examine(self._interpreter, reduced.case, confirmed, reduced.signature)
         found.is_reduced, found.is_preexisting = is_reduced, standing == "base"
         self._report(found, standing)
 
-    def _is_confirmed(self, failure: Failure, example: Failure) -> bool:
+    def _confirmed(self, failure: Failure, example: Failure) -> Failure | None:
         """What the imitated runner alone shows is kvconform's bug. The `example` that led to it is
         then judged again, by what it does on the real one."""
         real, violation = self._interpreter, failure.violation
         if failure.outcome.worker == real.worker:
-            return True
+            return failure
         outcome = real.run(failure.case)
-        if violation.place in [other.place for other in outcome.violations]:
-            return True
+        if confirmed := Retrier(real).same_in(outcome, failure):
+            return confirmed
         self._waiting.append(outcome if failure is example else real.run(example.case))
         self._tally.violations -= Counter([violation.rule])
         self._tally.notes.add(
             f"the imitated runner broke {violation.rule} in a case where vLLM's own did not, "
             "so that case was judged on vLLM's"
         )
-        return False
+        return None
 
     def _report(self, found: Found, standing: Standing) -> None:
         self.known.append(Known(signature=found.signature, standing=standing))
@@ -179,7 +179,7 @@ class Triage:
     def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
         """What is `upheld` explains all but a fault or an abort, which may only shift timing."""
         if not upheld:
-            if not self._is_confirmed(example, example):
+            if not self._confirmed(example, example):
                 return
             self._send(Message(reducing=as_found(example)))
         has_failed = any(known.standing == "fails" for known in self.known)
@@ -191,19 +191,21 @@ class Triage:
         )
         calmest = self._retrier.with_only_what_it_needs(failure)
         failure, signature = failure if is_reduced else calmest, calmest.signature
-        if self._is_explained(calmest, upheld) or not self._is_confirmed(failure, example):
+        if self._is_explained(calmest, upheld):
+            return
+        if not (confirmed := self._confirmed(failure, example)):
             return
         if self._on_base(failure) == "alike":
             self._tally.suppressed[BY_THE_BASE] += 1
             self._show_once(failure, "base")
             return
-        found = examine(self._interpreter, failure.case, failure, signature)
+        found = examine(self._interpreter, failure.case, confirmed, signature)
         found.is_reduced = is_reduced
         if found.suspect == "engine" and not self._answers_for_engine:
             self._tally.suppressed[BY_THE_ENGINE] += 1
             self._report(found, "engine")
             return
-        if not self._allowance.is_out_of_time:
+        if is_reduced and not self._allowance.is_out_of_time:
             found.scaled = at_serving_sizes(self._interpreter, failure)
         self._report(found, "fails")
         self._tally.failing.add(signature.place)

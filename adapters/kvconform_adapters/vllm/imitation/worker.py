@@ -44,12 +44,11 @@ class ImitatedWorker(Worker):
             self._glue.before_blocks_change(step)
             self._runner.update_requests(step)
             self._runner.prepare_blocks(step)
-            output = (
+            if step.total_num_scheduled_tokens:
                 self._forward(step)
-                if step.total_num_scheduled_tokens
-                else self._glue.no_forward(step)
-            )
-        return lambda: output
+                return lambda: None
+            output = self._glue.no_forward(step)
+            return lambda: output
 
     def _forward(self, step: Any) -> None:
         self._batch = batch = self._runner.prepare_batch(step)
@@ -57,11 +56,11 @@ class ImitatedWorker(Worker):
         metadata = {layer.name: AttentionMetadata(batch, layer, device) for layer in self.layers}
 
         def with_hooks(attend: Callable[[], None], name: str) -> None:
-            if not connector.has_connector_metadata():
-                return attend()
-            connector.wait_for_layer_load(name)
+            if is_bound := connector.has_connector_metadata():
+                connector.wait_for_layer_load(name)
             attend()
-            return connector.save_kv_layer(name, self._tensors[name], metadata[name])
+            if is_bound:
+                connector.save_kv_layer(name, self._tensors[name], metadata[name])
 
         inputs = SimpleNamespace(
             req_ids=[work.request for work in batch],

@@ -41,7 +41,7 @@ class _AsPython(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
-        helper = {ast.FloorDiv: "__divide", ast.Mod: "__remainder"}.get(type(node.op))  # type: ignore[arg-type]
+        helper = {ast.FloorDiv: "__divide", ast.Mod: "__remainder"}.get(type(node.op))
         return _call(helper, node.left, node.right) if helper else node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:

@@ -62,7 +62,7 @@ class Pointer:
     __radd__ = __add__
 
     def __sub__(self, offset: Any) -> "Pointer":
-        return self + offset * -1
+        return Pointer(self.address - offset * self.element.size, self.element)
 
     def __getitem__(self, index: Any) -> "Pointer":
         return Pointer(self.address[index], self.element)

@@ -22,7 +22,7 @@ class Kernel:
     is_a_kernel = True
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        self.__name__, self.__qualname__ = fn.__name__, fn.__qualname__
         self.fn, parameters = fn, inspect.signature(fn).parameters
         self.arg_names = list(parameters)
         self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
