@@ -150,3 +150,17 @@ def test_what_only_the_imitation_shows_is_not_held_against_the_subject(session):
     run.run_all({})
     assert (run.report.findings, run.report.violations) == ([], {})
     assert any("where vLLM's own did not" in note for note in run.report.notes)
+
+
+def test_a_request_of_the_longest_length_runs(session):
+    setup = {"groups": [{"block_size": 4096}], "max_model_len": 32768, "token_budget": 8192}
+    actions = [
+        {"submit": {"request": "A", "tokens": 32000}},
+        {"step": {"times": 8}},
+        "reset",
+        {"submit": {"request": "B", "tokens": 32700, "prefix": "A"}},
+    ]
+    run = session(subject=OFFLOADING, vllm="0.35.0", worker="real")
+    case = Case(format=1, suite="lifecycle", setup=setup, actions=actions)
+    assert run.run_case(Path("long.yaml"), case, False).verdict == "pass"
+    assert run.report.stats.loads

@@ -65,15 +65,6 @@ def _site(module: str, code: CodeType, line: int) -> Site:
     return Site(_path(module, code.co_filename), code.co_name, line)
 
 
-def _first_in_subject(innermost_first: Iterable[tuple[FrameType, int]]) -> Site | None:
-    for frame, line in innermost_first:
-        module = frame.f_globals.get("__name__", "builtins")
-        owner = _owner(module)
-        if owner is not _Owner.PLUMBING:
-            return _site(module, frame.f_code, line) if owner is _Owner.SUBJECT else None
-    return None
-
-
 def caller(frame: FrameType | None = None) -> Site | None:
     """The subject's line on whose behalf `frame` runs, or None if it runs for the harness."""
     frame = frame or sys._getframe(1)
@@ -119,9 +110,14 @@ def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
-def blame(error: BaseException) -> Site | None:
-    """The subject's line that raised `error`, or None if the harness raised it."""
-    return _first_in_subject(_frames_of(error))
+def blame(error: BaseException, started_at: Site | None = None) -> Site | None:
+    """The subject's line that raised `error`, or None if the harness raised it. A thread that runs
+    only a library's function does so for the line that it was `started_at`."""
+    for frame, line in _frames_of(error):
+        owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
+        if owner is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, line) if owner is _Owner.SUBJECT else None
+    return started_at
 
 
 def is_deliberate(error: BaseException) -> bool:

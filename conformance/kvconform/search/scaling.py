@@ -63,9 +63,15 @@ def _scaled_up(case: Case, scale: _Scale) -> Iterator[Case]:
         yield case.model_copy(update={"setup": scale.setup(), "actions": actions})
 
 
-def _with(case: Case, changes: dict[str, Any]) -> Case:
+def _with(case: Case, changes: dict[str, Any]) -> Iterator[Case]:
     setup = {key: value for key, value in (case.setup | changes).items() if value is not None}
-    return case.model_copy(update={"setup": setup})
+    yield case.model_copy(update={"setup": setup})
+    if changes.get("async_scheduling"):  # which sees a step's output one step later
+        actions = (
+            a.model_copy(update={"times": a.times + 2}) if isinstance(a, Step) else a
+            for a in case.actions
+        )
+        yield case.model_copy(update={"setup": setup, "actions": tuple(actions)})
 
 
 def scale_up(retrier: Retrier, failure: Failure) -> tuple[Failure, Scaled]:
@@ -95,7 +101,7 @@ def scale_up(retrier: Retrier, failure: Failure) -> tuple[Failure, Scaled]:
         changes = {
             key: defaults[key] for key in keys if getattr(setup_of(best), key) != defaults[key]
         }
-        best = (changes and attempt(_with(best.case, changes))) or best
+        best = next(filter(None, map(attempt, _with(best.case, changes))), best)
     setup = setup_of(best)
     keys = [key for key, value in defaults.items() if getattr(setup, key) != value]
     departures = {key: getattr(setup, key) for key in (*keys, *sorted(pressure(best.case)))}

@@ -55,6 +55,14 @@ def _as_launched(in_inference_mode: bool) -> Iterator[None]:
         yield
 
 
+def _require_writable(targets: Iterable[torch.Tensor]) -> None:
+    """torch raises this at the call, which the stream would reach too late."""
+    if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in targets):
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed."
+        )
+
+
 class Call:
     """One call of an operator, with its arguments by name."""
 
@@ -68,6 +76,7 @@ class Call:
         self.arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, self._given)
         self._written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
         self.writes = _tensors([self.arguments.get(name) for name in self._written])
+        _require_writable(_tensors([self._given.get(name) for name in self._written]))
 
     @property
     def reads(self) -> list[torch.Tensor]:
@@ -221,10 +230,7 @@ def copy(
         reads = []
 
     in_inference_mode = torch.is_inference_mode_enabled()
-    if target.is_inference() and not in_inference_mode:
-        raise RuntimeError(
-            "Inplace update to inference tensor outside InferenceMode is not allowed."
-        )
+    _require_writable([target])
 
     def run() -> None:
         with _as_launched(in_inference_mode):

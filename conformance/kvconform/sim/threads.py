@@ -85,7 +85,7 @@ def _start(thread: threading.Thread) -> None:
     simulation = local.simulation
     if simulation is None or thread.ident is not None:
         return _real_start(thread)
-    scheduler, run = simulation.scheduler, thread.run
+    scheduler, run, started_at = simulation.scheduler, thread.run, source.caller()
     # Python numbers unnamed threads per process, which would differ between replays.
     target = getattr(getattr(thread, "_target", None), "__name__", type(thread).__name__)
     unnamed = thread.name.startswith(("Thread-", "ThreadPoolExecutor-"))
@@ -103,7 +103,7 @@ def _start(thread: threading.Thread) -> None:
         except (Killed, SystemExit):
             pass
         except BaseException as error:
-            active().crashed(error, source.blame(error))
+            active().crashed(error, source.blame(error, started_at))
         finally:
             del thread.run
             last, local.simulation = active(), None
