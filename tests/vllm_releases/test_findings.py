@@ -1,6 +1,9 @@
 """What docs/findings.md says of the newest release stays true."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,12 +11,14 @@ import yaml
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform_adapters.vllm.releases import import_paths
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
 
-PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
-FINDINGS = re.findall(r"### `(.+)`\n\nSubject: `(.+)`\. Passes with: `(.+)`", PAGE)
-assert len(FINDINGS) == PAGE.count("### ")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "findings.md").read_text().partition("## vLLM 0.35.0: waste")[0]
+FINDINGS = re.findall(r"^\| \[?`(.+?)`\S* \| `(.+?)` \| `(.+?)` \|", PAGE, re.MULTILINE)
+assert len(FINDINGS) == PAGE.count("`vllm:") == 23
 
 
 @pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
@@ -30,3 +35,34 @@ def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject
     assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.35.0")]
     changed = case.to_data() | {"setup": case.setup | yaml.safe_load(change)}
     assert errors(Case.model_validate(changed)) == []
+
+
+@pytest.mark.parametrize("link", re.findall(r"\((findings/\S+\.yaml)\)", PAGE))
+def test_the_case_at_serving_sizes_fails_on_vllms_own_worker(session, link):
+    case = files.load(DOCS / link)
+    run = session(subject=case.subject, vllm=case.vllm, worker="real")
+    run.run_case(DOCS / link, case, optional=False)
+    assert {f.consequence for f in run.report.findings} & {"corruption", "hang"}
+    assert all(group["block_size"] % 16 == 0 for group in case.setup["groups"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("finding", "says"),
+    [
+        ("victim", "resumed with a hit"),
+        ("nixl-window", "null block"),
+        ("deadlock", "0 requests run"),
+    ],
+)
+def test_the_script_shows_it_without_kvconform(finding, says):
+    environment = {
+        "PYTHONPATH": os.pathsep.join(map(str, import_paths("0.35.0"))),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    command = [sys.executable, DOCS / "findings" / "scheduler_alone.py", finding]
+    result = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert says in result.stderr.splitlines()[-1]

@@ -7,7 +7,16 @@ from typing import Any
 from pydantic import Field
 
 from kvconform.core.errors import UsageError
-from kvconform.core.setups import DType, EngineSetup, HeadSize, KVHeads, Layers, Strict
+from kvconform.core.setups import (
+    MAX_BLOCK_SIZE,
+    MAX_RANKS,
+    DType,
+    EngineSetup,
+    HeadSize,
+    KVHeads,
+    Layers,
+    Strict,
+)
 from kvconform.core.validation import in_file, read_text, validate
 
 
@@ -19,8 +28,8 @@ class ModelShape(Strict):
     head_size: HeadSize | None = None
     dtype: DType | None = None
     mla: bool | None = None
-    ranks: int | None = Field(default=None, ge=1, le=4)
-    block_size: int | None = Field(default=None, ge=1, le=256)
+    ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
+    block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
     def setup_keys(self) -> dict[str, Any]:
         given = self.model_dump(exclude={"config", "block_size"}, exclude_none=True)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MAX_TOKENS = 32768
 MAX_BLOCK_SIZE = 4096
 MAX_BLOCKS = 65536
+MAX_RANKS = 8
 MAX_MODULES = 256
 MAX_LAYERS = 200  # a fingerprint has a byte for it
 LAYERS_PER_GROUP = 2
@@ -56,7 +57,7 @@ class EngineSetup(Strict):
     mla: bool = False
     draft_tokens: int = Field(default=0, ge=0, le=8)
     multi_module_draft: bool = False
-    ranks: int = Field(default=1, ge=1, le=8)
+    ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
     context_parallel: bool = False
     match_unit: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
