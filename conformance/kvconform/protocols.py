@@ -29,6 +29,9 @@ Capability = Literal[
     "drafts",  # takes speculative decoding
     "ranks",  # takes several tensor-parallel ranks
     "prefill-decode",  # is a pair of engines, the first of which lends its blocks under a lease
+    "engines",  # two engines can share its store, and a process
+    "thread-switches",  # has code of its own, between whose lines threads may be switched
+    "multimodal",
     "mla",
     "context-parallel",
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
@@ -45,6 +48,8 @@ class Prompt(NamedTuple):
     skips_cache: bool
     stop_token: int | None
     """If given, it is the last of the `max_tokens`, and the engine need not be told of those."""
+    image: str | None = None
+    engine: int = 0
 
 
 class Output(NamedTuple):
@@ -119,6 +124,10 @@ class Subject:
     """Rules of the user's own."""
     keeps_state: bool = False
     """Whether anything of one example may outlive it. Each then gets prompts of its own."""
+    is_lossy: bool = False
+    """Whether its store may round the KV."""
+    host_tier_size: Callable[[EngineSetup], dict[str, int]] | None = None
+    """The extra config that sizes a host tier which the settings declare."""
     space: Space = field(default_factory=Space)
     reset: Callable[[], None] | None = None
     """Called before each example."""
@@ -135,6 +144,8 @@ class Subject:
     modules: Sequence[str] = ()
     """The modules of the user's own that it was loaded from."""
     notes: Sequence[str] = ()
+    problems: Sequence[str] = ()
+    """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
     vllm_version: str | None = None
 
 
@@ -237,6 +248,8 @@ class Bench:
     detects_races: bool
     prompt_salt: str = ""
     worker: WorkerKind = "fast"
+    subject: Subject = field(default_factory=lambda: Subject(name=""))
+    """With what the settings and probing have added."""
     stores: list[StoreFaults] = field(default_factory=list)
     kept: dict[str, Any] = field(default_factory=dict)
     """For the adapter to keep what outlives a restart of the engine."""

@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from kvconform.core.missing import not_the_subjects_fault
 from kvconform.core.source import Site
 from kvconform.core.validation import suggestion
 
 if TYPE_CHECKING:
     from kvconform.model.fingerprints import Page, Text
 
-Role = Literal["compute", "store", "load", "thread", "rank"]
+Role = Literal["compute", "store", "load", "thread", "rank", "file"]
 Span = tuple[int, int]
 """A half-open range of addresses."""
 BlockTables = Sequence[Sequence[int]]
@@ -159,6 +160,8 @@ class Race(Event):
     second: Access
     address: int
     on_device: bool
+    reuse: str = ""
+    """How the allocator gave the memory a second owner, if it did."""
 
 
 @dataclass
@@ -222,6 +225,20 @@ class Inconclusive(Event):
 
 
 LostTrack = Inconclusive  # engines that were written against the first release emit this name
+
+
+def failure(error: BaseException, site: Site) -> Crashed | Inconclusive:
+    """What an exception in the subject means."""
+    if cause := not_the_subjects_fault(error):
+        return Inconclusive(f"{cause} (at {site})")
+    return Crashed(error, site)
+
+
+@dataclass
+class Unseen(Event):
+    """The subject did something that the checks cannot follow in full."""
+
+    what: str
 
 
 @dataclass
@@ -303,6 +320,7 @@ class BufferRace(Event):
     first: Access
     second: Access
     on_device: bool
+    reuse: str = ""
 
 
 # From the adapter, before the engine acts on them.

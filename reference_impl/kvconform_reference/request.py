@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 
 from kvconform_reference.config import Config
 
-Tenant = tuple[str | None, str | None]
+Tenant = tuple[str | None, ...]
 """A cache salt and a LoRA adapter."""
 BlockKey = tuple[Tenant, int, tuple[int, ...]]
 """With a group, and all tokens up to the block's end: KV depends on the whole prefix."""

@@ -83,7 +83,7 @@ def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -
         except Exception as error:
             site = source.blame(error)
             lost = trace.Inconclusive(f"an error in the harness: {error!r}")
-            session.trace.emit(trace.Crashed(error, site) if site else lost)
+            session.trace.emit(trace.failure(error, site) if site else lost)
 
     thread.run = run_and_report  # type: ignore[method-assign]
     session.threads.add(thread)

@@ -12,7 +12,7 @@ from vllm import config
 from vllm.model_executor.models.registry import ModelRegistry
 
 from kvconform.core.setups import EngineSetup
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, images
 
 _MODEL_FOLDER = Path(__file__).parent / "model"
 _DRAFTER_FOLDER = Path(__file__).parent / "drafter"
@@ -41,10 +41,18 @@ for _model in (FingerprintForCausalLM, HybridFingerprintForCausalLM):
 ModelRegistry.register_model("MiMoMTPModel", FingerprintForCausalLM)
 
 
+@functools.cache
+def _multimodal(text_only: type) -> type:
+    model = images.with_a_processor(text_only)
+    ModelRegistry.register_model(model.__name__, model)
+    return model
+
+
 def model_config(setup: EngineSetup) -> Any:
     """Connectors size their buffers from it, so it has to agree with the cache."""
     heads = setup.kv_heads * setup.ranks
-    model = HybridFingerprintForCausalLM if setup.has_state else FingerprintForCausalLM
+    model: type = HybridFingerprintForCausalLM if setup.has_state else FingerprintForCausalLM
+    model = _multimodal(model) if setup.multimodal else model
     shape = {
         "num_hidden_layers": setup.layers * len(setup.groups),
         "num_attention_heads": heads,
@@ -70,6 +78,7 @@ def _model_config(architecture: str, max_model_len: int, dtype: str, overrides: 
         dtype=dtype,
         max_model_len=max_model_len,
         enforce_eager=True,
+        mm_processor_cache_gb=0,
         hf_overrides=dict(overrides, architectures=[architecture]),
     )
 

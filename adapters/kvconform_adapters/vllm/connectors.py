@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,24 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 from vllm.plugins import load_general_plugins
 
 from kvconform.config import environment
+from kvconform.core import source
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
+from kvconform.sim import process_ids
+from kvconform.sim.device import SimSession
 from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
 from kvconform_adapters.vllm.choice_of_worker import load_real_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
+from kvconform_adapters.vllm.engine_group import Replicas
 from kvconform_adapters.vllm.prefill_decode import PrefillDecode
 from kvconform_adapters.vllm.profiles import Extra, Profile
 from kvconform_adapters.vllm.worker import Placement
 
 _EXTRA = "kv_connector_extra_config"
+_LEASE_SECONDS = 30
 
 
 class _Connector:
@@ -37,6 +42,7 @@ class _Connector:
 
     def __init__(self, given: dict[str, Any], profile: Callable[[Extra], Profile] | None) -> None:
         self.transfer = {"kv_role": "kv_both"} | given
+        source.own_packages.update(_foreign(_modules_named_in(given)))  # before it is imported
         try:
             self.cls = KVConnectorFactory.get_connector_class(KVTransferConfig(**self.transfer))
         except Exception as error:
@@ -44,6 +50,8 @@ class _Connector:
             cause = describe(error) + _near_names(name, given.get("kv_connector_module_path"))
             raise UsageError(f"cannot load the connector {name}: {cause}") from None
         extra = given.get(_EXTRA) or {}
+        ancestors = (c.__module__ for c in self.cls.__mro__ if issubclass(c, KVConnectorBase_V1))
+        source.own_packages.update(_foreign(ancestors))
         self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
         dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
         self.extra = {
@@ -81,8 +89,9 @@ class _Connector:
             own.add("external-reset")
         if self.children:
             own.add("load-failure")
-        within = (child.capabilities() for child in self.children)
-        return own.difference(self.profile.lacks).intersection(*within)
+        within = [child.capabilities() for child in self.children]
+        of_any: set[Capability] = {"prefill-decode"}.intersection(set().union(*within))  # type: ignore[assignment]
+        return own.difference(self.profile.lacks).intersection(*within) | of_any
 
     def config_for(self, setup: EngineSetup) -> dict[str, Any]:
         profile, extra = self.profile, {}
@@ -117,6 +126,10 @@ def _modules_named_in(config: Any) -> Iterator[str]:
         config = list(config.values())
     for part in config if isinstance(config, list) else ():
         yield from _modules_named_in(part)
+
+
+def _foreign(modules: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in modules} - {"vllm", "kvconform_adapters"}
 
 
 def _unlisted(key: str, value: Any) -> Any:
@@ -155,12 +168,21 @@ def connector_subject(
     for part in connector:
         options |= part.options()
     keeps_state = any(part.profile.keeps_state for part in connector)
+    modules = [*(part.cls.__module__ for part in connector), *_modules_named_in(given)]
+    foreign = [name for name in dict.fromkeys(modules) if name.partition(".")[0] != "vllm"]
+    if _foreign(foreign):
+        capabilities.add("thread-switches")
+    if keeps_state:  # and so is probed
+        capabilities.add("multimodal")
+        if capabilities.isdisjoint({"prefill-decode", "host-tier"}):
+            capabilities.add("engines")
 
     def one_engine(
         bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
     ) -> VllmEngine:
         transfer = environment.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
         transfer |= {"kv_role": role} if role else {}
+        transfer[_EXTRA] |= size(setup) if (size := bench.subject.host_tier_size) else {}
         if setup.disk_tier and "disk tier" not in bench.kept:
             bench.kept["disk tier"] = disk_tier.faults(Path(_folder_of(bench)))
             bench.stores.append(bench.kept["disk tier"])
@@ -172,10 +194,16 @@ def connector_subject(
             return VllmEngine(config, setup, bench, placement, collects_stats=keeps_state)
 
     def engine(setup: EngineSetup, bench: Bench) -> Engine:
-        if "prefill-decode" not in capabilities:
-            return one_engine(bench, setup, None, Placement())
-        lease = connector.extra.get("kv_lease_duration", 30)
-        return PrefillDecode(functools.partial(one_engine, bench), setup, bench, lease)
+        make = functools.partial(one_engine, bench)
+        if setup.thread_switches and isinstance(bench.device, SimSession):
+            bench.device.switch_threads(setup.thread_switches)
+        if "prefill-decode" in bench.subject.capabilities:
+            leases = [part.extra.get("kv_lease_duration", 0) for part in connector]
+            return PrefillDecode(make, setup, bench, max(leases) or _LEASE_SECONDS)
+        if setup.engines > 1:
+            bench.cleanup.enter_context(process_ids.one_for_each_engine())
+            return Replicas(make, setup)
+        return make(setup, None, Placement())
 
     def queue(setup: QueueSetup, bench: Bench) -> Any:
         assert connector.profile.queue
@@ -189,8 +217,6 @@ def connector_subject(
         return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
-    modules = [*(part.cls.__module__ for part in connector), *_modules_named_in(given)]
-    foreign = [name for name in dict.fromkeys(modules) if name.partition(".")[0] != "vllm"]
     return Subject(
         name=f"vllm:{name}",
         engine=engine,
@@ -202,13 +228,20 @@ def connector_subject(
         load_real_worker=load_real_worker,
         control=None
         if "prefill-decode" in capabilities
-        else lambda: reference_subject("", version),
+        else lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,
         loaded=[str(part) for part in connector],
         notes=[note for part in connector for note in part.profile.notes],
+        problems=[problem for part in connector for problem in part.profile.problems],
         vllm_version=version,
     )
+
+
+def _as_control(reference: Subject) -> Subject:
+    """It can run these too, though its own search has no use for them."""
+    more: set[Capability] = {"multimodal", "thread-switches"}
+    return dataclasses.replace(reference, capabilities={*reference.capabilities, *more})
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import functools
 import json
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from vllm.lora.request import LoRARequest
@@ -14,9 +14,10 @@ from vllm.v1.request import Request, RequestStatus
 from kvconform import trace
 from kvconform.core import source
 from kvconform.core.setups import EngineSetup
+from kvconform.model.cache_layer import renumbered, renumbered_tables
 from kvconform.protocols import Bench, Output, Prompt
 from kvconform_adapters.tap import tap
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, images
 from kvconform_adapters.vllm.choice_of_worker import worker_for
 from kvconform_adapters.vllm.executor import InProcessExecutor
 from kvconform_adapters.vllm.worker import Placement
@@ -35,8 +36,10 @@ def _decisions(step: Any) -> str:
 
 
 class _Watcher:
-    def __init__(self, scheduler: Any, worker_connector: Any, events: trace.Trace) -> None:
-        self._emit = events.emit
+    def __init__(
+        self, scheduler: Any, worker_connector: Any, events: trace.Trace, first_block: int
+    ) -> None:
+        self._emit, self._first_block = events.emit, first_block
         self._lookups: dict[str, trace.LookedUp] = {}
         self._report_site = source.definition(compat.report_hook(worker_connector))
         connector = scheduler.connector
@@ -56,16 +59,23 @@ class _Watcher:
             tap(pool, "free_blocks", self._free)
             tap(pool, "get_new_blocks", self._hand_out)
 
+    def _renumbered(self, blocks: Iterable[int]) -> list[int]:
+        return [renumbered(block, self._first_block) for block in blocks]
+
     def _free(self, hook: Hook, blocks: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = list(blocks)
         answer = hook(blocks, *args, **kwargs)
         freed = [block.block_id for block in blocks if not block.ref_cnt]
-        self._emit(trace.ChangedHands(freed, True, source.callers()))
+        self._emit(trace.ChangedHands(self._renumbered(freed), True, source.callers()))
         return answer
 
     def _hand_out(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
         blocks = hook(*args, **kwargs)
-        self._emit(trace.ChangedHands([b.block_id for b in blocks], False, source.callers()))
+        self._emit(
+            trace.ChangedHands(
+                self._renumbered(b.block_id for b in blocks), False, source.callers()
+            )
+        )
         return blocks
 
     def _lookup(self, hook: Hook, request: Any, num_computed_tokens: int) -> Any:
@@ -82,9 +92,8 @@ class _Watcher:
         if num_external_tokens:
             lookup = self._lookups[request.request_id]
             counts = lookup.local_tokens, num_external_tokens
-            self._emit(
-                trace.Granted(lookup.request, blocks.get_block_ids(), *counts, lookup.is_async)
-            )
+            tables = renumbered_tables(blocks.get_block_ids(), self._first_block)
+            self._emit(trace.Granted(lookup.request, tables, *counts, lookup.is_async))
         return hook(request, blocks, num_external_tokens)
 
     def _build_metadata(self, hook: Hook, scheduler_output: Any) -> Any:
@@ -101,7 +110,7 @@ class _Watcher:
                 received=output.finished_recving or (),
                 sent=output.finished_sending or (),
                 failed=compat.failed_loads(output),
-                invalid_blocks=output.invalid_block_ids,
+                invalid_blocks=self._renumbered(output.invalid_block_ids),
             )
         )
         return hook(output)
@@ -139,8 +148,8 @@ class VllmEngine:
             self._stop_workers()
             raise
         self._scheduler = self._core.scheduler
-        self._arrivals = 0
-        _Watcher(self._scheduler, self.workers[0].connector, bench.trace)
+        self._arrivals, self._first_block = 0, placement.first_block
+        _Watcher(self._scheduler, self.workers[0].connector, bench.trace, self._first_block)
 
     def submit(self, prompt: Prompt, kv_transfer_params: dict[str, Any] | None = None) -> None:
         self._arrivals += 1
@@ -164,12 +173,15 @@ class VllmEngine:
                 arrival_time=float(self._arrivals),
                 lora_request=adapter,
                 cache_salt=prompt.salt,
+                mm_features=images.features(prompt.image) if prompt.image else None,
                 priority=prompt.priority,
                 block_hasher=self._core.request_block_hasher,
             )
         )
 
     def step(self, aborting: str | None = None) -> list[Output]:
+        if not self.workers[0].is_entered:  # another engine has run since
+            self.workers[0].enter()
         if aborting:
             self._core.aborts_queue.put([aborting])
         by_client, model_executed = self._core.step_fn()
@@ -208,7 +220,8 @@ class VllmEngine:
     def used_blocks(self) -> Collection[int]:
         pool = self._scheduler.kv_cache_manager.block_pool
         free = {block.block_id for block in pool.free_block_queue.get_all_free_blocks()}
-        return set(range(trace.NULL_BLOCK + 1, pool.num_gpu_blocks)) - free
+        used = set(range(trace.NULL_BLOCK + 1, pool.num_gpu_blocks)) - free
+        return [self._first_block + block for block in used]
 
     def shutdown(self) -> None:
         # Not the engine's own shutdown, which also collects garbage and tears down process groups.

@@ -16,7 +16,7 @@ import torch
 from kvconform.core import source
 from kvconform.core.errors import UsageError
 from kvconform.sim.triton import package
-from kvconform_adapters.vllm import ranks
+from kvconform_adapters.vllm import flashinfer, ranks
 
 
 def _answer(value: Any) -> Any:
@@ -120,6 +120,7 @@ def install() -> str:
     kernels = {"triton": package.triton, "tl": package.triton.language}
     _triton_utils().update(kernels if package.is_installed() else {}, HAS_TRITON=False)
     ranks.install()
+    flashinfer.install()
     source.look_through("vllm._custom_ops")
     source.look_through("vllm.v1.kv_offload.cpu.swap_blocks_triton")
     return str(vllm.__version__)

@@ -1,25 +1,24 @@
 """A prefill engine and a decode engine, with the proxy that passes each request between them."""
 
-from collections.abc import Callable, Collection
-from typing import Any
-
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
 from kvconform.model.fingerprints import Text
 from kvconform.protocols import Bench, Output, Prompt
-from kvconform_adapters.vllm.engine import VllmEngine
+from kvconform_adapters.vllm.engine_group import EngineGroup, EngineMaker
 from kvconform_adapters.vllm.worker import Placement
 
-EngineMaker = Callable[[EngineSetup, str, Placement], VllmEngine]
-"""Takes a set-up, a `kv_role` and the engine's place among the model's layers."""
-
 _PREFILL = " (prefill)"
-_TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+# What vLLM's example proxies send.
+_TO_PREFILL = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+}
 
 
-class PrefillDecode:
+class PrefillDecode(EngineGroup):
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
-        self._bench, self._lease, self._blocks = bench, lease, setup.device_blocks
+        self._bench, self._lease = bench, lease
         self._prefill = make(setup, "kv_producer", Placement())
         # One rank that has the heads of all the prefill's ranks, and so reads from each of them.
         tp_ratio = setup.ranks if setup.single_decoder else 1
@@ -27,20 +26,21 @@ class PrefillDecode:
             "ranks": setup.ranks // tp_ratio,
             "kv_heads": setup.kv_heads * (1 if setup.mla else tp_ratio),
         }
-        placement = Placement(first_rank=setup.ranks, tp_ratio=1 if setup.mla else tp_ratio)
+        placement = Placement(setup.ranks, setup.device_blocks, 1 if setup.mla else tp_ratio)
         self._decode = make(setup.model_copy(update=decoder), "kv_consumer", placement)
+        self.engines = [self._prefill, self._decode]
         self._prefilling: dict[str, Prompt] = {}
         self._lost: set[str] = set()
 
     def submit(self, prompt: Prompt) -> None:
         name = prompt.request + _PREFILL
         own = self._bench.model.texts[prompt.request]
-        text = Text(name, own.tokens, own.tenant)
+        text = Text(name, own.tokens, own.tenant, nonce=self._bench.model.nonce)
         self._bench.model.add_text(text)
         self._bench.trace.emit(trace.Submitted(name, text, len(prompt.tokens), 1, False))
         self._prefilling[name] = prompt
         first = prompt._replace(request=name, max_tokens=1, stop_token=None)
-        self._prefill.submit(first, dict(_TO_PREFILL))
+        self._prefill.submit(first, _TO_PREFILL | {"transfer_id": prompt.request})
 
     def step(self, aborting: str | None = None) -> list[Output]:
         outputs = []
@@ -68,25 +68,3 @@ class PrefillDecode:
         elif self._prefilling.pop(request + _PREFILL, None):
             self._prefill.abort(request + _PREFILL, error)
         self._decode.abort(request, error)
-
-    def _both(self, ask: Callable[[VllmEngine], Any]) -> list[Any]:
-        return [ask(self._prefill), ask(self._decode)]
-
-    def reset(self, external: bool, running: bool) -> bool:
-        return all(self._both(lambda engine: engine.reset(external, running)))
-
-    def has_work(self) -> bool:
-        return any(self._both(VllmEngine.has_work))
-
-    def requests(self) -> Collection[str]:
-        return [*self._prefill.requests(), *self._decode.requests()]
-
-    def used_blocks(self) -> Collection[int]:
-        return [
-            *self._prefill.used_blocks(),
-            *(self._blocks + b for b in self._decode.used_blocks()),
-        ]
-
-    def shutdown(self) -> None:
-        self._decode.shutdown()
-        self._prefill.shutdown()

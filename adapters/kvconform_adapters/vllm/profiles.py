@@ -4,11 +4,15 @@ A profile only widens the search. A connector without one is run as its config s
 """
 
 import dataclasses
+import functools
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import vllm
 
 from kvconform.config.environment import TMP
 from kvconform.core.setups import EngineSetup
@@ -20,6 +24,10 @@ Extra = Mapping[str, Any]
 """A `kv_connector_extra_config`."""
 
 SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
+_UNSIZED = (
+    "vLLM would refuse this config, since cpu_bytes_to_use must be specified; "
+    "here each set-up has a size of its own"
+)
 
 
 @dataclass(frozen=True)
@@ -52,23 +60,35 @@ class Profile:
     children: str | None = None
     """The key that lists the configs of the connectors within it."""
     notes: Sequence[str] = ()
+    problems: Sequence[str] = ()
+    """Why `vllm serve` would not take the config, although it runs here."""
 
 
 def _block_bytes(setup: EngineSetup) -> int:
     return setup.page_bytes * setup.layers * setup.ranks
 
 
-def _unless_altered(profile: Profile, extra: Extra) -> Profile:
-    """Other settings may change what is stored, where, and what a failed copy means."""
-    if extra.keys() <= {*SIZE_KEYS, *(option.key for option in profile.options.values())}:
-        return profile
-    return _only_sized(profile)
-
-
-def _only_sized(profile: Profile) -> Profile:
-    return Profile(
-        profile.sizes, profile.options, defaults=profile.defaults, ranks_can_share_a_process=False
+@functools.cache
+def _offloaders_source() -> str:
+    root = Path(vllm.__file__).parent
+    parts = ("v1/kv_offload", "v1/simple_kv_offload", "distributed/kv_transfer/kv_connector/v1")
+    paths = (path for part in parts for path in (root / part).rglob("*.py"))
+    return "".join(
+        path.read_text("utf-8") for path in paths if "offload" in str(path.relative_to(root))
     )
+
+
+def _unless_altered(profile: Profile, extra: Extra) -> Profile:
+    """A further key that vLLM reads may change what is stored, where, and what a failed copy
+    means. One that it does not read is for the user's own code."""
+    others = extra.keys() - {*SIZE_KEYS, *(option.key for option in profile.options.values())}
+    if not (read := sorted(key for key in others if f'"{key}"' in _offloaders_source())):
+        return profile
+    note = (
+        f"the rules on a host tier are off, since {read[0]} may change what is stored; "
+        "host_tier under [capabilities] turns them on"
+    )
+    return Profile(profile.sizes, profile.options, ranks_can_share_a_process=False, notes=[note])
 
 
 def offloading(extra: Extra) -> Profile:
@@ -102,9 +122,9 @@ def offloading(extra: Extra) -> Profile:
     )
     profile = _unless_altered(profile, extra)
     # Its secondary tiers are meant to survive a reset.
-    return dataclasses.replace(
-        profile, lacks=["external-reset"] if "secondary_tiers" in extra else ()
-    )
+    lacks: list[Capability] = ["external-reset"] if "secondary_tiers" in extra else []
+    is_unsized = extra and not extra.keys() & {"cpu_bytes_to_use", "spec_module_path"}
+    return dataclasses.replace(profile, lacks=lacks, problems=[_UNSIZED] if is_unsized else [])
 
 
 def simple(extra: Extra) -> Profile:
@@ -184,13 +204,13 @@ _PROFILES: dict[str, Callable[[Extra], Profile]] = {
 
 
 def of(cls: type, extra: Extra) -> Profile:
-    """A subclass keeps its parent's sizes and stand-ins, but none of its promises."""
+    """A subclass can do what its parent can. It need not store as much, and may keep state."""
     for ancestor in cls.__mro__:
         if make := _PROFILES.get(ancestor.__module__):
             profile = make(extra)
-            if ancestor is cls:
+            if ancestor.__module__ == cls.__module__:
                 return profile
             return dataclasses.replace(
-                _only_sized(profile), stand_ins=profile.stand_ins, children=profile.children
+                profile, claims=(), keeps_state=True, ranks_can_share_a_process=False
             )
     return Profile(ranks_can_share_a_process=False)

@@ -20,10 +20,11 @@ def current_rank() -> int:
     return local.simulation.scheduler.current.rank if local.simulation else 0
 
 
-def become(rank: int, size: int, context_parallel: int) -> None:
+def become(rank: int, size: int, context_parallel: int, engine_number: int = 0) -> None:
     World.size, World.context_parallel = size, context_parallel
     if local.simulation:
-        local.simulation.scheduler.current.rank = rank
+        task = local.simulation.scheduler.current
+        task.rank, task.engine_number = rank, engine_number
 
 
 class Group:

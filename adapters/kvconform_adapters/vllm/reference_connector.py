@@ -54,7 +54,8 @@ class SchedulerSide:
             self.theirs[name] = request
             self.ours[name] = Request(name, list(request.prompt_token_ids), request.max_tokens)
             adapter = request.lora_request and request.lora_request.lora_name
-            self.ours[name].tenant = request.cache_salt, adapter
+            images = [feature.identifier for feature in request.mm_features or ()]
+            self.ours[name].tenant = request.cache_salt, adapter, *images
             self.ours[name].skips_cache = bool(request.sampling_params.skip_reading_prefix_cache)
         ours = self.ours[name]
         ours.tokens += request.all_token_ids[len(ours.tokens) :]

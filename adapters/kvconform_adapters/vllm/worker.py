@@ -34,9 +34,10 @@ def _config_of_rank(config: Any, rank: int) -> Any:
 
 
 class Placement(NamedTuple):
-    """An engine's place beside another, in a prefill/decode pair."""
+    """An engine's place beside another."""
 
     first_rank: int = 0
+    first_block: int = 0
     tp_ratio: int = 1
     """Each of its ranks holds the heads of so many of the other's."""
 
@@ -61,7 +62,8 @@ class Worker:
     def enter(self) -> None:
         """Make this process look like this rank's."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        ranks.become(self.rank, self.setup.ranks, self.setup.shards)
+        engine_number = bool(self._placement.first_rank)
+        ranks.become(self.rank, self.setup.ranks, self.setup.shards, engine_number)
 
     @property
     def is_entered(self) -> bool:
@@ -125,6 +127,7 @@ class Worker:
                 group.state,
                 self._placement.first_rank + self.rank,
                 setup.shards,
+                self._placement.first_block,
             )
             for number, (name, group) in enumerate(self.groups.items())
             for offset, part in enumerate(compat.as_pages(caches[name]).chunk(tp_ratio, dim=1))

@@ -10,6 +10,7 @@ from kvconform.trace import Role
 
 Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
 Times = Annotated[int, Field(ge=1, le=1000)]
+REQUEST_OPTIONS = ("salt", "adapter", "image", "skips_cache", "stops")
 _RESET_FLAGS = {"external reset": "external", "forced reset": "running"}
 
 
@@ -52,9 +53,16 @@ class Submit(Action):
     priority: int = Field(default=0, ge=0, le=100)
     salt: Name | None = None
     adapter: Name | None = None
+    image: Name | None = None
+    """Its first token stands for this image."""
+    engine: int = Field(default=0, ge=0, le=1)
     skips_cache: bool = False
     stops: bool = False
     """Its last token is a stop token, so the scheduler does not see the end coming."""
+
+    def without(self, conditions: Set[str]) -> Action | None:
+        unset = {key: Submit.model_fields[key].default for key in conditions & {*REQUEST_OPTIONS}}
+        return self.model_copy(update=unset) if unset else self
 
 
 class Step(Action):

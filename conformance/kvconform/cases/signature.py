@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kvconform.cases.actions import SUITES
+from kvconform.cases.actions import REQUEST_OPTIONS, SUITES
 from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import AT, Place
@@ -22,13 +22,15 @@ _SWITCHES = (
     "single_decoder",
     "full_graphs",
     "head_major",
+    "thread_switches",
+    "multimodal",
     "mla",
     "draft_tokens",
     "multi_module_draft",
     "context_parallel",
     "match_unit",
 )
-_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads")
+_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines")
 _GROUP_KINDS = ("window", "state")
 _SIZES = ("host_blocks", "spare_blocks")
 _KEYS_THAT_GO_WITH = {
@@ -37,6 +39,15 @@ _KEYS_THAT_GO_WITH = {
     "mla": "context_parallel",
     "draft_tokens": "multi_module_draft",
 }
+REMOVABLE = (
+    *_SWITCHES,
+    *_COUNTS,
+    *_GROUP_KINDS,
+    *REQUEST_OPTIONS,
+    *("abort", "external reset", "forced reset"),
+    *("fail_load", "fail_store", "evict", "damage", "restart"),
+)
+"""All that `without` can take out of a case, but for pressure."""
 
 
 def injected_faults(case: Case) -> frozenset[str]:
@@ -62,16 +73,22 @@ def pressure(case: Case) -> frozenset[str]:
     return frozenset(key for key, size in ample.items() if case.setup.get(key, size) < size)
 
 
-def without(case: Case, conditions: Iterable[str]) -> Case | None:
-    """The case without these faults, features or pressure, unless that leaves it invalid."""
+def setup_without(setup: dict[str, Any], conditions: Iterable[str]) -> dict[str, Any]:
     dropped = {*conditions}
     dropped |= {key for owner, key in _KEYS_THAT_GO_WITH.items() if owner in dropped}
-    actions = filter(None, (action.without(dropped) for action in case.actions))
-    setup: dict[str, Any] = {key: v for key, v in case.setup.items() if key not in dropped}
+    setup = {key: value for key, value in setup.items() if key not in dropped}
     if "groups" in setup:
         setup["groups"] = [
             {k: v for k, v in g.items() if k not in dropped} for g in setup["groups"]
         ]
+    return setup
+
+
+def without(case: Case, conditions: Iterable[str]) -> Case | None:
+    """The case without these faults, features or pressure, unless that leaves it invalid."""
+    dropped = {*conditions}
+    actions = filter(None, (action.without(dropped) for action in case.actions))
+    setup = setup_without(case.setup, dropped)
     try:
         SUITES[case.suite].setup(**setup)
     except ValidationError:

@@ -28,6 +28,7 @@ class ModelShape(Strict):
     head_size: HeadSize | None = None
     dtype: DType | None = None
     mla: bool | None = None
+    multimodal: bool | None = None
     ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
     block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
 from kvconform.core.errors import UsageError, describe
-from kvconform.core.space import Space
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
 from kvconform.rules import user_checks
+
+_LOSSY_HEAD_SIZE = 64  # a number for each bit of a fingerprint
 
 
 def installed(kind: str) -> dict[str, EntryPoint]:
@@ -22,7 +24,7 @@ def names_a_module(subject: str) -> bool:
     return subject.partition(":")[0] not in installed("subjects")
 
 
-def _resolve(name: str) -> Any:
+def resolve(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except Exception as error:
@@ -39,7 +41,7 @@ def load_subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subjec
         hint = suggestion(name, [*families, "package.module:factory"])
         raise UsageError(f"unknown subject {name!r}; {hint}")
     else:
-        factory = _resolve(name)
+        factory = resolve(name)
         try:
             subject = factory()
         except Exception as error:
@@ -60,24 +62,41 @@ class SubjectChoice(BaseModel):
     fault_hook: str | None = None
     fixed: dict[str, Any] = {}
     block_size: int | None = None
+    capabilities: Capabilities = Capabilities()
+    lossy: bool = False
+    leave_out: tuple[str, ...] = ()
+    twins: dict[str, str] = {}
 
     def load(self) -> Subject:
         subject = load_subject(self.name, self.kv_transfer_config)
+        subject = self.capabilities.added_to(subject, resolve)
+        for claim in self.claims:
+            require_that_it_can_be_judged(claim, subject)
         checks = {check.__name__: check for check in subject.checks}
-        own = user_checks.validated(checks | {name: _resolve(name) for name in self.checks})
+        own = user_checks.validated(checks | {name: resolve(name) for name in self.checks})
         claims = (*subject.claims, *self.claims, *(check.name for check in own))
         changes: dict[str, Any] = {"claims": claims, "checks": own}
         if names_a_module(self.name):
             changes["modules"] = (self.name.partition(":")[0], *subject.modules)
         if self.reset_hook:
-            changes["reset"] = _resolve(self.reset_hook)
+            changes["reset"] = resolve(self.reset_hook)
         changes["capabilities"] = capabilities = {*subject.capabilities}
         if self.fault_hook:
-            changes["fail_loads"] = _resolve(self.fault_hook)
+            changes["fail_loads"] = resolve(self.fault_hook)
             capabilities.add("load-failure")
         if self.fixed.get("ranks", 1) > 1:
             capabilities.add("ranks")
-        if self.fixed or self.block_size:
-            sizes = (self.block_size,) if self.block_size else subject.space.block_sizes
-            changes["space"] = Space({**subject.space.fixed, **self.fixed}, sizes)
+        if self.fixed.get("multimodal"):
+            capabilities.add("multimodal")
+        shape = {"head_size": _LOSSY_HEAD_SIZE} if self.lossy else {}
+        changes["is_lossy"] = self.lossy or subject.is_lossy
+        changes["space"] = dataclasses.replace(
+            subject.space,
+            fixed={**shape, **subject.space.fixed, **self.fixed},
+            block_sizes=(self.block_size,) if self.block_size else subject.space.block_sizes,
+            left_out=frozenset(self.leave_out),
+        )
+        if self.leave_out:
+            note = f"the settings leave out {', '.join(self.leave_out)}"
+            changes["notes"] = (*subject.notes, note)
         return dataclasses.replace(subject, **changes)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, WithJsonSchema, field_validator, model_validator
 
 from kvconform.cases.format import RuleName, SuiteName
+from kvconform.cases.signature import REMOVABLE
 from kvconform.config import plugins
+from kvconform.config.capabilities import Capabilities, Hook, HostTier
 from kvconform.config.environment import Environment, Readiness, Service
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError
@@ -22,13 +24,30 @@ from kvconform.core.validation import (
     expanded,
     in_file,
     is_version,
+    one_of,
     read_text,
     validate,
 )
 
-Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
-_OF_THE_SUBJECT = ("claims", "reset_hook", "fault_hook", "model", "env", "files", "service")
-_TABLES: dict[str, type[Strict]] = {"model": ModelShape, "service": Service, "ready": Readiness}
+Feature = Annotated[str, one_of(REMOVABLE, "feature"), WithJsonSchema({"enum": list(REMOVABLE)})]
+Operator = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
+_OF_THE_SUBJECT: tuple[str, ...] = (
+    "claims",
+    "reset_hook",
+    "fault_hook",
+    "model",
+    "env",
+    "files",
+    "service",
+)
+_OF_THE_SUBJECT += ("capabilities", "lossy", "leave_out", "twins")
+_TABLES: dict[str, type[Strict]] = {
+    "model": ModelShape,
+    "service": Service,
+    "ready": Readiness,
+    "capabilities": Capabilities,
+    "host_tier": HostTier,
+}
 
 
 class Settings(Environment):
@@ -59,6 +78,10 @@ class Settings(Environment):
     reset_hook: Hook | None = None
     fault_hook: Hook | None = None
     model: ModelShape = ModelShape()
+    capabilities: Capabilities = Capabilities()
+    lossy: bool = False
+    leave_out: tuple[Feature, ...] = ()
+    twins: dict[Operator, Hook] = Field(default_factory=dict)
 
     @field_validator("kv_transfer_config", mode="before")
     @classmethod
@@ -84,7 +107,16 @@ class Settings(Environment):
             )
         return release
 
-    @field_validator("suite", "checks", mode="before")
+    @field_validator("twins", mode="before")
+    @classmethod
+    def _join_dotted_keys(cls, table: Any) -> Any:
+        """TOML takes `a.b = ...` without quotes for a table within a table."""
+        while isinstance(table, dict) and any(isinstance(v, dict) for v in table.values()):
+            nested = {k: v if isinstance(v, dict) else {"": v} for k, v in table.items()}
+            table = {f"{k}.{n}".rstrip("."): v for k in nested for n, v in nested[k].items()}
+        return table
+
+    @field_validator("suite", "checks", "leave_out", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value

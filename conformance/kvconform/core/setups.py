@@ -47,6 +47,13 @@ class EngineSetup(Strict):
     priority: bool = False
     on_load_failure: Literal["recompute", "fail"] = "recompute"
 
+    engines: int = Field(default=1, ge=1, le=2)
+    """Each with a connector of its own, over one store."""
+    thread_switches: tuple[Annotated[int, Field(ge=1, le=1000)], ...] = Field(
+        default=(), max_length=64
+    )
+    """For each in turn, a thread loses the GIL at that point among those where it could."""
+
     # The model's shape.
     layers: Layers = LAYERS_PER_GROUP
     """In each group."""
@@ -55,6 +62,7 @@ class EngineSetup(Strict):
     """In the group with the largest blocks. The others get as much more as makes pages equal."""
     dtype: DType = "float16"
     mla: bool = False
+    multimodal: bool = False
     draft_tokens: int = Field(default=0, ge=0, le=8)
     multi_module_draft: bool = False
     ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
@@ -127,6 +135,9 @@ class EngineSetup(Strict):
             "match-unit": self.match_unit,
             "drafts": self.draft_tokens,
             "ranks": self.ranks > 1,
+            "engines": self.engines > 1,
+            "thread-switches": self.thread_switches,
+            "multimodal": self.multimodal,
             "mla": self.mla,
             "context-parallel": self.context_parallel,
         }

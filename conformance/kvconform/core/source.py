@@ -36,6 +36,8 @@ class _Owner(enum.Enum):
 
 
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
+own_packages: set[str] = set()
+"""The top-level packages of connectors from outside vLLM."""
 _STACK_DEPTH = 8
 _HARNESS = {"kvconform", "kvconform_adapters", "__main__"}
 
@@ -74,6 +76,16 @@ def caller(frame: FrameType | None = None) -> Site | None:
             return _site(module, frame.f_code, frame.f_lineno) if owner is _Owner.SUBJECT else None
         frame = frame.f_back
     return None
+
+
+def is_called_by_a_library() -> bool:
+    """Of the function that asks."""
+    return _owner(sys._getframe(2).f_globals.get("__name__", "builtins")) is _Owner.PLUMBING
+
+
+def is_for_an_own_package() -> bool:
+    site = caller()
+    return bool(site and site.path.partition("/")[0].removesuffix(".py") in own_packages)
 
 
 def callers() -> list[Site]:
@@ -147,8 +159,7 @@ def statement_of(error: BaseException) -> str:
     return subject_stack(_frames_of(error)).rpartition("\n")[2].strip()
 
 
-def stack_of(error: BaseException) -> str:
-    """With the errors that led to it."""
+def with_causes(error: BaseException) -> list[BaseException]:
     chain = [error]
     while cause := chain[-1].__cause__ or (
         None if chain[-1].__suppress_context__ else chain[-1].__context__
@@ -156,8 +167,13 @@ def stack_of(error: BaseException) -> str:
         if cause in chain:
             break
         chain.append(cause)
+    return chain
+
+
+def stack_of(error: BaseException) -> str:
+    """With the errors that led to it."""
     parts = [subject_stack(_frames_of(error))]
-    for cause in chain[1:]:
+    for cause in with_causes(error)[1:]:
         parts += [f"caused by {describe(cause)}", subject_stack(_frames_of(cause))]
     return "\n".join(filter(None, parts))
 

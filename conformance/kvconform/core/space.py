@@ -19,6 +19,8 @@ class Space:
     """The only ones that it takes, if it does not take all."""
     span: int = 0
     """It loads nothing for a prefix of fewer tokens."""
+    left_out: frozenset[str] = frozenset()
+    """The features and faults that the settings leave out."""
 
     def defaults(self) -> dict[str, Any]:
         groups = {"groups": [{"block_size": self.block_sizes[0]}]} if self.block_sizes else {}
@@ -29,7 +31,8 @@ class Space:
         return {
             key: value
             for key, value in VLLM_DEFAULTS.items()
-            if key not in self.fixed and (key not in OPTIONS or value in options.get(key, ()))
+            if key not in {*self.fixed, *self.left_out}
+            and (key not in OPTIONS or value in options.get(key, ()))
         }
 
     def fit(self, setup: dict[str, Any], choice: int) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from pydantic import ValidationError
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
+from kvconform.cases.signature import features
 from kvconform.core import source
 from kvconform.core.errors import Deadlock, clipped, describe
+from kvconform.core.missing import not_the_subjects_fault
 from kvconform.core.setups import OPTIONS, EngineSetup, Strict
 from kvconform.harness import logged_errors
 from kvconform.harness.drivers.driver import Driver, NotApplicable
@@ -23,7 +25,7 @@ from kvconform.harness.drivers.queue import QueueDriver
 from kvconform.harness.drivers.ring import RingDriver
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import EarlierState, Salts
-from kvconform.model import Model
+from kvconform.model import Model, lossy
 from kvconform.model.cache_watcher import CacheWatcher
 from kvconform.protocols import Bench, Device, Subject, WorkerKind
 from kvconform.rules import RULES, user_checks
@@ -69,6 +71,7 @@ class Outcome:
     behaviours: set[str] = field(default_factory=set)
     is_novel: bool = False
     """Whether the fuzzer keeps it for its behaviours."""
+    unseen: set[str] = field(default_factory=set)
     threads_left: set[str] = field(default_factory=set)
     may_vary: bool = False
     """Whether real time had a part in it."""
@@ -102,6 +105,8 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
         return None
     for capability in setup.needs - set(subject.capabilities):
         return f"it lacks the capability {capability}"
+    if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % lossy.ELEMENTS:
+        return f"lossy needs a multiple of {lossy.ELEMENTS} numbers for a head's key and value"
     for key in OPTIONS:
         values = subject.options.get(key, [EngineSetup.model_fields[key].default])
         if len(values) == 1 and getattr(setup, key) != values[0]:
@@ -132,7 +137,7 @@ class Example:
         journal.begin(case)
         logged_errors.take()
         self.driver: Driver | None = None
-        self._journal = journal
+        self._journal, self._left_out = journal, subject.space.left_out
         self._actions: list[Action] = []
         self._outcome = Outcome(case, worker=interpreter.worker)
         self.violations: list[Violation] = []
@@ -140,17 +145,21 @@ class Example:
         events = trace.Trace()
         events.listen(trace.Inconclusive, self._stop_judging)
         session = device.session(events, case.schedule)
-        model = Model(session, events, 0 if device.detects_races else next(_nonces))
+        setup = resolve_setup(subject, case.suite, case.setup)
+        nonce = 0 if device.detects_races else next(_nonces)
+        is_lossy = subject.is_lossy and isinstance(setup, EngineSetup)
+        model = Model(session, events, nonce, getattr(setup, "dtype", "float16"), is_lossy)
+        salt = case.prompt_salt or ""
         self.bench = bench = Bench(
-            session, events, model, device.detects_races, case.prompt_salt or "", interpreter.worker
+            session, events, model, device.detects_races, salt, interpreter.worker, subject
         )
         self._earlier_state = EarlierState()
         if subject.keeps_state:
             session.expect_unsimulated_threads()
             events.subscribe(self._earlier_state)
         events.listen(trace.ShutDown, self._note_threads)
+        events.listen(trace.Unseen, lambda event: self._outcome.unseen.add(event.what))
         events.listen(trace.RunnerImitated, self._note_imitation)
-        setup = resolve_setup(subject, case.suite, case.setup)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
             checker(ledger, self.violations)
@@ -183,7 +192,7 @@ class Example:
             except Exception as error:
                 site = source.blame(error)
                 cause = describe(error) + (f" (at {site})" if site else "")
-                if _may_be_the_machines_fault(error):
+                if _may_be_the_machines_fault(error) or not_the_subjects_fault(error):
                     events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
                 elif _is_refusal(error):
                     self._outcome.refusal = cause
@@ -191,6 +200,8 @@ class Example:
                     raise
 
         self._outcome.refusal = _missing_support(subject, case.suite, setup)
+        for feature in sorted(features(case) & self._left_out):
+            self._outcome.refusal = f"the settings leave out {feature}"
         if not self.decided:
             self._attempt(start)
 
@@ -241,7 +252,7 @@ class Example:
             )
         except (Exception, SystemExit) as error:
             if site := source.blame(error):
-                events.emit(trace.Crashed(error, site))
+                events.emit(trace.failure(error, site))
             else:
                 stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
                 events.emit(trace.Inconclusive(f"an error in the harness:\n{clipped(stack, 5000)}"))
@@ -249,6 +260,12 @@ class Example:
     def apply(self, action: Action) -> None:
         if self.decided or not (driver := self.driver):
             return
+        if (allowed := action.without(self._left_out)) != action:
+            self._outcome.unapplied.append(f"`{action}` needs what the settings leave out")
+        if allowed:
+            self._apply(driver, allowed)
+
+    def _apply(self, driver: Driver, action: Action) -> None:
         self._journal.action(action)
         try:
             self._attempt(lambda: driver.apply(action))

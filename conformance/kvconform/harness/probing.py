@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvconform.cases.format import Case
+from kvconform.config.capabilities import as_a_pair
+from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.protocols import Capability, Subject
@@ -32,6 +34,7 @@ class Probed:
     out_of_reach: str | None = None
     """Why not even the plainest example can be judged."""
     logged_errors: list[str] = field(default_factory=list)
+    other_block_sizes: list[int] = field(default_factory=list)
 
 
 def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
@@ -52,15 +55,22 @@ def _full(block_size: int) -> list[dict[str, int]]:
     return [{"block_size": block_size}]
 
 
+def _shared_by_two(space: Space) -> Case:
+    """The second engine stores a prompt, and the audit asks the first for it."""
+    case = round_trip(space, max(space.span, _SPANS[0]), engines=2)
+    return case.model_copy(update={"actions": (case.actions[0].model_copy(update={"engine": 1}),)})
+
+
 class _Prober:
     def __init__(self, interpreter: Interpreter) -> None:
-        self._interpreter = interpreter
+        self.interpreter = interpreter
         self._given = self.space = interpreter.subject.space
         self.capabilities = set(interpreter.subject.capabilities)
         self.notes: list[str] = []
+        self.other_block_sizes: list[int] = []
 
     def _start(self, space: Space, **changes: Any) -> Outcome:
-        example = self._interpreter.start(round_trip(space, _SPANS[0], **changes))
+        example = self.interpreter.start(round_trip(space, _SPANS[0], **changes))
         return example.finish(audit=False)
 
     def _with(self, **fixed: Any) -> Space:
@@ -74,8 +84,10 @@ class _Prober:
         sizes = [self._given.block_sizes] + [(size,) for size in _BLOCK_SIZES] * (
             not self._given.block_sizes
         )
+        shapes: list[dict[str, Any]] = [{}, _SERVING_SHAPE]
+        shapes += [{"multimodal": True}] if "multimodal" in self.capabilities else []
         for size, shape, policy in itertools.product(
-            sizes, ({}, _SERVING_SHAPE), ({}, {"on_load_failure": "fail"})
+            sizes, shapes, ({}, {"on_load_failure": "fail"})
         ):
             space = dataclasses.replace(self._with(**shape, **policy), block_sizes=size)
             if not (outcome := self._start(space)).refusal:
@@ -86,9 +98,26 @@ class _Prober:
                 return outcome
         return first
 
+    def learn_whether_pages_may_change(self) -> None:
+        """Some servers keep the first page size that they are shown, for life."""
+        setup = EngineSetup(**self.space.defaults())
+        size = setup.largest_block
+        for changes in ({"groups": _full(2 * size)}, {"head_size": 2 * setup.head_size}):
+            outcome = self._start(self.space, **changes)
+            if not (cause := outcome.refusal or outcome.inconclusive):
+                return
+        if not self._given.block_sizes:
+            self.other_block_sizes = [n for n in _SMALL_SIZES if n > size] or [2 * size]
+            self.notes.append(f"each block size got a fresh process and services, since {cause}")
+        self.space = self._with(kv_heads=setup.kv_heads, mla=setup.mla)
+        self.space = dataclasses.replace(self.space, block_sizes=(size,))
+        self.capabilities -= set() if setup.mla else {"mla", "context-parallel"}
+
     def leave_out_what_is_refused(self) -> None:
         for key, (usual, other) in _SWITCHES.items():
-            if key not in self.space.fixed and self._refuses(f"{key} {other}", **{key: other}):
+            if key not in {*self.space.fixed, *self.space.left_out} and self._refuses(
+                f"{key} {other}", **{key: other}
+            ):
                 self.space = self._with(**{key: usual})
         size = self.space.block_sizes[0] if self.space.block_sizes else 4
         full = {"block_size": size}
@@ -97,13 +126,15 @@ class _Prober:
             "state": {"groups": [full, full | {"state": True}]},
             "match-unit": {"groups": [full, full | {"state": True}], "match_unit": size // 2},
             "drafts": {"draft_tokens": 2},
+            "multimodal": {"multimodal": True},
             "ranks": {"ranks": 2},
             "mla": {"mla": True, "kv_heads": 1},
             "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
         }
         for capability, changes in needs.items():
             lacks_ranks = "ranks" in changes and "ranks" not in self.capabilities
-            if lacks_ranks or (self.space.fixed.get("mla") and "groups" in changes):
+            is_left_out = self.space.left_out & changes.keys() or capability in self.space.left_out
+            if lacks_ranks or is_left_out or (self.space.fixed.get("mla") and "groups" in changes):
                 self.capabilities.discard(capability)
             elif capability in self.capabilities and self._refuses(capability, **changes):
                 self.capabilities.remove(capability)
@@ -125,7 +156,7 @@ class _Prober:
 
     def find_the_span(self) -> Outcome:
         for span in _SPANS:
-            outcome = self._interpreter.run(round_trip(self.space, span))
+            outcome = self.interpreter.run(round_trip(self.space, span))
             if outcome.stats["loads"] and span > _SPANS[0]:
                 self.space = dataclasses.replace(self.space, span=span)
                 self.notes.append(f"prompts were lengthened: no hit came below {span} tokens")
@@ -135,23 +166,57 @@ class _Prober:
                 break
         return outcome
 
+    def try_as_a_pair(self) -> Outcome | None:
+        """For a connector that one engine never makes hit."""
+        pair = dataclasses.replace(self.interpreter, subject=as_a_pair(self.interpreter.subject))
+        outcome = pair.run(round_trip(self.space, _SPANS[1]))
+        if not outcome.stats["loads"]:
+            return None
+        self.interpreter = pair
+        self.capabilities.add("prefill-decode")
+        self.capabilities.discard("engines")
+        self.notes.append("it ran as a prefill and a decode engine, since one engine never hit")
+        return outcome
+
+    def learn_whether_engines_may_share(self) -> None:
+        """Here they share a process too, which nothing obliges a connector to allow. So unlike
+        other features this one is left out unless it works."""
+        outcome = self.interpreter.run(_shared_by_two(self.space))
+        if outcome.failed or outcome.inconclusive or not outcome.stats["loads"]:
+            self.capabilities.remove("engines")
+            failure = [violation.message for violation in outcome.violations if outcome.failed]
+            cause = outcome.refusal or outcome.inconclusive or "".join(failure[-1:]) or "no hit"
+            self.notes.append(
+                "only one engine ran, since a second in the same process did not share its store: "
+                + cause.partition("\n")[0]
+            )
+
     def learn_whether_salts_may_repeat(self) -> None:
         """They may if the same prompt goes the same way twice, as with a fresh folder each time."""
-        salts = self._interpreter.salts
-        first = self._interpreter.run(round_trip(self.space, self.space.span or _SPANS[0]))
+        salts = self.interpreter.salts
+        first = self.interpreter.run(round_trip(self.space, self.space.span or _SPANS[0]))
         salts.may_repeat = True
-        again = self._interpreter.run_once(first.case)
+        again = self.interpreter.run_once(first.case)
         is_alike = again.stats == first.stats and again.violations == first.violations
         salts.may_repeat = is_alike and not (again.met_earlier_state or first.failed)
 
 
 def probe(interpreter: Interpreter) -> Probed:
-    subject, prober = interpreter.subject, _Prober(interpreter)
+    prober = _Prober(interpreter)
     outcome = prober.find_a_start()
     if not (outcome.refusal or outcome.inconclusive):
+        prober.learn_whether_pages_may_change()
         prober.leave_out_what_is_refused()
         outcome = prober.find_the_span()
+        has_missed = not (outcome.stats["loads"] or outcome.failed or outcome.inconclusive)
+        if has_missed and interpreter.subject.load_real_worker:
+            outcome = prober.try_as_a_pair() or outcome
+        if "engines" in prober.capabilities:
+            prober.learn_whether_engines_may_share()
         prober.learn_whether_salts_may_repeat()
-    probed = dataclasses.replace(subject, space=prober.space, capabilities=prober.capabilities)
+    probed = dataclasses.replace(
+        prober.interpreter.subject, space=prober.space, capabilities=prober.capabilities
+    )
     refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
-    return Probed(probed, prober.notes, outcome.inconclusive or refusal, outcome.logged_errors)
+    problem = outcome.inconclusive or refusal
+    return Probed(probed, prober.notes, problem, outcome.logged_errors, prober.other_block_sizes)

@@ -7,6 +7,17 @@ import torch
 
 from kvconform.model.fingerprints import WORD_BYTES, Text
 from kvconform.protocols import Run
+from kvconform.trace import NULL_BLOCK, BlockTables
+
+
+def renumbered(block: int, first_block: int) -> int:
+    return block if block == NULL_BLOCK else first_block + block
+
+
+def renumbered_tables(tables: BlockTables, first_block: int) -> BlockTables:
+    return (
+        [[renumbered(b, first_block) for b in table] for table in tables] if first_block else tables
+    )
 
 
 @dataclass
@@ -26,6 +37,8 @@ class CacheLayer:
     rank: int = 0
     shards: int = 1
     """Under context parallelism, so many ranks take a block's tokens in turn."""
+    first_block: int = 0
+    """Events number the blocks of several engines in one range. This one's begin here."""
 
     def __post_init__(self) -> None:
         element = self.tensor.element_size()

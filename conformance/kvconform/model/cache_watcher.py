@@ -8,7 +8,7 @@ class CacheWatcher:
     """Drops all that concerns the null block, whose bytes mean nothing."""
 
     def __init__(self, bench: Bench) -> None:
-        self._model, self._trace, self._device = bench.model, bench.trace, bench.device
+        self._model, self._trace = bench.model, bench.trace
         self._heeds_races = bench.detects_races
 
     def on_executed(self, event: Executed) -> None:
@@ -16,7 +16,7 @@ class CacheWatcher:
         read = dict(page for span in event.reads for page in model.pages_in(span))
         for address, block in read.items():
             if block != NULL_BLOCK:
-                data = self._device.peek(address, model.layers[0].page_bytes)
+                data = model.peek(address, model.layers[0].page_bytes)
                 page = model.identify(data, address)
                 content = "" if page else model.describe_page(data)
                 self._trace.emit(Stored(event.operation, block, page, content))
@@ -30,6 +30,6 @@ class CacheWatcher:
             return
         page = next(self._model.pages_in((race.address, race.address + 1)), None)
         if page is None:
-            self._trace.emit(BufferRace(race.first, race.second, race.on_device))
+            self._trace.emit(BufferRace(race.first, race.second, race.on_device, race.reuse))
         elif page[1] != NULL_BLOCK:
             self._trace.emit(CacheRace(race.first, race.second, page[1]))

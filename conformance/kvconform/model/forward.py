@@ -7,7 +7,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvconform.model.cache_layer import CacheLayer
+from kvconform.model import lossy
+from kvconform.model.cache_layer import CacheLayer, renumbered, renumbered_tables
 from kvconform.model.fingerprints import REJECTED, VOCAB_SIZE, WORD_BYTES, Fingerprint, Page, Text
 from kvconform.protocols import DeviceSession, Mismatch, Run
 from kvconform.trace import KV_APPEND, BlockTables, Forwarded, Span, Trace, WrongKV
@@ -32,6 +33,8 @@ class Work(NamedTuple):
         return self.end - self.rejected
 
 
+_NEAR_MISS = "; the values are close to the right ones, so if the store quantises, set lossy = true"
+
 LayerHook = Callable[[CacheLayer], object]
 _Read = tuple[Run, int, Work]
 
@@ -46,7 +49,14 @@ def _rejected(size: int) -> bytes:
 
 
 class Model:
-    def __init__(self, device: DeviceSession, trace: Trace, nonce: int = 0) -> None:
+    def __init__(
+        self,
+        device: DeviceSession,
+        trace: Trace,
+        nonce: int = 0,
+        dtype: str = "float16",
+        is_lossy: bool = False,
+    ) -> None:
         self.nonce = nonce
         """Part of every fingerprint. A real device hands out memory that still holds an earlier
         example's bytes, and those must not pass for the right ones."""
@@ -60,7 +70,9 @@ class Model:
         self._owners: dict[tuple[int, int], Text] = {}
         self._spoilt: dict[tuple[str, int], WrongKV] = {}
         self._wrongly_sampled: dict[str, WrongKV] = {}
-        self._device = device
+        self._device = lossy.SignCoded(device, dtype) if is_lossy else device
+        self._dtype, self._is_lossy = dtype, is_lossy
+        self.peek = self._device.peek
         self._trace = trace
         self._page_starts: list[int] = []
         self._pages: dict[int, tuple[int, int]] = {}
@@ -77,7 +89,11 @@ class Model:
         self._numbered = {layer.number: layer for layer in layers}
         for layer in layers:
             self._device.expose(layer.tensor)
-        self._pages = {p: (b, layer.rank) for layer in layers for b, p in enumerate(layer.pages)}
+        self._pages = {
+            page: (renumbered(block, layer.first_block), layer.rank)
+            for layer in layers
+            for block, page in enumerate(layer.pages)
+        }
         self._page_starts = sorted(self._pages)
 
     def rejected_drafts(self, request: str, start: int, drafts: int, is_new: bool) -> int:
@@ -124,7 +140,8 @@ class Model:
             else:
                 self._attend(layer, batch)
         for work in batch if is_last_rank else ():
-            self._trace.emit(Forwarded(work.request, work.start, work.valid_end, work.block_tables))
+            tables = renumbered_tables(work.block_tables, (layers or self.layers)[0].first_block)
+            self._trace.emit(Forwarded(work.request, work.start, work.valid_end, tables))
 
     def verify(self, work: Work) -> None:
         """Read the KV before `work.end` as attention would, and write nothing."""
@@ -182,6 +199,7 @@ class Model:
     def _check(self, label: str, layer: CacheLayer, reads: Sequence[_Read]) -> None:
         def report(mismatch: Mismatch) -> None:
             (_, expected), block, work = reads[mismatch.run]
+            block = renumbered(block, layer.first_block)
             offset = next(i for i, byte in enumerate(mismatch.found) if byte != expected[i])
             offset -= offset % WORD_BYTES
             wanted, found = (Fingerprint.read(data, offset) for data in (expected, mismatch.found))
@@ -192,6 +210,10 @@ class Model:
                 f"{wanted.position}, which holds {content}"
             )
             owner, text = self._owner(found), self.texts[work.request]
+            if not (owner or self._is_lossy) and lossy.is_near_miss(
+                mismatch.found, expected, self._dtype
+            ):
+                description += _NEAR_MISS
             is_foreign = bool(
                 owner and found[1:] == wanted[1:] and owner.is_twin_of(text, wanted.position + 1)
             )

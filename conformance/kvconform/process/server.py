@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pkgutil
 import sys
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import cast
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.config.plugins import SubjectChoice
+from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core.errors import UsageError
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
@@ -35,6 +36,7 @@ from kvconform.search.campaign import Campaign, count
 from kvconform.search.examination import at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import Limits, reduce
+from kvconform.sim import twins
 
 # Run once before a suite's first job. Imports and caches that fill on first use would otherwise
 # count as search time, and make a replay differ from the search that found the case.
@@ -68,7 +70,7 @@ class Server:
     def serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
         if key not in self._loaded:
-            self._loaded[key] = _within_reach_of(self._device, _load(job.subject))
+            self._loaded[key] = _within_reach_of(self._device, _load(job.subject, self._device))
         subject = self._loaded[key]
         load_real_worker = subject.load_real_worker
         is_real = load_real_worker and job.worker != "fast" and self._device.detects_races
@@ -143,19 +145,25 @@ class Server:
         self._send(Message(tally=tally))
 
 
-def _load(choice: SubjectChoice) -> Subject:
+def _load(choice: SubjectChoice, device: Device) -> Subject:
+    for name, twin in choice.twins.items() if device.detects_races else ():
+        twins.install(name, functools.partial(resolve, twin))
     try:
         with long_lived(), giving_up_soon():
-            return choice.load()
+            subject = choice.load()
+            for twin in choice.twins.values():
+                resolve(twin)
+            return subject
     except Unreachable as error:
         raise UsageError(f"cannot load {choice.name}: {error}") from None
 
 
 def _within_reach_of(device: Device, subject: Subject) -> Subject:
-    """Only the simulator can stand for several devices."""
+    """Only the simulator can stand for several devices, or choose between threads."""
     if device.detects_races:
         return subject
-    return dataclasses.replace(subject, capabilities=set(subject.capabilities) - {"ranks"})
+    simulated = {"ranks", "engines", "thread-switches"}
+    return dataclasses.replace(subject, capabilities=set(subject.capabilities) - simulated)
 
 
 def _describe(probed: Probed, device: Device) -> SubjectInfo:
@@ -174,6 +182,8 @@ def _describe(probed: Probed, device: Device) -> SubjectInfo:
         checks=[check.name for check in subject.checks],
         answers_for_engine=subject.answers_for_engine,
         notes=[*subject.notes, *probed.notes],
+        problems=list(subject.problems),
+        other_block_sizes=probed.other_block_sizes,
         out_of_reach=probed.out_of_reach,
         logged_errors=probed.logged_errors,
         files=[

@@ -21,6 +21,8 @@ class SubjectProcess:
         self._settings = with_preset(settings)
         self._supervisor = supervisor
         self._probes = True
+        self._asked = self
+        self._by_block_size: dict[int, SubjectProcess] = {}
 
     @cached_property
     def _launch(self) -> Launch:
@@ -47,9 +49,30 @@ class SubjectProcess:
             fault_hook=settings.fault_hook,
             fixed=settings.model.setup_keys(),
             block_size=settings.model.block_size,
+            capabilities=settings.capabilities,
+            lossy=settings.lossy,
+            leave_out=settings.leave_out,
+            twins=settings.twins,
         )
 
-    def ask(self, **work: Any) -> Iterator[Message]:
+    def for_block_size(self, size: int | None) -> "SubjectProcess":
+        """Another, with services of its own, if this one's take only their first page size."""
+        if size is None or size not in self.info.other_block_sizes:
+            return self
+        if size not in self._by_block_size:
+            model = self._settings.model.model_copy(update={"block_size": size})
+            settings = self._settings.model_copy(update={"model": model})
+            launch = self._changes | {"role": f"{self._launch.role}-blocks-of-{size}"}
+            self._by_block_size[size] = SubjectProcess(settings, self._supervisor, **launch)
+        return self._by_block_size[size]
+
+    def ask(self, block_size: int | None = None, **work: Any) -> Iterator[Message]:
+        if replay := work.get("replay"):
+            block_size = replay.case.get("setup", {}).get("groups", [{}])[0].get("block_size")
+        self._asked = self.for_block_size(block_size)
+        return self._asked._ask(**work)
+
+    def _ask(self, **work: Any) -> Iterator[Message]:
         job, errors = (
             Job(subject=self._choice, probe=self._probes, worker=self._settings.worker, **work),
             [],
@@ -61,13 +84,13 @@ class SubjectProcess:
             raise UsageError(errors[0])
 
     def tell(self, text: str) -> None:
-        self._supervisor.tell(self._launch, text)
+        self._supervisor.tell(self._asked._launch, text)
 
     @cached_property
     def info(self) -> SubjectInfo:
         cannot = f"cannot load {self._settings.subject_name}"
         try:
-            messages = list(self.ask())
+            messages = list(self._ask())
         except ChildLost as lost:
             if not (lost.found and self._probes):
                 raise UsageError(f"{cannot}: {lost}") from None

@@ -39,7 +39,7 @@ def checked(report: Report) -> list[str]:
 
 
 def not_checked(report: Report) -> list[str]:
-    sentences = []
+    sentences = list(report.unseen)
     if left_out := [suite for suite in SUITES if report.suites and suite not in report.suites]:
         sentences.append(f"suites that were not chosen, or that it lacks: {', '.join(left_out)}")
     for total in sorted({total for _, total in report.shards}):

@@ -128,6 +128,9 @@ class SubjectInfo(BaseModel):
     checks: list[str]
     answers_for_engine: bool
     notes: list[str]
+    problems: list[str] = []
+    other_block_sizes: list[int] = []
+    """Those to try on a fresh server, since this one keeps the first page size that it saw."""
     out_of_reach: str | None
     logged_errors: list[str]
     files: list[str]
@@ -185,6 +188,7 @@ class Tally(BaseModel):
     unapplied: list[str] = Field(default_factory=list)
     reached: Counter[str] = Field(default_factory=Counter)
     notes: set[str] = Field(default_factory=set)
+    unseen: set[str] = Field(default_factory=set)
 
     def add(self, other: "Tally") -> None:
         for name, mine in self:

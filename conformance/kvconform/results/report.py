@@ -182,6 +182,8 @@ class Report(BaseModel):
     logged_errors: list[str] = Field(default_factory=list)
     inconclusive: list[str] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
+    unseen: list[str] = Field(default_factory=list)
+    """What the subject did that the checks could not follow in full."""
     fixed: list[str] = Field(default_factory=list)
     changed: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
@@ -223,6 +225,7 @@ class Report(BaseModel):
             "suites",
             "inconclusive",
             "notes",
+            "unseen",
             "fixed",
             "changed",
             "logged_errors",

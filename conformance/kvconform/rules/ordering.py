@@ -69,12 +69,13 @@ class _Ordering(Checker):
     def _fail_on_race(self, race: CacheRace | BufferRace, place: str) -> None:
         writer, other = sorted((race.second, race.first), key=lambda access: not access.writes)
         first, second = race.first.operation, race.second.operation
+        cure = getattr(race, "reuse", "") or _missing_wait(first, second)
         verb = "writes" if other.writes else "reads"
         self.fail(
             f"{writer.operation.label} writes {place} that {other.operation.label} {verb}, "
             "and nothing orders the two",
             writer.operation.site or other.operation.site,
-            f"launched first: {first}\nlaunched second: {second}\n{_missing_wait(first, second)}",
+            f"launched first: {first}\nlaunched second: {second}\n{cure}",
             detail=f"{writer.operation.kind} against {other.operation.kind}",
         )
 

@@ -5,7 +5,8 @@ from kvconform.rules.checker import Checker
 
 
 class KeysIsolateTenants(Checker):
-    """KV that was computed under one cache salt or LoRA adapter is never served under another."""
+    """KV that was computed under one cache salt, LoRA adapter or image is never served under
+    another."""
 
     name, consequence = "keys-isolate-tenants", "corruption"
     takes = "a second tenant"
@@ -20,7 +21,7 @@ class KeysIsolateTenants(Checker):
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
         if event.is_another_tenants:
-            message = f"{event.description}: the same tokens, under another salt or adapter"
+            message = f"{event.description}: the same tokens, under another salt, adapter or image"
             self.fail_on_contents(message, event.last_writer)
 
 

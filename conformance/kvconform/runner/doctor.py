@@ -26,8 +26,10 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"note     {note}")
     for error in subject.logged_errors:
         say(f"logged   {error}")
-    if subject.out_of_reach:
-        say(f"PROBLEM  {subject.out_of_reach}")
+    problems = [*subject.problems, *filter(None, [subject.out_of_reach])]
+    for problem in problems:
+        say(f"PROBLEM  {problem}")
+    if problems:
         return EXIT_STATUS["inconclusive"]
     say(f"ok       suites: {', '.join(subject.suites)}")
     if "stores" not in subject.suites:

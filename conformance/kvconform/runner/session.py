@@ -167,8 +167,15 @@ class Session:
             from kvconform.stateful.search import take_turn  # a replay is spared Hypothesis
 
             take_turn(self._collector, job, turn, earlier_turns)
-        else:
-            self._collector.collect(self._collector.ask(search=job), turn)
+            return
+        sizes = self._collector.block_sizes if SUITES[job.suite].drives == "engine" else [None]
+        for index, size in enumerate(sizes):
+            seconds = job.seconds and job.seconds / len(sizes)
+            examples = job.examples and len(range(index, job.examples, len(sizes)))
+            share = {"seconds": seconds, "examples": examples, "known": self._collector.known}
+            if examples != 0 or not index:
+                part = job.model_copy(update=share | ({"kept": []} if index else {}))
+                self._collector.collect(self._collector.ask(block_size=size, search=part), turn)
 
     def _spend(self, budget: Budget, part: Part, tally: Tally) -> None:
         budget.spend(part, tally.seconds, tally.stats["examples"])

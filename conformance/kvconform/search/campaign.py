@@ -23,6 +23,7 @@ def count(tally: Tally, outcome: Outcome) -> None:
     tally.exemptions.update(outcome.exemptions)
     tally.logged_errors.update(outcome.logged_errors)
     tally.reached.update(outcome.reached)
+    tally.unseen |= outcome.unseen
     tally.notes |= {f"thread {name} ran on after shutdown" for name in outcome.threads_left}
     if outcome.imitated_because:
         tally.notes.add(f"vLLM's model runner was imitated where {outcome.imitated_because}")

@@ -102,6 +102,10 @@ class _Reducer:
         )
 
     def drop_schedule(self) -> None:
+        if len(switches := self.case.setup.get("thread_switches", ())) > 1:
+            # A single count does not move when the actions before it go.
+            simpler = [[], *([count] for count in dict.fromkeys(switches))]
+            any(self.attempt(setup=self.case.setup | {"thread_switches": s}) for s in simpler)
         schedule = self.case.schedule
         if schedule and not self.attempt(schedule=()):
             self.attempt(schedule=(1,))

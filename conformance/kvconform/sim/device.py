@@ -7,7 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from kvconform.protocols import Mismatch, Run
-from kvconform.sim import cuda, dynamo, npu, sockets, tensors, threads
+from kvconform.sim import (
+    cuda,
+    dynamo,
+    files,
+    methods,
+    npu,
+    pointers,
+    sockets,
+    storages,
+    switches,
+    tensors,
+    threads,
+)
+from kvconform.sim.allocator import CachingAllocator
 from kvconform.sim.memory import MEMORY
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
@@ -26,11 +39,17 @@ class SimSession:
         self.torch_device = tensors.DEVICE
         self._simulation = Simulation(trace, schedule)
         self._scheduler = self._simulation.scheduler
+        self._patches = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with threads.simulated_by(self._simulation), intercepting():
+        simulation = self._simulation
+        traced = switches.on_the_engines_thread(simulation)
+        with threads.simulated_by(simulation), intercepting(), traced:
             yield
+
+    def switch_threads(self, counts: Sequence[int]) -> None:
+        self._simulation.switches = switches.Switches(self._simulation, counts)
 
     def refuse(self, call: str) -> Exception:
         return self._simulation.refuse(call)
@@ -59,6 +78,20 @@ class SimSession:
             return None
 
         self._kernel(label, run, _spans(runs), [])
+        self._use_free_memory()
+
+    def _use_free_memory(self) -> None:
+        """Whatever is free in the compute stream's pool may hold the model's activations."""
+        simulation = self._simulation
+        if not (free := simulation.allocator.take_free(simulation.pool())):
+            return
+        spans = [(a.alias.data_ptr(), a.alias.data_ptr() + a.alias.nbytes()) for a in free]
+
+        def run() -> None:
+            for start, end in spans:
+                MEMORY[start:end] = b"\xfe" * (end - start)
+
+        simulation.launch("the model's activations", run, lambda: ((), spans), site=None)
 
     def move(self, label: str, pairs: Sequence[tuple[int, int]], size: int) -> None:
         def run() -> None:
@@ -79,8 +112,12 @@ class SimSession:
 
     def hold(self, role: Role) -> None:
         self._scheduler.holds[role] = False
+        if role == "file":
+            self._patches.enter_context(files.stopping_writers())
 
     def release(self, role: Role) -> bool:
+        if role == "file":
+            self._patches.close()
         return self._scheduler.holds.pop(role)
 
     def fail_next_load(self, armed: bool) -> bool:
@@ -102,8 +139,10 @@ class SimSession:
         return self._scheduler.used_real_time
 
     def close(self) -> None:
+        self._patches.close()
         self._scheduler.close()
         self._simulation.kept.clear()
+        self._simulation.allocator = CachingAllocator()
 
 
 class SimDevice:
@@ -114,6 +153,9 @@ class SimDevice:
     def __init__(self) -> None:
         package.install()
         self._install_shim()
+        methods.install()
+        storages.install()
+        pointers.install()
         threads.install()
         sockets.install()
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,19 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kvconform.core import source
+from kvconform.core.errors import Unmodelled
 from kvconform.sim import tensors
-from kvconform.sim.simulation import DeviceError, Footprint, Simulation
-from kvconform.sim.tensors import element_offsets, is_pinned, on_device, place, raw, spans
+from kvconform.sim.simulation import DeviceError, Footprint, Simulation, active, local
+from kvconform.sim.tensors import (
+    allocate,
+    element_offsets,
+    for_later,
+    is_pinned,
+    on_device,
+    place,
+    raw,
+    spans,
+)
 from kvconform.trace import Role, Span
 
 _GATHERS = {"aten::index", "aten::index_select", "aten::gather", "aten::take"}
@@ -71,12 +82,13 @@ class Call:
         self._in_inference_mode = torch.is_inference_mode_enabled()
         self.name: str = operator._schema.name
         parameters = operator._schema.arguments
-        self._given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
-        # `param.data = x` may rebind a tensor object before the stream reaches this call.
-        self.arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, self._given)
+        given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+        self.arguments = tree_map_only(torch.Tensor, for_later, given)
         self._written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
         self.writes = _tensors([self.arguments.get(name) for name in self._written])
-        _require_writable(_tensors([self._given.get(name) for name in self._written]))
+        self._results = [given.get(name) for name in self._written]
+        self._outs = [p.name for p in parameters if p.is_out]
+        _require_writable(_tensors(self._results))
 
     @property
     def reads(self) -> list[torch.Tensor]:
@@ -99,10 +111,46 @@ class Call:
             return self.operator(**self.arguments | replaced)
 
     def in_place_result(self) -> Any:
-        results = tuple(self._given[name] for name in self._written)
+        """Asked once, so that the call no longer keeps the subject's tensors alive."""
+        results, self._results = tuple(self._results), []
         if not self.operator._schema.returns:
             return None
         return results[0] if len(results) == 1 else results
+
+    @property
+    def returns_what_it_writes(self) -> bool:
+        return bool(self.writes) and all(r.alias_info for r in self.operator._schema.returns)
+
+    def predict(self) -> Any:
+        """A result of the right shapes, or the error that the arguments deserve."""
+
+        def on(device: str) -> Any:
+            def like(t: torch.Tensor) -> torch.Tensor:
+                stand_in = torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
+                if device == "cpu":
+                    ctypes.memset(stand_in.data_ptr(), 0, stand_in.untyped_storage().nbytes())
+                return stand_in
+
+            with raw():
+                stand_ins = tree_map_only(torch.Tensor, like, self.arguments)
+            return self.run(**stand_ins | ({"device": device} if "device" in stand_ins else {}))
+
+        try:
+            return on("meta")
+        except Exception:  # it may only lack a kernel for shapes
+            pass
+        return on("cpu")
+
+    def size_outs(self) -> None:
+        """torch resizes an `out=` argument at the call."""
+        if not self._outs or all(tensor.numel() for tensor in self.writes):
+            return
+        for out, shaped in zip(_tensors(self._results), _tensors(self.predict()), strict=False):
+            if out.shape != shaped.shape:
+                resize(out, shaped.shape)
+        written = dict(zip(self._written, self._results, strict=True))
+        self.arguments |= tree_map_only(torch.Tensor, for_later, written)
+        self.writes = _tensors([self.arguments[name] for name in self._written])
 
     def needs_values(self) -> bool:
         """Whether the host must wait for the device to learn the result or its shape."""
@@ -130,12 +178,28 @@ class Call:
         return element_offsets(target)[self.run(self=torch.zeros(target.shape), **ones) != 0]
 
 
+def temporary(result: Any) -> Any:
+    made = (tensor for tensor in _tensors(result) if tensor.layout is torch.strided)
+    local.temporaries += tuple(tensor.untyped_storage() for tensor in made)
+    return result
+
+
+def move_temporaries(operands: Iterable[torch.Tensor]) -> None:
+    for tensor in operands if local.temporaries else ():
+        if tensor.layout is torch.strided and tensor.untyped_storage() in local.temporaries:
+            place(tensor, "device")
+
+
 def dispatch(simulation: Simulation, call: Call) -> Any:
     used = call.reads + call.writes
     simulation.kept += used
     if not any(map(on_device, used)):
+        call.size_outs()
         result = simulation.run_on_host(call.name, call.run, call.footprint)
-        return call.in_place_result() if call.writes else result
+        return call.in_place_result() if call.returns_what_it_writes else temporary(result)
+    move_temporaries(used)
+    if any(tensor.layout is not torch.strided for tensor in used):
+        raise simulation.refuse(f"{call.name} on a sparse tensor")
     simulation.point()
     if call.name in _TAKE_HOST_INDICES and on_device(call.arguments["self"]):
         call.move_indices(simulation)
@@ -143,11 +207,27 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
         raise DeviceError(f"Expected all tensors of {call.name} to be on the same device")
     launch = functools.partial(simulation.launch, call.name, site=source.caller())
     if call.needs_values():
+        if call._outs:
+            raise simulation.refuse(f"{call.name} with out=")
         return _run_and_wait(simulation, call, launch)
-    if call.writes:
+    if call.returns_what_it_writes:
+        call.size_outs()
         launch(call.run, call.footprint)
         return call.in_place_result()
-    return _run_later(call, launch)
+    return _run_later(simulation, call, launch)
+
+
+def resize(tensor: torch.Tensor, shape: Any, **memory_format: Any) -> torch.Tensor:
+    """A device tensor that grows gets new memory, and its bytes follow in stream order."""
+    with raw():
+        needed = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
+        old = tensor.untyped_storage()
+        if on_device(tensor) and needed > old.nbytes():
+            larger = allocate(poison(torch.empty(needed, dtype=torch.uint8)), "device")
+            if old.nbytes():
+                copy(active(), larger[: old.nbytes()], torch.empty(0, dtype=torch.uint8).set_(old))
+            tensor.set_(larger.untyped_storage(), tensor.storage_offset(), (0,))  # type: ignore[call-overload]
+        return tensor.resize_(shape, **memory_format)
 
 
 def touches_kv_cache(simulation: Simulation, arguments: Any) -> bool:
@@ -183,22 +263,27 @@ def _run_and_wait(simulation: Simulation, call: Call, launch: Launch) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: place(tensor, "device"), results[0])
 
 
-def _run_later(call: Call, launch: Launch) -> Any:
-    """Hand out poisoned outputs now, and fill them when the stream gets there."""
+def _run_later(simulation: Simulation, call: Call, launch: Launch) -> Any:
+    """Hand out the outputs now, and fill them when the stream gets there."""
 
-    def like(tensor: torch.Tensor, device: str) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    def output_like(t: torch.Tensor) -> torch.Tensor:
+        if t.layout is not torch.strided:
+            raise simulation.refuse(f"{call.name}, which makes a sparse tensor")
+        with raw():
+            return allocate(
+                poison(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype)), "device"
+            )
 
-    stand_ins = tree_map_only(torch.Tensor, lambda tensor: like(tensor, "meta"), call.arguments)
-    stand_ins |= {"device": torch.device("meta")} if "device" in stand_ins else {}
-    shapes = call.run(**stand_ins)
-    result = tree_map_only(torch.Tensor, lambda t: place(poison(like(t, "cpu")), "device"), shapes)
-    outputs = [tensor.detach() for tensor in _tensors(result)]
+    result = tree_map_only(torch.Tensor, output_like, call.predict())
+    outputs = [for_later(tensor) for tensor in _tensors(result)]
     in_inference_mode = torch.is_inference_mode_enabled()
 
     def run() -> None:
         with _as_launched(in_inference_mode):
-            for output, value in zip(outputs, _tensors(call.run()), strict=True):
+            values = _tensors(call.run())
+            if [value.shape for value in values] != [output.shape for output in outputs]:
+                raise Unmodelled(f"kvconform does not model the shapes that {call.name} gives")
+            for output, value in zip(outputs, values, strict=True):
                 torch.ops.aten.copy_(output, value)
 
     launch(run, lambda: call.footprint(outputs))
@@ -215,7 +300,8 @@ def copy(
 ) -> torch.Tensor:
     """`copy_` with an end on the device."""
     simulation.point()
-    into, out_of = target.detach(), origin.detach().expand_as(target)  # raises now, as CUDA does
+    into, out_of = for_later(target), for_later(origin)
+    out_of = out_of.expand_as(target)  # raises now, as on CUDA
     simulation.kept += into, out_of
     reads, writes = spans(origin), spans(target)
     direction: Role | None = None
@@ -228,6 +314,8 @@ def copy(
         # The driver stages pageable memory before it returns; only the write comes later.
         out_of = simulation.run_on_host(label, out_of.clone, lambda: (reads, ()))
         reads = []
+    elif direction:  # torch tells the allocator of pinned memory about its own copies
+        simulation.allocator.protect(host[0].untyped_storage(), simulation.stream().actor)
 
     in_inference_mode = torch.is_inference_mode_enabled()
     _require_writable([target])

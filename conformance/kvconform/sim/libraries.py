@@ -1,18 +1,27 @@
 """What stands in for a native library: every function exists, and unknown ones are refused."""
 
 import ctypes
+import ctypes.util
 import dis
+import importlib.machinery
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from kvconform.core import source
 from kvconform.sim.simulation import active, local
 
 _CUDA_LIBRARY = re.compile(r"libcuda(rt)?[.-]")
+
+
+class Use:
+    of_cuda = False
+    """Whether the subject has loaded or called the simulator's CUDA library."""
 
 
 def batch_copy_type(version: int) -> Any:
@@ -34,6 +43,7 @@ class Library(ModuleType):
     ) -> None:
         super().__init__(name)
         self._refusal = refusal
+        self.__spec__ = importlib.machinery.ModuleSpec(name, None)  # or `find_spec` would raise
         vars(self).update(functions)
 
     def __getattr__(self, name: str) -> Any:
@@ -47,7 +57,7 @@ def _in_a_simulation(name: str) -> Callable[..., Any] | None:
 
 
 def cover_operators(stand_in: Callable[[str], Any] = _in_a_simulation) -> None:
-    """vLLM's kernels live in `torch.ops._C*`. A missing one is our gap, not the subject's crash."""
+    """An operator whose library is not loaded is this machine's gap, not the subject's crash."""
     namespace: Any = torch._ops._OpNamespace
     find = namespace.__getattr__
 
@@ -55,31 +65,45 @@ def cover_operators(stand_in: Callable[[str], Any] = _in_a_simulation) -> None:
         try:
             return find(operators, name)
         except AttributeError:
-            is_kernel = operators.name.startswith("_C") and not name.startswith("_")
+            is_kernel = operators.name not in ("aten", "prims") and not name.startswith("_")
             # `hasattr` must still see that it is missing, or the subject would skip its fallback.
             frame = sys._getframe(1)
             is_used = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
             refusal = stand_in(f"torch.ops.{operators.name}.{name}")
-            if is_kernel and is_used and refusal:
+            if is_kernel and is_used and refusal and not source.is_called_by_a_library():
                 return refusal
             raise
 
     namespace.__getattr__ = find_or_refuse
 
 
-def cover_cuda_libraries(library: Library, driver_bindings: Library) -> None:
-    """Answer `ctypes.CDLL("libcuda...")` within examples, and `import cuda.bindings` always."""
+def _asker() -> str:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    return next((name for name in packages if name not in ("ctypes", "kvconform")), "")
+
+
+def cover_cuda_libraries(library: Library, driver: Library, runtime: Library) -> None:
+    """Answer `ctypes.CDLL("libcuda...")` to the subject, and `import cuda.bindings` to anybody."""
+
+    def is_for_the_subject() -> bool:
+        return bool(local.simulation) or _asker() in source.own_packages
 
     class Loader(ctypes.CDLL):
         def __new__(cls, name: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if local.simulation and _CUDA_LIBRARY.search(str(name)):
+            if _CUDA_LIBRARY.search(str(name)) and is_for_the_subject():
+                Use.of_cuda |= _asker() in source.own_packages
                 return library
             return super().__new__(cls)
 
-    vars(ctypes).update(CDLL=Loader)
-    # Libraries that vLLM imports test their arguments for this type.
-    vars(driver_bindings).update(CUstream=type("CUstream", (int,), {}))
-    runtime = Library("cuda.bindings.runtime", library._refusal)
-    bindings = Library("cuda.bindings", driver=driver_bindings, runtime=runtime)
-    for module in (Library("cuda", bindings=bindings), bindings, driver_bindings, runtime):
-        sys.modules[module.__name__] = module
+    def find_library(name: str) -> str | None:
+        is_ours = name in ("cuda", "cudart") and is_for_the_subject()
+        return f"lib{name}.so" if is_ours else find_on_this_machine(name)
+
+    find_on_this_machine = ctypes.util.find_library
+    vars(ctypes.util).update(find_library=find_library)
+    vars(ctypes).update(CDLL=Loader, cdll=ctypes.LibraryLoader(Loader))
+    bindings = Library("cuda.bindings", driver=driver, runtime=runtime)
+    cuda = Library("cuda", bindings=bindings, cuda=driver, cudart=runtime)
+    sys.modules.update({module.__name__: module for module in (cuda, bindings, driver, runtime)})
+    sys.modules.update({"cuda.cuda": driver, "cuda.cudart": runtime})

@@ -31,6 +31,9 @@ class AddressRanges:
         index = bisect_right(self._starts, start)
         return index > 0 and start + size <= self._ends[self._starts[index - 1]]
 
+    def end_of(self, address: int) -> int:
+        return self._ends[self._starts[bisect_right(self._starts, address) - 1]]
+
     def overlaps(self, start: int, size: int) -> bool:
         index = bisect_left(self._starts, start + size)
         return index > 0 and start < self._ends[self._starts[index - 1]]

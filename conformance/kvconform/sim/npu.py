@@ -1,6 +1,5 @@
 """The simulator as an Ascend NPU: `torch.npu`, `torch_npu` and vllm-ascend's copies."""
 
-import importlib.machinery
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +56,6 @@ def install() -> None:
     npu = Library("torch.npu", **functions, **classes)
     torch._register_device_module("npu", npu)
     torch_npu = Library("torch_npu", npu=npu, get_npu_format=shim.returning(_FORMAT_ND))
-    torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu})
     shim.Stream.npu_stream = property(lambda stream: stream.stream_id)  # type: ignore[attr-defined]
     torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor.to("npu", **kwargs)  # type: ignore[attr-defined]
@@ -69,5 +67,7 @@ def install() -> None:
     cover_operators()
     vars(torch.ops._C_ascend).update(swap_blocks_batch=_swap_blocks_batch)
     vars(torch.ops._C_cache_ops).update(swap_blocks_batch=_not_portable("vLLM's CUDA copy kernel"))
-    driver = Library("cuda.bindings.driver", _not_portable)
-    cover_cuda_libraries(Library("libcuda", _not_portable), driver)
+    # Libraries that vLLM imports test their arguments for this type.
+    driver = Library("cuda.bindings.driver", _not_portable, CUstream=type("CUstream", (int,), {}))
+    runtime = Library("cuda.bindings.runtime", _not_portable)
+    cover_cuda_libraries(Library("libcuda", _not_portable), driver, runtime)

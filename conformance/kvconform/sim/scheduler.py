@@ -59,6 +59,9 @@ class Task:
         self.vain_polls = 0
         self.is_daemon = True
         self.rank = 0
+        self.engine_number = 0
+        self.roles: tuple[Role, ...] = ("thread",)
+        """The holds that stop it where it is."""
         self.waits_outside = False
         self.waits_for_work = False
         """Blocked on what a later example could still give it: a lock, a queue or a socket."""
@@ -117,6 +120,23 @@ class Scheduler:
         choice = next(self._choices)
         if choice or (self.current is not self.engine and "thread" in self.holds):
             self._hand_over(self._pick(choice))
+
+    def stop_if_held(self, role: Role) -> None:
+        task = self.current
+        if task is not self.engine and not (self._closing or self._in_operation):
+            task.roles += (role,)
+            try:
+                self._hand_over(self._pick(0))
+            finally:
+                task.roles = task.roles[:-1]
+
+    @property
+    def can_switch(self) -> bool:
+        """Whether another thread could run in the current one's place."""
+        if self._closing or self._in_operation:
+            return False
+        waiting = (task.ready(self.now) for task in self.background)
+        return self.current is not self.engine or ("thread" not in self.holds and any(waiting))
 
     def block(
         self,
@@ -243,8 +263,10 @@ class Scheduler:
         free: list[Task | StreamQueue] = []
         if self.background:
             free += [task for task in self.background if task.ready(self.now)]
-            if free and self._stopped_by_hold(("thread",)):
-                free.clear()
+            if self.holds:
+                free = [
+                    t for t in self.background if t in free and not self._stopped_by_hold(t.roles)
+                ]
         if self.engine.ready(self.now):
             free.insert(0, self.engine)
         if len(free) > 1:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -14,15 +16,19 @@ import torch
 from torch.multiprocessing import reductions
 
 from kvconform.core import source
-from kvconform.sim import tensors
+from kvconform.sim import libraries, tensors
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import DEFAULT_STREAM, NETWORK_STREAMS, active, local
 from kvconform.sim.streams import Mark
 from kvconform.trace import Recorded
 
-_TOTAL_MEMORY = 1 << 36
+TOTAL_MEMORY = 1 << 36
 _handles_outside_examples = itertools.count(NETWORK_STREAMS.stop)
-_event_ids = itertools.count()
+_event_ids = itertools.count(1)
+_NAMES_OF = {
+    name: {n for n in (*dir(getattr(torch, name)), *dir(getattr(torch.cuda, name))) if n[0] != "_"}
+    for name in ("Stream", "Event")
+}
 
 
 class Stream:
@@ -30,7 +36,10 @@ class Stream:
 
     device_index = 0
 
-    def __init__(self, device: Any = None, priority: int = 0, *, handle: int | None = None) -> None:
+    def __init__(
+        self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **kind: Any
+    ) -> None:
+        handle = stream_id
         if handle is None:
             simulation = local.simulation
             handle = (
@@ -78,6 +87,14 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         set_stream(self._outer.pop())
 
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _NAMES_OF["Stream"]:
+            raise active().refuse(f"Stream.{name}")
+        raise AttributeError(name)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and other.stream_id == self.stream_id
 
@@ -87,10 +104,12 @@ class Stream:
 
 class ExternalStream(Stream):
     def __init__(self, stream_ptr: int, device: Any = None) -> None:
-        super().__init__(handle=stream_ptr)
+        super().__init__(stream_id=stream_ptr)
 
 
 class Event:
+    device = property(lambda self: tensors.DEVICE)
+
     def __init__(
         self, *args: Any, enable_timing: bool = False, interprocess: bool = False, **kwargs: Any
     ) -> None:
@@ -133,14 +152,25 @@ class Event:
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1.0
 
+    def new_handle(self) -> int:
+        active().events[self._id] = self
+        return self._id
+
+    @property
+    def cuda_event(self) -> int:
+        """Good only for the simulator's CUDA library. Native code would wait on it unseen."""
+        if not libraries.Use.of_cuda:
+            raise active().refuse("Event.cuda_event")
+        return self.new_handle()
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("cuda_event", "npu_event", "event_id", "ipc_handle"):
+        if name == "npu_event" or name in _NAMES_OF["Event"]:
             raise active().refuse(f"Event.{name}")
         raise AttributeError(name)
 
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream(handle=active().scheduler.current.stream_handle)
+    return Stream(stream_id=active().scheduler.current.stream_handle)
 
 
 def set_stream(stream: Stream) -> None:
@@ -149,7 +179,7 @@ def set_stream(stream: Stream) -> None:
 
 @contextlib.contextmanager
 def _use_stream(stream: Stream | None) -> Iterator[None]:
-    with Stream(handle=stream.stream_id) if stream else contextlib.nullcontext():
+    with Stream(stream_id=stream.stream_id) if stream else contextlib.nullcontext():
         yield
 
 
@@ -162,43 +192,68 @@ def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _empty_cache() -> None:
+    if active().allocator.release_free():
+        active().synchronize_device()  # as freeing memory does
+
+
 _ON_ANY_ACCELERATOR: dict[str, Callable[..., Any]] = {
     "current_stream": current_stream,
     "set_stream": set_stream,
     "synchronize": lambda *args, **kwargs: active().synchronize_device(),
     "is_available": returning(True),
     "device_count": returning(1),
-    "empty_cache": returning(None),
+    "empty_cache": _empty_cache,
+    "memory_allocated": returning(0),
+    "memory_reserved": returning(0),
+    "max_memory_allocated": returning(0),
+    "max_memory_reserved": returning(0),
+    "reset_peak_memory_stats": returning(None),
+    "memory_stats": lambda *args, **kwargs: collections.defaultdict(int),
 }
 DEVICE_MODULE: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "stream": _use_stream,
-    "default_stream": lambda *args, **kwargs: Stream(handle=DEFAULT_STREAM),
+    "default_stream": lambda *args, **kwargs: Stream(stream_id=DEFAULT_STREAM),
     "current_device": _current_device,
     "set_device": returning(None),
     "get_device_name": returning("kvconform's simulator"),
     "is_current_stream_capturing": returning(False),
-    "mem_get_info": returning((_TOTAL_MEMORY, _TOTAL_MEMORY)),
+    "mem_get_info": returning((TOTAL_MEMORY, TOTAL_MEMORY)),
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "current_accelerator": lambda *args, **kwargs: torch.device(tensors.DEVICE.type),
     "current_device_index": _current_device,
     "set_device_index": returning(None),
+    "get_memory_info": returning((TOTAL_MEMORY, TOTAL_MEMORY)),
     "device_index": returning(contextlib.nullcontext()),
 }
 # These say only that no driver has been started, which is true.
 _UNTOUCHED = {"is_initialized", "classproperty"}
+_PROBES = {
+    "is_available",
+    "device_count",
+    "get_device_name",
+    "get_device_capability",
+    "get_device_properties",
+    "current_accelerator",
+}
 _UNMODELLED_CLASSES = ("CUDAGraph", "graph", "MemPool")
 
 Refusal = Callable[[str], Callable[..., Any]]
 """Makes the function that stands in for the named one, and raises."""
 
 
-def _in_examples(original: Callable[..., Any], simulated: Callable[..., Any]) -> Any:
-    """Imports probe the device, and should go on seeing that there is none."""
+def asker_sees_the_device() -> bool:
+    """For a function that is called outside an example, mostly by an import. torch and vLLM would
+    go on to load their kernels, but a connector would settle for a path that no user runs."""
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in source.own_packages
 
+
+def _in_examples(original: Callable[..., Any], simulated: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (simulated if local.simulation else original)(*args, **kwargs)
+        is_seen = local.simulation or (original.__name__ in _PROBES and asker_sees_the_device())
+        return (simulated if is_seen else original)(*args, **kwargs)
 
     return call
 

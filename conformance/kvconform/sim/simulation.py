@@ -7,11 +7,12 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvconform.core import source
 from kvconform.core.errors import Unmodelled
 from kvconform.core.source import Site
+from kvconform.sim.allocator import CachingAllocator, Pool
 from kvconform.sim.memory import MEMORY, AddressRanges
 from kvconform.sim.races import Clock, RaceDetector, Touch, merge
 from kvconform.sim.scheduler import Scheduler
@@ -20,7 +21,6 @@ from kvconform.trace import (
     Access,
     Computed,
     CopyFailed,
-    Crashed,
     Executed,
     Inconclusive,
     Operation,
@@ -28,8 +28,13 @@ from kvconform.trace import (
     Role,
     Span,
     Trace,
+    Unseen,
     Waited,
+    failure,
 )
+
+if TYPE_CHECKING:
+    from kvconform.sim.switches import Switches
 
 DEFAULT_STREAM = 0
 # vLLM computes on a stream of its own, which has no implicit order with the default stream
@@ -55,6 +60,9 @@ class _Local(threading.local):
     """Whether this thread is in vLLM's model runner, and not in a hook that the runner calls.
     Only the runner's operations on the KV cache are queued: its own buffers are no part of what is
     checked, and so cost no time and use up none of a schedule's choices."""
+    temporaries: tuple[Any, ...] = ()
+    """The storages that the present call of torch has made. It would have made them on the
+    device, if it knew that its operands are there."""
 
 
 local = _Local()
@@ -76,6 +84,12 @@ class Simulation:
         self.name_runners_operation: Callable[[str, Site], str] = lambda label, site: label
         self.kept: list[Any] = []
         """Whatever owns traced memory. An address that was recycled would show a false race."""
+        self.allocator = CachingAllocator()
+        self.blocking_streams: set[int] = set()
+        """Those that CUDA orders with the default stream. torch makes none."""
+        self.events: dict[int, Any] = {}
+        """By the raw handles that the subject has."""
+        self.switches: Switches | None = None
         self.load_fault_armed = False
         self.detector = RaceDetector()
         # All host threads share one clock. Under the GIL any list or flag can carry "this copy
@@ -103,10 +117,18 @@ class Simulation:
     def give_up(self, reason: str) -> None:
         self.trace.emit(Inconclusive(reason))
 
+    def cannot_see(self, what: str) -> None:
+        if site := source.caller():
+            self.trace.emit(Unseen(f"{what} (at {site})"))
+
+    def pool(self, is_pinned: bool = False) -> Pool:
+        task = self.scheduler.current
+        return Pool(task.rank, None if is_pinned else task.stream_handle)
+
     def crashed(self, error: BaseException, site: Site | None) -> None:
         """Report an error that has no caller to propagate to."""
         if site:
-            self.trace.emit(Crashed(error, site))
+            self.trace.emit(failure(error, site))
         else:
             self.give_up("an error in the harness:\n" + "".join(traceback.format_exception(error)))
 
@@ -126,7 +148,15 @@ class Simulation:
         return self._streams[handle]
 
     def record(self, handle: int | None) -> Mark:
-        return self.stream(handle).mark(self._host, self.trace.tick())
+        return self._ordered(handle).mark(self._host, self.trace.tick())
+
+    def _ordered(self, handle: int | None) -> StreamQueue:
+        """The stream, after the waits that CUDA adds by itself."""
+        stream = self.stream(handle)
+        if self.blocking_streams and stream.actor in (DEFAULT_STREAM, *self.blocking_streams):
+            for other in [DEFAULT_STREAM] if stream.actor else self.blocking_streams:
+                stream.wait(self.stream(other).mark(self._host, self.trace.now))
+        return stream
 
     def owns(self, mark: Mark) -> bool:
         return self._streams.get(mark.stream.actor) is mark.stream
@@ -191,7 +221,7 @@ class Simulation:
             self.load_fault_armed = False
             self.trace.emit(CopyFailed(footprint()[1]))
             raise DeviceError("CUDA error: the copy was refused (a fault injected by kvconform)")
-        stream = self.stream(handle)
+        stream = self._ordered(handle)
         clock = stream.next_clock(self._host)
         read_clock = self._host.copy() if reads_early else clock
         operation = Operation(
@@ -263,6 +293,7 @@ class Simulation:
                     Access(second.operation, second.writes),
                     address,
                     self.device_memory.covers(address),
+                    self.allocator.explain(address),
                 )
             )
 

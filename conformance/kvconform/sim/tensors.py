@@ -17,6 +17,7 @@ from kvconform.trace import NotPortable, Span
 
 DEVICE = torch.device("cuda", 0)
 """Set once, by `install`."""
+Placement = Literal["device", "pinned"]
 _TAG = "_kvconform_placement"
 _real_device: Any = torch._C.TensorBase.device
 
@@ -35,22 +36,69 @@ def _placement(tensor: torch.Tensor) -> str | None:
         return getattr(tensor.untyped_storage(), _TAG, None)
 
 
-def place(tensor: torch.Tensor, placement: Literal["device", "pinned"]) -> torch.Tensor:
-    simulation = active()
+def place(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
     with torch._C.DisableTorchFunction():
-        storage = tensor.untyped_storage()
-    setattr(storage, _TAG, placement)
-    ranges = simulation.device_memory if placement == "device" else simulation.pinned_memory
-    ranges.add(storage.data_ptr(), storage.nbytes())
-    simulation.kept.append(storage)
+        place_storage(tensor.untyped_storage(), placement)
     return tensor
+
+
+def _allocating_line() -> source.Site | None:
+    return None if local.is_in_runner else source.caller()
+
+
+def place_storage(storage: torch.UntypedStorage, placement: Placement) -> None:
+    simulation, size = active(), storage.nbytes()
+    if getattr(storage, _TAG, None) and size and simulation.allocator.of(storage):
+        return
+    ranges = simulation.device_memory if placement == "device" else simulation.pinned_memory
+    if size:
+        ranges.add(storage.data_ptr(), size)
+    if size and (site := _allocating_line()):
+        pool = simulation.pool(placement == "pinned")
+        tag(simulation.allocator.add(storage, pool, site).alias, placement)
+    else:
+        simulation.kept.append(storage)
+    tag(storage, placement)
+
+
+def tag(storage: torch.UntypedStorage, placement: Placement) -> None:
+    setattr(storage, _TAG, placement)
+
+
+def allocate(fresh: torch.Tensor, placement: Placement) -> torch.Tensor:
+    """`place` for a tensor whose contents do not matter, which may so get used memory."""
+    if site := _allocating_line():
+        simulation = active()
+        with raw():
+            pool, size = simulation.pool(placement == "pinned"), fresh.untyped_storage().nbytes()
+            if (used := simulation.allocator.reuse(pool, size, site)) is not None:
+                return fresh.set_(used, 0, fresh.shape, fresh.stride())
+    return place(fresh, placement)
+
+
+def for_later(tensor: torch.Tensor) -> torch.Tensor:
+    """What a pending operation holds. Like a kernel's pointer, it does not keep the memory from
+    being freed, and does not follow `param.data = x`."""
+    with raw():
+        is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+        allocation = is_plain and active().allocator.of(tensor.untyped_storage())
+        if not allocation:
+            return tensor.detach()
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(allocation.alias, *geometry)
+
+
+def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    if not on_device(tensor):
+        raise NotImplementedError("Could not run 'aten::record_stream' with a CPU tensor")
+    active().allocator.protect(tensor.untyped_storage(), stream.stream_id)
 
 
 def seen_from_the_device(pinned: torch.Tensor) -> torch.Tensor:
     """Unified addressing: the same bytes, under a second storage that is on the device."""
     with raw():
         view = torch.from_numpy(pinned.numpy())
-        setattr(view.untyped_storage(), _TAG, "device")
+        tag(view.untyped_storage(), "device")
         active().kept.append(view.untyped_storage())
     return view
 
@@ -66,7 +114,8 @@ def is_device_storage(storage: torch.UntypedStorage) -> bool:
 def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
     if _placement(tensor) == "pinned":
         return True
-    return bool(local.simulation and local.simulation.pinned_memory.covers(tensor.data_ptr()))
+    pinned = local.simulation and not on_device(tensor) and local.simulation.pinned_memory
+    return bool(pinned and tensor.layout is torch.strided and pinned.covers(tensor.data_ptr()))
 
 
 def element_offsets(tensor: torch.Tensor) -> torch.Tensor:
@@ -118,8 +167,7 @@ def install(device_type: str) -> None:
         "is_cpu": property(lambda tensor: _device(tensor).type == "cpu"),
         "get_device": lambda tensor: 0 if on_device(tensor) else -1,
         "is_pinned": is_pinned,
-        # No memory is reused within an example, so there is nothing to protect.
-        "record_stream": lambda tensor, stream: None,
+        "record_stream": record_stream,
     }
     for name, override in overrides.items():
         setattr(torch.Tensor, name, override)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvconform.core import source
+from kvconform.sim import switches
 from kvconform.sim.modes import intercepting
 from kvconform.sim.scheduler import Killed, Task
 from kvconform.sim.simulation import DEFAULT_STREAM, Simulation, active, local
@@ -90,7 +91,7 @@ def _start(thread: threading.Thread) -> None:
     target = getattr(getattr(thread, "_target", None), "__name__", type(thread).__name__)
     unnamed = thread.name.startswith(("Thread-", "ThreadPoolExecutor-"))
     task = _tasks[thread] = Task(target if unnamed else thread.name, DEFAULT_STREAM)
-    task.rank = scheduler.current.rank
+    task.rank, task.engine_number = scheduler.current.rank, scheduler.current.engine_number
     # Python itself ends an executor's idle workers at exit.
     task.is_daemon = thread.daemon or target == "_worker"
 
@@ -98,6 +99,7 @@ def _start(thread: threading.Thread) -> None:
         local.simulation = simulation  # until a later example adopts the thread
         try:
             scheduler.enter(task)
+            switches.trace_this_thread(simulation)
             with intercepting():
                 run()
         except (Killed, SystemExit):
@@ -114,6 +116,7 @@ def _start(thread: threading.Thread) -> None:
         _real_start(thread)
     task.ident = thread.ident or task.ident
     scheduler.background.append(task)
+    switches.trace_this_thread(simulation)
     return scheduler.point()
 
 

@@ -124,6 +124,17 @@ class Collector:
             return "the subject hung or died earlier in this suite"
         return None
 
+    @cached_property
+    def block_sizes(self) -> list[int | None]:
+        """Each that has a process of its own and starts there, after None for the first process."""
+        sizes: list[int | None] = [None]
+        for size in self.subject.other_block_sizes:
+            if problem := self._process.for_block_size(size).info.out_of_reach:
+                self.report.notes.append(f"block size {size} was left out: {problem}")
+            else:
+                sizes.append(size)
+        return sizes
+
     @property
     def known(self) -> list[Known]:
         """What a search need not report again."""
@@ -160,6 +171,7 @@ class Collector:
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
         described.loaded, described.notes = subject.loaded, [*subject.notes, *matches.notes]
+        described.notes += subject.problems
         described.fixed, described.changed = matches.fixed, list(matches.changed)
         described.suites = [suite for suite in suites if suite in subject.suites]
         described.notes += self._base.check(subject) if self._base else []
@@ -241,6 +253,7 @@ class Collector:
             logged_errors=list(tally.logged_errors),
             inconclusive=sorted(tally.inconclusive),
             notes=sorted(tally.notes),
+            unseen=sorted(tally.unseen),
         )
         self.report.absorb(news)
 

@@ -6,6 +6,13 @@ from collections.abc import Mapping
 from kvconform.cases.actions import SUITES
 from kvconform.results.messages import SubjectInfo, Tally
 from kvconform.results.report import Report
+from kvconform.rules.ordering import LoadWhatWasGranted
+
+_ON_LOADS = LoadWhatWasGranted.name
+_UNSEEN = (
+    "races of the connector's {}, unless they gave wrong bytes: the simulator saw none of those "
+    "copies, which native code must have made"
+)
 
 
 def gaps(tallies: Mapping[str, Tally], subject: SubjectInfo) -> Report:
@@ -28,4 +35,8 @@ def gaps(tallies: Mapping[str, Tally], subject: SubjectInfo) -> Report:
     if engine["examples"] and not engine["loads"]:
         examples = engine["examples"]
         report.inconclusive.append(f"the connector never loaded anything in {examples} examples")
+    if engine["loads"] and subject.detects_races:
+        checked = {rule for tally in tallies.values() for rule in tally.exercised}
+        for copies, are_seen in (("stores", engine["stores"]), ("loads", _ON_LOADS in checked)):
+            report.unseen += [] if are_seen else [_UNSEEN.format(copies)]
     return report

@@ -19,7 +19,7 @@ from kvconform.cases.actions import (
 )
 from kvconform.core.setups import EngineSetup
 from kvconform.harness.drivers.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
-from kvconform.model.fingerprints import Text, own_tokens
+from kvconform.model.fingerprints import Tenant, Text, own_tokens
 from kvconform.protocols import Bench, Prompt, Subject
 
 _STALL_STEPS = 200
@@ -98,8 +98,11 @@ class EngineDriver(Driver):
         rejoins = length if action.differs_for is None else shared + action.differs_for
         return base[:shared] + tokens[shared:rejoins] + base[rejoins:]
 
+    def _tenant_of(self, action: Submit) -> Tenant:
+        return Tenant(action.salt, action.adapter, action.image if self.setup.multimodal else None)
+
     def _text_of(self, action: Submit) -> Text:
-        name, tenant = action.request, (action.salt, action.adapter)
+        name, tenant = action.request, self._tenant_of(action)
         known = None if action.prefix is None else self.bench.model.texts.get(action.prefix)
         plain = None
         if self._salt and self.setup.draft_tokens:
@@ -126,9 +129,12 @@ class EngineDriver(Driver):
             text.tokens[: action.tokens],
             max_tokens,
             action.priority,
-            *text.tenant,
+            action.salt,
+            action.adapter,
             action.skips_cache,
             stop_token,
+            text.tenant.image,
+            action.engine % self.setup.engines,
         )
         self._engine.submit(prompt)
 
@@ -177,6 +183,8 @@ class EngineDriver(Driver):
     def reset(self, action: Reset) -> None:
         if action.external and "external-reset" not in self.subject.capabilities:
             raise NotApplicable("the subject lacks the capability external-reset")
+        if action.external and self.setup.engines > 1:
+            raise NotApplicable("it would empty the store under the other engine")
         self.bench.trace.emit(trace.CacheReset(action.external))
         # Emptying both tiers is how vLLM follows a weight update, so older KV is wrong from now.
         # A disk tier is meant to survive a reset.
@@ -255,10 +263,10 @@ class EngineDriver(Driver):
         self.bench.trace.emit(trace.AuditBegan())
 
     def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
-        salt, adapter = self.bench.model.texts[prefix].tenant if prefix else (None, None)
+        tenant = self.bench.model.texts[prefix].tenant if prefix else Tenant()
         # Built unchecked: these names may be longer than a case's.
         fields = {"request": name, "tokens": tokens, "max_tokens": max_tokens, "prefix": prefix}
-        self.submit(Submit.model_construct(None, salt=salt, adapter=adapter, **fields))
+        self.submit(Submit.model_construct(None, **tenant._asdict(), **fields))
         self._run_until_idle()
 
     def audit(self) -> None:

@@ -17,6 +17,7 @@ from kvconform.cases.actions import (
     Submit,
     Wait,
 )
+from kvconform.cases.signature import setup_without
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
 from kvconform.search.generators.generator import Generator
 from kvconform.trace import Role
@@ -67,7 +68,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        return (*super().roles, "rank") if self.driver.setup.ranks > 1 else super().roles
+        setup, roles = self.driver.setup, super().roles
+        roles += ("rank",) if setup.ranks > 1 else ()
+        return (*roles, "file") if setup.engines > 1 else roles
 
     @property
     def _is_a_pair(self) -> bool:
@@ -92,16 +95,29 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         varies_ranks = can("ranks") and "ranks" not in self.subject.space.fixed
         if varies_ranks and self.chance(3 if self._is_a_pair else 6):
             features["ranks"] = 2
-        if can("mla") and len(groups) == 1 and "window" not in groups[0] and self.chance(6):
+        has_own_heads = self.subject.space.fixed.keys() & {"mla", "kv_heads"}
+        if (
+            can("mla")
+            and not has_own_heads
+            and len(groups) == 1
+            and "window" not in groups[0]
+            and self.chance(6)
+        ):
             features["mla"] = True
             features["context_parallel"] = (
                 can("context-parallel") and "ranks" in features and self.chance(2)
             )
         # With one head, all layouts of a page are the same.
-        if "head_major" in self.subject.options and "mla" not in features and self.chance(3):
+        varies_heads = "head_major" in self.subject.options and not has_own_heads
+        if varies_heads and "mla" not in features and self.chance(3):
             features["kv_heads"] = 2
         if can("match-unit") and "state" in groups[-1] and self.chance(3):
             features["match_unit"] = groups[0]["block_size"] // 2
+        features["multimodal"] = can("multimodal") and self.chance(6)
+        if can("engines") and not self._is_a_pair and self.chance(6):
+            features["engines"] = 2
+        if can("thread-switches") and self.chance(2):
+            features["thread_switches"] = [self.rng.integer(1, 16) for _ in range(5)]
         return {key: value for key, value in features.items() if value}
 
     def setup(self) -> dict[str, Any]:
@@ -124,10 +140,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         if is_as_served and not space.block_sizes:
             space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
         setup = space.fit(self.setup(), self.rng.integer(0, 3))
-        if not self.subject.space.fixed.keys() & {"mla", "kv_heads"}:
-            setup |= self.model(setup["groups"])
-        elif setup.get("mla"):
+        if setup.get("mla"):
             setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
+        setup |= self.model(setup["groups"])
         largest = max(group["block_size"] for group in setup["groups"])
         # With states, a step must be able to reach the end of a block.
         least = largest + 4 if "state" in setup["groups"][-1] else 5
@@ -138,7 +153,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         if is_as_served:
             setup |= space.vllms_defaults(options)
         self._has_tenants = self.chance(4)
-        return {key: value for key, value in setup.items() if value is not None}
+        given = {key: value for key, value in setup.items() if value is not None}
+        return setup_without(given, space.left_out)
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
@@ -150,6 +166,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
 
     def offers(self, name: str) -> bool:
         stores = self.driver.bench.stores
+        if name in self.subject.space.left_out:
+            return False
         match name:
             case "fail_load":
                 return self.driver.can_fail_loads
@@ -212,6 +230,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             "priority": self.rng.integer(0, 2) if setup.priority else 0,
             "skips_cache": self._has_tenants and not self._is_a_pair and self.chance(4),
             "stops": self.chance(4),
+            "image": self.pick((None, "x", "y")) if setup.multimodal else None,
+            "engine": self.rng.integer(0, 1) if setup.engines > 1 else 0,
         }
 
     def submit(self) -> Submit:
@@ -257,7 +277,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def reset(self) -> Reset:
         # While requests hold blocks, a plain reset is refused and does nothing.
         rarity = 2 if self.driver.live else 4
-        external = "external-reset" in self.subject.capabilities and self.chance(rarity)
+        has_one = "external-reset" in self.subject.capabilities and self.driver.setup.engines == 1
+        external = has_one and self.chance(rarity)
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:

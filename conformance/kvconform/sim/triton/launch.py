@@ -5,9 +5,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from kvconform.core import source
 from kvconform.core.errors import Unmodelled, describe
 from kvconform.sim.simulation import DeviceError, Simulation, active, local
+from kvconform.sim.tensors import for_later
 from kvconform.sim.triton import evaluator, interpreter
 from kvconform.sim.triton.accesses import Accesses, Bytes, contents_of, put_back, spans_of
 from kvconform.trace import Role, Span
@@ -101,6 +104,8 @@ def _for_the_runner(simulation: Simulation, name: str, run: Run) -> None:
 
 def launch(function: Any, grid: evaluator.Grid, arguments: Mapping[str, Any]) -> None:
     simulation = active()
+    if not local.is_in_runner:
+        arguments = {k: for_later(v) if torch.is_tensor(v) else v for k, v in arguments.items()}
     run = functools.partial(_run, simulation, function, grid, arguments)
     if local.is_in_runner:
         _for_the_runner(simulation, function.__name__, run)

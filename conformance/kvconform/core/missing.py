@@ -1,0 +1,40 @@
+"""Tells an error of the subject from one that comes of what this machine or the simulator lacks."""
+
+import re
+import traceback
+
+from kvconform.core import source
+from kvconform.core.errors import Unmodelled, describe
+
+# How torch says that it has no driver, or no CPU kernel for what a GPU can do.
+_NO_GPU = re.compile(
+    "not compiled with CUDA|ATen_cuda|'CUDA' backend|NVIDIA driver|No CUDA GPUs|dummy base class"
+    "|not linked with support for|has no attribute '_cuda|not implemented for '|CUDA not available"
+    "|type torch.cuda.* not available|without CUDA|without a CUDA|Cannot access accelerator"
+)
+_NO_LIBRARY = re.compile("cannot open shared object|undefined symbol|dlopen")
+# What torch raises for wrong arguments. The simulator passes those on, as a GPU would.
+_OF_ARGUMENTS = (RuntimeError, ValueError, IndexError)
+
+
+def _cause_of(error: BaseException) -> str | None:
+    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+    is_deliberate, origin = source.is_deliberate(error), modules[-1] if modules else ""
+    if isinstance(error, ImportError) or _NO_LIBRARY.search(str(error)):
+        return "a package or native library is missing"
+    if _NO_GPU.search(str(error)) and (origin.startswith("torch") or not is_deliberate):
+        return "kvconform does not model what torch was asked to do"
+    if origin.startswith("kvconform.sim") and not is_deliberate:
+        is_passed_on = isinstance(error, _OF_ARGUMENTS) and type(error) is not NotImplementedError
+        return None if is_passed_on else "the simulator failed"
+    return None
+
+
+def not_the_subjects_fault(error: BaseException) -> str | None:
+    """Why not, also if the subject has wrapped the error in one of its own."""
+    for each in source.with_causes(error):
+        if isinstance(each, Unmodelled):
+            return str(each)
+        if cause := _cause_of(each):
+            return f"{cause}: {describe(each)}"
+    return None
