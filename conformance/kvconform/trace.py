@@ -26,6 +26,8 @@ NULL_BLOCK = 0
 KV_APPEND = "the KV append"
 """Begins the label of the model's writes into blocks that their requests had already begun."""
 ENGINE_THREAD = "engine"
+ON_PREFILL = "-0000f111"
+"""Ends a request's id on the prefill engine. Connectors strip such a suffix to match the halves."""
 
 
 class Trace:

@@ -128,9 +128,9 @@ def saved_and_loaded(tensor):
 
 
 def annotated(tensor):
-    with torch.profiler.record_function("save"):
-        with torch.cuda.nvtx.range("save") if tensor.is_cuda else contextlib.nullcontext():
-            return tensor + 1
+    nvtx = torch.cuda.nvtx.range("save") if tensor.is_cuda else contextlib.nullcontext()
+    with torch.profiler.record_function("save"), nvtx:
+        return tensor + 1
 
 
 def with_a_default_device(tensor):

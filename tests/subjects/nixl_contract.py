@@ -49,17 +49,35 @@ def _script(make_agent, device):
     reader.release_xfer_handle(handle)
     reader.send_notif(peer, notif_msg=b"alive")
     _until(lambda: len(heard()) == 2)
-    try:
-        uneven = bool(reader.make_prepped_xfer("READ", local, [0, 1], remote, [0]))
-    except Exception:
-        uneven = "refused"
+
+    def refuses(call, *arguments):
+        try:
+            call(*arguments)
+        except Exception:
+            return True
+        return False
+
+    uneven = refuses(reader.make_prepped_xfer, "READ", local, [0, 1], remote, [0])
+    negative = refuses(reader.make_prepped_xfer, "READ", local, [-1], remote, [0])
+    beyond = reader.get_xfer_descs([(memories[0].data_ptr() + 28, 8, 0)], "DRAM")
+    write = reader.make_prepped_xfer("WRITE", local, [0], remote, [0], notif_msg=b"written")
+    reader.transfer(write)
+    _until(lambda: [heard(), reader.check_xfer_state(write)][1] == "DONE")
+    _until(lambda: len(heard()) == 3)
     return {
         "notified before the read": before,
         "notifications": notifications,
         "bytes": memories[0].tolist(),
         "counted": telemetry.totalBytes,
         "lists of unequal length": uneven,
+        "a negative index": negative,
+        "unregistered memory": refuses(reader.prep_xfer_dlist, "NIXL_INIT_AGENT", beyond),
+        "bytes written": memories[1].tolist(),
         "knows its peer": reader.check_remote_metadata(peer),
+        "once it is removed": [
+            reader.remove_remote_agent(peer),
+            reader.check_remote_metadata(peer),
+        ],
     }
 
 

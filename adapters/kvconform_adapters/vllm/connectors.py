@@ -24,6 +24,7 @@ from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
+from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, disk_tier, platform, profiles
 from kvconform_adapters.vllm.choice_of_worker import load_real_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
@@ -53,6 +54,7 @@ class _Connector:
         ancestors = (c.__module__ for c in self.cls.__mro__ if issubclass(c, KVConnectorBase_V1))
         source.own_packages.update(_foreign(ancestors))
         self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
+        source.own_packages.update(filter(None, [self.profile.wraps]))
         dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
         self.extra = {
             **self.profile.defaults,
@@ -175,7 +177,7 @@ def connector_subject(
     if keeps_state:  # and so is probed
         capabilities.add("multimodal")
         if capabilities.isdisjoint({"prefill-decode", "host-tier"}):
-            capabilities.add("engines")
+            capabilities |= {"engines"}.difference(*(part.profile.lacks for part in connector))  # type: ignore[arg-type]
 
     def one_engine(
         bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
@@ -191,7 +193,10 @@ def connector_subject(
             for stand_ins in dict.fromkeys(part.profile.stand_ins for part in connector):
                 scope.enter_context(stand_ins(bench) if stand_ins else contextlib.nullcontext())
             # Some connectors pass what they know between their roles as statistics.
-            return VllmEngine(config, setup, bench, placement, collects_stats=keeps_state)
+            engine = VllmEngine(config, setup, bench, placement, collects_stats=keeps_state)
+        for each in engine.connectors if connector.profile.at_shutdown else ():
+            tap(each, "shutdown", connector.profile.at_shutdown)  # type: ignore[arg-type]
+        return engine
 
     def engine(setup: EngineSetup, bench: Bench) -> Engine:
         make = functools.partial(one_engine, bench)

@@ -148,6 +148,7 @@ class VllmEngine:
             self._stop_workers()
             raise
         self._scheduler = self._core.scheduler
+        self.connectors = [self._scheduler.connector, *(each.connector for each in self.workers)]
         self._arrivals, self._first_block = 0, placement.first_block
         _Watcher(self._scheduler, self.workers[0].connector, bench.trace, self._first_block)
 

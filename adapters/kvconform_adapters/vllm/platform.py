@@ -16,7 +16,7 @@ import torch
 from kvconform.core import source
 from kvconform.core.errors import UsageError
 from kvconform.sim.triton import package
-from kvconform_adapters.vllm import flashinfer, ranks
+from kvconform_adapters.vllm import flashinfer, hf3fs, ranks
 
 
 def _answer(value: Any) -> Any:
@@ -121,6 +121,7 @@ def install() -> str:
     _triton_utils().update(kernels if package.is_installed() else {}, HAS_TRITON=False)
     ranks.install()
     flashinfer.install()
+    hf3fs.install()
     source.look_through("vllm._custom_ops")
     source.look_through("vllm.v1.kv_offload.cpu.swap_blocks_triton")
     return str(vllm.__version__)

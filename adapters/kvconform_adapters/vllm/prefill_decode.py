@@ -7,7 +7,6 @@ from kvconform.protocols import Bench, Output, Prompt
 from kvconform_adapters.vllm.engine_group import EngineGroup, EngineMaker
 from kvconform_adapters.vllm.worker import Placement
 
-_PREFILL = " (prefill)"
 # What vLLM's example proxies send.
 _TO_PREFILL = {
     "do_remote_decode": True,
@@ -33,7 +32,7 @@ class PrefillDecode(EngineGroup):
         self._lost: set[str] = set()
 
     def submit(self, prompt: Prompt) -> None:
-        name = prompt.request + _PREFILL
+        name = prompt.request + trace.ON_PREFILL
         own = self._bench.model.texts[prompt.request]
         text = Text(name, own.tokens, own.tenant, nonce=self._bench.model.nonce)
         self._bench.model.add_text(text)
@@ -45,7 +44,7 @@ class PrefillDecode(EngineGroup):
     def step(self, aborting: str | None = None) -> list[Output]:
         outputs = []
         if self._prefill.has_work():
-            for output in self._prefill.step(aborting and aborting + _PREFILL):
+            for output in self._prefill.step(aborting and aborting + trace.ON_PREFILL):
                 outputs += self._hand_over(output.request) if output.finished else []
         return outputs + (self._decode.step(aborting) if self._decode.has_work() else [])
 
@@ -59,12 +58,12 @@ class PrefillDecode(EngineGroup):
             return []
         if parameters:
             self._bench.trace.emit(trace.Abandoned(name, self._lease))
-        return [Output(name.removesuffix(_PREFILL), [], True)]
+        return [Output(name.removesuffix(trace.ON_PREFILL), [], True)]
 
     def abort(self, request: str, error: bool) -> None:
         """With `error` it is the proxy that fails, so the prefill engine is never told."""
         if error:
-            self._lost.add(request + _PREFILL)
-        elif self._prefilling.pop(request + _PREFILL, None):
-            self._prefill.abort(request + _PREFILL, error)
+            self._lost.add(request + trace.ON_PREFILL)
+        elif self._prefilling.pop(request + trace.ON_PREFILL, None):
+            self._prefill.abort(request + trace.ON_PREFILL, error)
         self._decode.abort(request, error)

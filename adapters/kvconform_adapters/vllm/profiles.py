@@ -17,7 +17,7 @@ import vllm
 from kvconform.config.environment import TMP
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Capability
-from kvconform_adapters.vllm import compat, mooncake, nixl
+from kvconform_adapters.vllm import compat, hf3fs, lmcache, mooncake, mori, nixl
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
 
 Extra = Mapping[str, Any]
@@ -54,9 +54,13 @@ class Profile:
     defaults: Extra = field(default_factory=dict)
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
+    at_shutdown: Callable[..., None] | None = None
+    """Wraps `shutdown`, to do what the end of its process would."""
     keeps_state: bool = True
     ranks_can_share_a_process: bool = True
     """They do here. Of an unknown connector it cannot be said: it may keep state in a module."""
+    wraps: str | None = None
+    """The package that does its work, and that it imports only as it starts."""
     children: str | None = None
     """The key that lists the configs of the connectors within it."""
     notes: Sequence[str] = ()
@@ -165,6 +169,39 @@ def _nixl(extra: Extra) -> Profile:
     )
 
 
+def _hf3fs(extra: Extra) -> Profile:
+    small = {"hf3fs_file_size": 1 << 22, "hf3fs_client_numjobs": 2}
+    return Profile(
+        defaults={"hf3fs_storage_path": TMP, "hf3fs_max_device_buffer_count": 16, **small},
+        stand_ins=hf3fs.embedded,
+        keeps_state=False,
+        notes=["3FS is an ordinary file, and its metadata server is embedded"],
+    )
+
+
+def _umbp(extra: Extra) -> Profile:
+    return Profile(
+        capabilities=("load-failure",),
+        defaults={"lookup_dir": TMP},
+        stand_ins=mori.embedded,
+        keeps_state=False,
+        notes=["MORI's client is a stand-in, which has not been compared with the real one"],
+    )
+
+
+def _lmcache(extra: Extra) -> Profile:
+    """By default it would pin and clear 5 GB for each example."""
+    defaults = {"lmcache.max_local_cpu_size": 0.004, "lmcache.chunk_size": 16}
+    return Profile(
+        defaults=defaults,
+        lacks=("engines",),  # it keeps one instance for each process
+        stand_ins=lmcache.with_a_twin_for_its_kernel,
+        at_shutdown=lmcache.shut_down,
+        ranks_can_share_a_process=False,
+        wraps="lmcache",
+    )
+
+
 def _example(extra: Extra) -> Profile:
     return Profile(
         defaults={"shared_storage_path": TMP}, keeps_state="shared_storage_path" in extra
@@ -197,6 +234,9 @@ _PROFILES: dict[str, Callable[[Extra], Profile]] = {
     f"{_BUILT_IN}.mooncake.store.connector": _mooncake,
     f"{_BUILT_IN}.mooncake_store.connector": _mooncake,
     f"{_BUILT_IN}.nixl.connector": _nixl,
+    f"{_BUILT_IN}.hf3fs.hf3fs_connector": _hf3fs,
+    f"{_BUILT_IN}.umbp.connector": _umbp,
+    f"{_BUILT_IN}.lmcache_connector": _lmcache,
     f"{_BUILT_IN}.example_connector": _example,
     f"{_BUILT_IN}.multi_connector": _multi,
     "kvconform_adapters.vllm.reference_connector": _reference,

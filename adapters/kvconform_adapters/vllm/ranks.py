@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import active, local
 
 
@@ -60,7 +61,15 @@ class Group:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise active().refuse(f"a process group's {name}")
+        if not callable(getattr(_real_class(), name, None)):
+            raise active().refuse(f"a process group's {name}")
+        return unmodelled(f"a process group's {name}")  # which a connector may only pass on
+
+
+def _real_class() -> Any:
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    return GroupCoordinator
 
 
 def install() -> None:

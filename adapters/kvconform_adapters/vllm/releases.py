@@ -30,8 +30,7 @@ _NOT_FOR_A_CPU = re.compile(
     "|fastsafetensors|instanttensor|quack-|tokenspeed|humming"
 )
 # With what it needs beyond vLLM's own requirements. The rest of its list is for GPUs and clouds.
-_LMCACHE = (
-    "lmcache==0.5.7.post1",
+_BESIDE_LMCACHE = (
     "aiofile",
     "aiofiles",
     "caio",
@@ -49,7 +48,9 @@ def cache_folder() -> Path:
 
 def import_paths(release: str | None, subject: str = "") -> list[Path]:
     needs_lmcache = subject.startswith("vllm:LMCache") and not importlib.util.find_spec("lmcache")
-    lmcache = [packages(*_LMCACHE)] if needs_lmcache else []
+    # 0.5.7 moved the adapter that vLLM's in-process connector imports.
+    version = "0.5.6" if subject.endswith("V1") else "0.5.7.post1"
+    lmcache = [packages(f"lmcache=={version}", *_BESIDE_LMCACHE)] if needs_lmcache else []
     return [*(_release(release) if release else ()), *lmcache]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from kvconform.core.errors import clipped
 from kvconform.core.source import Site
-from kvconform.trace import Operation, handlers_of
+from kvconform.trace import ON_PREFILL, Operation, handlers_of
 
 if TYPE_CHECKING:
     from kvconform.rules.ledger import Ledger
@@ -45,6 +45,10 @@ class Violation:
 
     def fails(self, claims: Collection[str], strict: bool) -> bool:
         return strict or not self.is_warning or self.rule in claims
+
+
+def _readable(text: str) -> str:
+    return text.replace(ON_PREFILL, " (prefill)")
 
 
 class Checker:
@@ -99,8 +103,8 @@ class Checker:
             self.name,
             consequence or self.consequence,
             site.where if site else nowhere,
-            clipped(message, _MAX_CHARACTERS),
-            clipped(evidence, _MAX_EVIDENCE_CHARACTERS),
+            clipped(_readable(message), _MAX_CHARACTERS),
+            clipped(_readable(evidence), _MAX_EVIDENCE_CHARACTERS),
             latent,
             clipped(detail),
         )

@@ -129,9 +129,9 @@ class _Deferral(TorchDispatchMode):
 @contextlib.contextmanager
 def intercepting() -> Iterator[None]:
     """Enters each of the two modes, unless it is on."""
-    active_modes = (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())  # type: ignore[no-untyped-call]
+    active_modes = (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
     with contextlib.ExitStack() as scope:
         for mode in (_Placement, _Deferral):
             if not any(isinstance(each, mode) for each in active_modes):
-                scope.enter_context(mode())  # type: ignore[no-untyped-call]
+                scope.enter_context(mode())
         yield

@@ -55,7 +55,11 @@ def _receive(original: Any, sock: socket.socket, *args: Any, **kwargs: Any) -> A
     timeout = sock.gettimeout()
     # An encrypted socket may have bytes in its own buffer, which select does not see.
     can_wait = timeout != 0 and not hasattr(sock, "pending")
-    if can_wait and not _wait(lambda: _real_select([sock], [], [], 0)[0], timeout):
+
+    def is_ready() -> bool:
+        return sock.fileno() < 0 or bool(_real_select([sock], [], [], 0)[0])
+
+    if can_wait and not _wait(is_ready, timeout):
         raise TimeoutError("timed out")
     return original(sock, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Mooncake's store client, with the objects kept in this process."""
 
+import contextlib
 import ctypes
 import itertools
 from collections.abc import Sequence
@@ -8,11 +9,13 @@ from typing import Any
 
 from kvconform.protocols import StoreFaults
 from kvconform.sim.libraries import unmodelled
+from kvconform.sim.memory import AddressRanges
 from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
 from kvconform.trace import CopyFailed
 
 # Mooncake's own codes.
-_OK, _NO_SPACE, _SHORT_BUFFER, _NOT_FOUND, _TRANSFER_FAILED = 0, -200, -600, -704, -800
+_OK, _NO_SPACE, _SHORT_BUFFER, _NOT_FOUND = 0, -200, -600, -704
+_LEASE_EXPIRED, _TRANSFER_FAILED, _RPC_FAILED = -707, -800, -900
 
 Buffers = Sequence[Sequence[int]]
 """For each key, a number for each of the pieces that make up its object."""
@@ -36,6 +39,8 @@ class Cluster:
         self.faults = StoreFaults(self._evict, self._damage, fail_next_put=False)
         self.objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self.unreadable: set[str] = set()
+        self.unanswered: set[str] = set()
+        """Evicted keys, whose next lookup ends in an error. That is a number, and not zero."""
         self.streams = itertools.cycle(NETWORK_STREAMS)
 
     def _damage(self, every: int) -> int:
@@ -47,6 +52,7 @@ class Cluster:
         for key in victims:
             del self.objects[key]
             self.unreadable.discard(key)
+        self.unanswered.update(victims)
         return len(victims)
 
 
@@ -58,6 +64,7 @@ class Client:
         # does a stream that nothing else can name, which a case can hold like any store or load.
         self._put_stream, self._get_stream = next(cluster.streams), next(cluster.streams)
         self._gets = 0
+        self._registered = AddressRanges()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -68,10 +75,16 @@ class Client:
         return _OK
 
     def register_buffer(self, address: int, size: int) -> int:
+        self._registered.add(address, size)
         return _OK
 
     def unregister_buffer(self, address: int) -> int:
+        self._registered.remove(address)
         return _OK
+
+    def _reaches(self, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+        """As over RDMA. Over TCP, Mooncake takes any address."""
+        return all(map(self._registered.covers, addresses, sizes))
 
     def close(self) -> int:
         return _OK
@@ -84,13 +97,18 @@ class Client:
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
         self._simulation.scheduler.point()
-        return [int(key in self._objects) for key in keys]
+        lost = self._cluster.unanswered.intersection(keys) - self._objects.keys()
+        self._cluster.unanswered -= lost
+        return [_RPC_FAILED if key in lost else int(key in self._objects) for key in keys]
 
     def batch_put_from_multi_buffers(
         self, keys: Sequence[str], addresses: Buffers, sizes: Buffers, config: Any = None
     ) -> list[int]:
         written, results, faults = {}, [], self._cluster.faults
         for key, origins, lengths in zip(keys, addresses, sizes, strict=True):
+            if not self._reaches(origins, lengths):
+                results.append(_TRANSFER_FAILED)
+                continue
             is_new = key not in self._objects and key not in written  # the first value stays
             fails = is_new and faults.fail_next_put
             results.append(_NO_SPACE if fails else _OK)
@@ -119,7 +137,16 @@ class Client:
         if stored is None or key in self._cluster.unreadable:
             spans = [(start, start + size) for start, size in zip(targets, lengths, strict=True)]
             self._simulation.trace.emit(CopyFailed(spans))
-            return _NOT_FOUND if stored is None else _TRANSFER_FAILED
+            if stored is None:
+                return _NOT_FOUND
+            # A lease is checked after the bytes have landed, which may by then be anybody's.
+            junk = ctypes.create_string_buffer(b"\x9b" * sum(lengths), sum(lengths))
+            self._simulation.kept.append(junk)
+            with contextlib.suppress(DeviceError):
+                self._simulation.copy(_pieces(junk, lengths), targets, lengths, self._get_stream)
+            return _LEASE_EXPIRED
+        if not self._reaches(targets, lengths):
+            return _TRANSFER_FAILED
         if sum(lengths) < len(stored):
             return _SHORT_BUFFER
         if sum(lengths) > len(stored):

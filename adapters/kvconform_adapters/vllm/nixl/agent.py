@@ -1,4 +1,4 @@
-"""A NIXL agent whose reads are copies on the simulator, which a case can hold or fail."""
+"""A NIXL agent whose transfers are copies on the simulator, which a case can hold or fail."""
 
 import itertools
 from collections import defaultdict
@@ -14,6 +14,10 @@ from kvconform.sim.streams import Mark
 _LOCAL = "NIXL_INIT_AGENT"
 Piece = tuple[int, int]
 """An address and a length."""
+
+
+class NixlError(Exception):
+    """The library raises for every error. It never answers "ERR"."""
 
 
 class Fabric:
@@ -35,6 +39,8 @@ class _Transfer:
     sources: list[Piece]
     notification: bytes
     done: Mark | None = None
+    has_failed: bool = False
+    """Part of it may still be landing, until `done`."""
 
 
 def _pieces(rows: Iterable[Sequence[Any]]) -> list[Piece]:
@@ -51,6 +57,8 @@ class Agent:
         self._simulation, self._fabric, self._name = active(), fabric, name
         self._inbox: list[tuple[str, bytes, Mark | None]] = []
         """Each notification with its sender, and the transfer that it waits for."""
+        self._registered: list[Piece] = []
+        self._peers: set[str] = set()
         fabric.agents[name] = self
 
     def __getattr__(self, name: str) -> Any:
@@ -58,11 +66,23 @@ class Agent:
             raise AttributeError(name)
         return unmodelled(f"nixl_agent.{name}")
 
-    def _nothing(self, *args: Any, **kwargs: Any) -> None:
-        """All memory can be reached, and handles need no freeing."""
+    def register_memory(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
+        self._registered += _pieces(rows)
+        return rows
 
-    register_memory = deregister_memory = remove_remote_agent = _nothing
-    release_dlist_handle = release_xfer_handle = _nothing
+    def deregister_memory(self, rows: Any, *args: Any, **kwargs: Any) -> None:
+        self._registered = [piece for piece in self._registered if piece not in _pieces(rows)]
+
+    def _has_registered(self, pieces: Iterable[Piece]) -> bool:
+        regions = self._registered
+        return all(any(s <= a and a + n <= s + size for s, size in regions) for a, n in pieces)
+
+    def release_dlist_handle(self, handle: _Descriptors) -> None:
+        """It needs no freeing."""
+
+    def release_xfer_handle(self, handle: _Transfer) -> None:
+        if handle.done and not self._simulation.query(handle.done):
+            raise NixlError("NIXL_ERR_REPOST_ACTIVE")
 
     def get_reg_descs(self, rows: Any, mem_type: str | None = None) -> Any:
         return rows
@@ -73,13 +93,20 @@ class Agent:
         return self._name.encode()
 
     def add_remote_agent(self, metadata: bytes) -> str:
+        self._peers.add(metadata.decode())
         return metadata.decode()
 
+    def remove_remote_agent(self, agent: str) -> None:
+        self._peers.discard(agent)
+
     def check_remote_metadata(self, agent: str) -> bool:
-        return agent in self._fabric.agents
+        return agent in self._peers
 
     def prep_xfer_dlist(self, agent: str, rows: Any, mem_type: str | None = None) -> _Descriptors:
-        return _Descriptors(self._name if agent == _LOCAL else agent, _pieces(rows))
+        descriptors = _Descriptors(self._name if agent == _LOCAL else agent, _pieces(rows))
+        if not self._fabric.agents[descriptors.agent]._has_registered(descriptors.pieces):
+            raise NixlError("NIXL_ERR_NOT_FOUND")
+        return descriptors
 
     def make_prepped_xfer(
         self,
@@ -90,12 +117,19 @@ class Agent:
         remote_indices: Sequence[int],
         notif_msg: bytes = b"",
     ) -> _Transfer:
-        if operation != "READ":
-            raise self._simulation.refuse(f"a NIXL {operation}")
-        targets = [local.pieces[index] for index in local_indices]
-        sources = [remote.pieces[index] for index in remote_indices]
-        if not targets or [size for _, size in targets] != [size for _, size in sources]:
-            raise ValueError("NIXL_ERR_INVALID_PARAM")
+        if remote.agent not in {self._name, *self._peers}:
+            raise NixlError("NIXL_ERR_NOT_FOUND")
+        if not all(
+            0 <= index < len(side.pieces)
+            for side, indices in ((local, local_indices), (remote, remote_indices))
+            for index in indices
+        ):
+            raise NixlError("NIXL_ERR_INVALID_PARAM")
+        near = [local.pieces[index] for index in local_indices]
+        far = [remote.pieces[index] for index in remote_indices]
+        if not near or [size for _, size in near] != [size for _, size in far]:
+            raise NixlError("NIXL_ERR_INVALID_PARAM")
+        targets, sources = (near, far) if operation == "READ" else (far, near)
         return _Transfer(remote.agent, targets, sources, notif_msg)
 
     def transfer(self, handle: _Transfer) -> str:
@@ -106,18 +140,22 @@ class Agent:
         )
         try:
             self._simulation.copy(sources, targets, sizes, stream, direction="load")
-        except DeviceError:
-            return "PROC"  # as on a network, the failure shows when the state is asked for
+        except DeviceError:  # as on a network, midway, and it shows when the state is asked for
+            half = len(sizes) // 2
+            self._simulation.copy(
+                sources[:half], targets[:half], sizes[:half], stream, False, "load"
+            )
+            handle.has_failed = True
         handle.done = self._simulation.record(stream)
-        if handle.notification:
+        if handle.notification and not handle.has_failed:
             self._fabric.agents[handle.peer]._inbox.append(
                 (self._name, handle.notification, handle.done)
             )
         return "PROC"
 
     def check_xfer_state(self, handle: _Transfer) -> str:
-        if handle.done is None:
-            return "ERR"
+        if handle.has_failed or handle.done is None:
+            raise NixlError("NIXL_ERR_BACKEND")
         return "DONE" if self._simulation.query(handle.done) else "PROC"
 
     def get_xfer_telemetry(self, handle: _Transfer) -> Any:
