@@ -168,3 +168,15 @@ def test_the_demo_catches_five_bugs(kvconform):
 def test_rules_lists_each_rule(kvconform):
     names = [line.split()[0] for line in kvconform("rules").stdout.splitlines() if line[0] != " "]
     assert names == list(RULES)
+
+
+def test_fetch_needs_a_release(kvconform):
+    finished = kvconform("fetch")
+    assert (finished.status, "--vllm" in finished.stderr) == (2, True)
+
+
+@pytest.mark.vllm
+def test_after_fetch_a_run_needs_no_index(kvconform, monkeypatch):
+    assert kvconform("fetch", "--vllm", "0.35.0").status == 0
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    assert kvconform("run", "vllm:prefetch", "--vllm", "0.35.0", "--examples", "1").status == 0

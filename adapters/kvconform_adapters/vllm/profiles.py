@@ -194,7 +194,8 @@ def _lmcache(extra: Extra) -> Profile:
     defaults = {"lmcache.max_local_cpu_size": 0.004, "lmcache.chunk_size": 16}
     return Profile(
         defaults=defaults,
-        lacks=("engines",),  # it keeps one instance for each process
+        # It keeps one instance for each process, and expects a drafter to have KV of its own.
+        lacks=("engines", "drafts"),
         stand_ins=lmcache.with_a_twin_for_its_kernel,
         at_shutdown=lmcache.shut_down,
         ranks_can_share_a_process=False,

@@ -58,6 +58,8 @@ class Group:
             raise active().refuse("a broadcast between ranks")
         return obj
 
+    broadcast = broadcast_object
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

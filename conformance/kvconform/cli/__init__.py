@@ -13,6 +13,7 @@ from kvconform.core.flags import FLAGS, SUBJECT_HELP
 
 _MAX_WORKERS = 256
 _INIT_FLAGS = ("kv-transfer-config", "vllm")
+_FETCH_FLAGS = (*_INIT_FLAGS, "against")
 _REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "worker", "out", "strict", "watchdog")
 
 
@@ -51,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     baseline = command("baseline", "accept the last run's failures as known", FLAGS)
     baseline.add_argument("--link", metavar="URL", help="where the new entries are tracked")
     matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.35", FLAGS)
-    for subparser in (run, init, doctor, baseline, matrix):
+    fetch = command("fetch", "download what a run needs, for later ones offline", _FETCH_FLAGS)
+    for subparser in (run, init, doctor, baseline, matrix, fetch):
         subparser.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)
     for subparser in (run, baseline):
         subparser.add_argument(

@@ -12,9 +12,12 @@ from pathlib import Path
 from kvconform.cases import files
 from kvconform.cli import schemas
 from kvconform.cli.init import write_settings
+from kvconform.config import plugins
 from kvconform.config import settings as settings_module
 from kvconform.config.settings import Settings
 from kvconform.config.trust import replay_settings
+from kvconform.core.errors import UsageError
+from kvconform.core.validation import is_version
 from kvconform.process.supervisor import Supervisor
 from kvconform.report import folder
 from kvconform.report.progress import Console
@@ -121,6 +124,19 @@ def doctor(arguments: Namespace) -> int:
     with _supervising(report) as supervisor:
         return examine(Session(settings, supervisor), _say)
     return EXIT_STATUS["inconclusive"]
+
+
+def fetch(arguments: Namespace) -> int:
+    settings = _merged_settings(arguments)
+    releases = [settings.vllm]
+    releases += [settings.against] if settings.against and is_version(settings.against) else []
+    name = "vllm" if settings.family == "reference" else settings.subject_name
+    paths = [path for release in releases for path in plugins.import_paths(name, release)]
+    if not paths:
+        raise UsageError("there is nothing to fetch; name a release with --vllm")
+    for path in dict.fromkeys(paths):
+        _say(f"ready: {path}")
+    return 0
 
 
 def init(arguments: Namespace) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import pkgutil
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,6 +19,13 @@ _LOSSY_HEAD_SIZE = 64  # a number for each bit of a fingerprint
 
 def installed(kind: str) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"kvconform.{kind}")}
+
+
+def import_paths(subject: str, release: str | None) -> list[Path]:
+    """Fetches what is not in the cache."""
+    releases = installed("releases")
+    find = releases.get(subject.partition(":")[0], releases["vllm"]).load()
+    return list(find(release, subject))
 
 
 def names_a_module(subject: str) -> bool:

@@ -84,7 +84,7 @@ def is_called_by_a_library() -> bool:
 
 
 def is_for_an_own_package() -> bool:
-    site = caller()
+    site = caller(sys._getframe(1))
     return bool(site and site.path.partition("/")[0].removesuffix(".py") in own_packages)
 
 

@@ -14,6 +14,12 @@ from kvconform.process.supervisor import ChildLost, Launch, Supervisor
 from kvconform.results.messages import Job, Message, SubjectInfo
 
 
+def _cases_in(message: Message) -> Iterator[dict[str, Any]]:
+    found = message.found or message.reducing
+    yield from (each.case for each in (found, found and found.scaled) if each)
+    yield from message.for_the_base[:1] if message.for_the_base else ()
+
+
 class SubjectProcess:
     def __init__(self, settings: Settings, supervisor: Supervisor, **launch: Any) -> None:
         """`launch` has changes to the `Launch` that the settings describe."""
@@ -29,13 +35,11 @@ class SubjectProcess:
         settings = self._settings
         paths: list[Path] = []
         if settings.family != "reference":
-            releases = plugins.installed("releases")
-            find = releases.get(settings.family, releases["vllm"]).load()
-            paths = find(settings.vllm, settings.subject_name)
+            paths = plugins.import_paths(settings.subject_name, settings.vllm)
         around = Environment(env=settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
         launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
-        return dataclasses.replace(launch, **self._changes)
+        return dataclasses.replace(launch, twins=tuple(settings.twins.items()), **self._changes)
 
     @cached_property
     def _choice(self) -> plugins.SubjectChoice:
@@ -70,7 +74,11 @@ class SubjectProcess:
         if replay := work.get("replay"):
             block_size = replay.case.get("setup", {}).get("groups", [{}])[0].get("block_size")
         self._asked = self.for_block_size(block_size)
-        return self._asked._ask(**work)
+        for message in self._asked._ask(**work):
+            if self._asked is not self:
+                for case in _cases_in(message):  # there it is a default, which reducing drops
+                    case.setdefault("setup", {}).setdefault("groups", [{"block_size": block_size}])
+            yield message
 
     def _ask(self, **work: Any) -> Iterator[Message]:
         job, errors = (

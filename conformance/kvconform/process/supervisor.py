@@ -67,14 +67,14 @@ class Launch:
     """It names the log, and keeps a base apart from a subject that is launched alike."""
     checkout: Path | None = None
     """The connector's source, to be found before any installed copy."""
+    twins: tuple[tuple[str, str], ...] = ()
     is_interactive: bool = False
     """Whether it has the terminal in place of a log, and all the time that it wants."""
 
     @property
     def key(self) -> str:
-        return repr(
-            (self.device, self.import_paths, self.environment, self.home, self.role, self.checkout)
-        )
+        code = self.import_paths, self.checkout, self.twins
+        return repr((self.device, code, self.environment, self.home, self.role))
 
 
 def _new_log(launch: Launch) -> BinaryIO:

@@ -25,6 +25,8 @@ from kvconform.trace import ENGINE_THREAD, Role
 # are needed: one long sleep takes one wake-up, and a tight polling loop takes little time.
 _MAX_BLOCKED_SECONDS = 3600.0
 _MAX_WAKE_UPS = 20_000
+# A stall's pauses last seconds, through which a thread may poll every millisecond.
+_MAX_WAKE_UPS_IN_A_PAUSE = 100
 # A thread that polls in vain this many times in a row is spinning, and is made to sleep.
 _MAX_VAIN_POLLS = 100
 _SPIN_SECONDS = 0.001
@@ -62,7 +64,7 @@ class Task:
         self.engine_number = 0
         self.roles: tuple[Role, ...] = ("thread",)
         """The holds that stop it where it is."""
-        self.waits_outside = False
+        self.waits_outside = self.has_timed_out = False
         self.waits_for_work = False
         """Blocked on what a later example could still give it: a lock, a queue or a socket."""
         self.is_shared = False
@@ -168,9 +170,12 @@ class Scheduler:
 
     def wait_outside(self, until: Callable[[], bool], timeout: float | None) -> bool:
         """Wait for what only real time can bring."""
-        self.current.waits_outside = self.used_real_time = True
-        self._allow_real_time(_QUIET_SECONDS)
-        return self.wait_for_work(until, timeout)
+        task = self.current
+        task.waits_outside = self.used_real_time = True
+        if not task.has_timed_out:  # or else it only polls, and no peer owes it an answer
+            self._allow_real_time(_QUIET_SECONDS)
+        task.has_timed_out = not self.wait_for_work(until, timeout)
+        return not task.has_timed_out
 
     def _allow_real_time(self, seconds: float) -> None:
         self._wait_really_until = max(self._wait_really_until, real_clock() + seconds)
@@ -294,7 +299,7 @@ class Scheduler:
                 return None
         self._wake_ups += 1
         if self._settling_until is not None:
-            if next_timer > self._settling_until or self._wake_ups > _MAX_WAKE_UPS:
+            if next_timer > self._settling_until or self._wake_ups > _MAX_WAKE_UPS_IN_A_PAUSE:
                 self.now = max(self.now, self._settling_until)
                 return self.engine
         elif self._wake_ups <= _MAX_WAKE_UPS and (needed := self._needed_by_engine()):
