@@ -61,7 +61,7 @@ def test_every_bundled_case_survives_being_written(load):
             ":7: actions[0].submit.token: unknown name; did you mean",
         ),
         (CLEAN.replace("9", "-1"), ":7: actions[0].submit.tokens: Input should be greater"),
-        (CLEAN.replace("9", "99999"), "should be less than 4096"),
+        (CLEAN.replace("9", "99999"), "should be less than 32768"),
         (CLEAN.replace("block_size", "blocksize"), ":5: setup.groups[0].blocksize: unknown name"),
         (
             CLEAN.replace("lifecycle", "lifecyle"),

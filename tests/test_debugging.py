@@ -76,8 +76,8 @@ def test_coverage_measures_the_subject(user_folder):
 def test_a_segfault_shows_the_frames_of_its_thread_first(kvconform):
     run = kvconform("run", "misbehaving:segfaults", "--no-cases", "--examples=1")
     frames = run.report["findings"][0]["evidence"].splitlines()[:4]
-    assert "in string_at" in frames[1] and "misbehaving.py" in frames[2]
-    assert frames[2] in run.stdout
+    assert "in string_at" in frames[1] and "misbehaving.py" in frames[3]
+    assert frames[3] in run.stdout
 
 
 @pytest.mark.parametrize(("subject", "status"), [("", 3), ("_on_import", 2)])

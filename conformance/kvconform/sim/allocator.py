@@ -67,7 +67,7 @@ class CachingAllocator:
             self._reusable[allocation.pool].pop(allocation, None)
 
     def _free(self, pool: Pool) -> Iterator[Allocation]:
-        return (each for each in reversed(self._reusable[pool]) if each.references == _UNUSED)
+        return (each for each in reversed([*self._reusable[pool]]) if each.references == _UNUSED)
 
     def reuse(self, pool: Pool, size: int, site: Site) -> torch.UntypedStorage | None:
         allocation = next((a for a in self._free(pool) if a.storage.nbytes() == size), None)

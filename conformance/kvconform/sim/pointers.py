@@ -35,6 +35,8 @@ def _seen(name: str, ends: Ends) -> Callable[..., Any]:
             ]
             for side in sides
         )
+        if not (reads or writes):
+            return original(*args, **kwargs)
         return simulation.run_on_host(
             f"ctypes.{name}", lambda: original(*args, **kwargs), lambda: (reads, writes)
         )

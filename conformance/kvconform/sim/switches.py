@@ -112,7 +112,7 @@ def trace_this_thread(simulation: Simulation) -> None:
 
 @contextlib.contextmanager
 def on_the_engines_thread(simulation: Simulation) -> Iterator[None]:
-    if simulation.scheduler.background:
+    if simulation.switches and simulation.scheduler.background:
         trace_this_thread(simulation)
     try:
         yield
