@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from kvconform.core.space import Space
@@ -147,6 +147,11 @@ class Subject:
     problems: Sequence[str] = ()
     """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
     vllm_version: str | None = None
+
+    def as_a_pair(self) -> Subject:
+        """The reference connector hands nothing over, so it cannot tell whose fault it is."""
+        capabilities: set[Capability] = {*self.capabilities, "prefill-decode"}
+        return replace(self, capabilities=capabilities - {"engines"}, control=None)
 
 
 class Mismatch(NamedTuple):

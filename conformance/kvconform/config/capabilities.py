@@ -41,13 +41,7 @@ class Capabilities(Strict):
             )
         if self.queue:
             subject = dataclasses.replace(subject, queue=resolve(self.queue))
-        return as_a_pair(subject) if self.prefill_decode else subject
-
-
-def as_a_pair(subject: Subject) -> Subject:
-    """The reference connector hands nothing over, so it can no longer tell whose fault it is."""
-    capabilities = {*subject.capabilities, "prefill-decode"} - {"engines"}
-    return dataclasses.replace(subject, capabilities=capabilities, control=None)
+        return subject.as_a_pair() if self.prefill_decode else subject
 
 
 def require_that_it_can_be_judged(claim: str, subject: Subject) -> None:

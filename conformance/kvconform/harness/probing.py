@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvconform.cases.format import Case
-from kvconform.config.capabilities import as_a_pair
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
 from kvconform.harness.interpreter import Interpreter, Outcome
@@ -168,7 +167,7 @@ class _Prober:
 
     def try_as_a_pair(self) -> Outcome | None:
         """For a connector that one engine never makes hit."""
-        pair = dataclasses.replace(self.interpreter, subject=as_a_pair(self.interpreter.subject))
+        pair = dataclasses.replace(self.interpreter, subject=self.interpreter.subject.as_a_pair())
         outcome = pair.run(round_trip(self.space, _SPANS[1]))
         if not outcome.stats["loads"]:
             return None
