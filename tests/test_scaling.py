@@ -23,7 +23,7 @@ def test_workers_share_the_examples_and_report_a_bug_once(kvconform):
     [finding] = run.report["findings"]
     assert (run.status, run.report["stats"]["examples"]) == (1, 60)
     assert run.stdout.count("FAIL slot-ownership") == 1
-    saved = {f"cases/{path.name}" for path in (run.out / "cases").iterdir()}
+    saved = {f"cases/{path.name}" for path in (run.out / "cases").glob("*.yaml")}
     assert saved == {f["case"] for f in (finding, *finding["others"])}
 
 

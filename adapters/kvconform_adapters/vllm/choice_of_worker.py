@@ -34,7 +34,6 @@ def worker_for(setup: EngineSetup, bench: Bench) -> type[Worker]:
     if bench.worker == "fast":
         return ImitatedWorker
     real = "the V1 runner was asked for" if setup.v1_runner else load_real_worker()
-    real = "the model is multimodal, and has no encoder" if setup.multimodal else real
     if isinstance(real, str):
         bench.trace.emit(trace.RunnerImitated(real))
         return ImitatedWorker

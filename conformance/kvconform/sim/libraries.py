@@ -70,7 +70,12 @@ def cover_operators(stand_in: Callable[[str], Any] = _in_a_simulation) -> None:
             frame = sys._getframe(1)
             is_used = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
             refusal = stand_in(f"torch.ops.{operators.name}.{name}")
-            if is_kernel and is_used and refusal and not source.is_called_by_a_library():
+            if (
+                is_kernel
+                and is_used
+                and refusal
+                and not frame.f_globals["__name__"].startswith("torch.")
+            ):
                 return refusal
             raise
 

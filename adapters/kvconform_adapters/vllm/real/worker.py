@@ -1,6 +1,7 @@
 """One rank's `Worker`, between kvconform's executor and the fingerprint model."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from kvconform.protocols import Bench
 from kvconform.sim.simulation import active
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, ranks
+from kvconform_adapters.vllm.config import model_config
 from kvconform_adapters.vllm.real import platform
 from kvconform_adapters.vllm.real.model import FingerprintModel
 from kvconform_adapters.vllm.real.sampling import Sampler
@@ -62,7 +64,11 @@ class RealWorker(Worker):
             raise active().refuse(f"this start of vLLM's worker ({describe(error)})") from error
 
     def _load_model(self) -> None:
-        self._worker = gpu_worker.Worker(self._config, 0, self.rank, "", self.rank == 0)
+        config = self._config
+        if self.setup.multimodal:  # the model has no encoder, so the runner is not told
+            config = copy.copy(config)
+            config.model_config = model_config(self.setup.model_copy(update={"multimodal": False}))
+        self._worker = gpu_worker.Worker(config, 0, self.rank, "", self.rank == 0)
         self._worker.init_device()
         self._model = _Loader.model = FingerprintModel(self, self._config)
         self._worker.load_model()
