@@ -28,7 +28,7 @@ _CHECKS = {
     },
     "race detection": {
         "kvconform.sim.simulation.Simulation._execute": lambda *arguments: arguments[-2](),
-        f"{_SOURCE}.caller": lambda: None,
+        f"{_SOURCE}.caller": lambda *frame: None,
     },
     "the model's KV": {
         "kvconform.model.Model._write": lambda *arguments: None,

@@ -64,3 +64,9 @@ def test_the_first_good_release_follows_the_last_bad_one():
     results = dict(zip("abcdef", ["pass", "fail", "pass", "fail", "skipped", "pass"], strict=True))
     row = Row(case="x", results=results)
     assert (row.first_bad, row.first_good) == ("b", "f")
+
+
+def test_a_twin_is_the_same_with_and_without_quotes(tmp_path):
+    for key in ('"torch.ops.own.copy"', "torch.ops.own.copy"):
+        (tmp_path / "kvconform.toml").write_text(f'[twins]\n{key} = "own:copy"')
+        assert settings.from_file(tmp_path).twins == {"torch.ops.own.copy": "own:copy"}

@@ -158,6 +158,14 @@ def _mooncake(extra: Extra) -> Profile:
     )
 
 
+def _mooncake_transfer(extra: Extra) -> Profile:
+    return Profile(
+        capabilities=("prefill-decode",),
+        stand_ins=mooncake.needing_the_transfer_engine,
+        ranks_can_share_a_process=False,
+    )
+
+
 def _nixl(extra: Extra) -> Profile:
     return Profile(
         capabilities=("prefill-decode", "load-failure"),
@@ -234,6 +242,7 @@ _PROFILES: dict[str, Callable[[Extra], Profile]] = {
     f"{_BUILT_IN}.simple_cpu_offload_connector": simple,
     f"{_BUILT_IN}.mooncake.store.connector": _mooncake,
     f"{_BUILT_IN}.mooncake_store.connector": _mooncake,
+    f"{_BUILT_IN}.mooncake.mooncake_connector": _mooncake_transfer,
     f"{_BUILT_IN}.nixl.connector": _nixl,
     f"{_BUILT_IN}.hf3fs.hf3fs_connector": _hf3fs,
     f"{_BUILT_IN}.umbp.connector": _umbp,

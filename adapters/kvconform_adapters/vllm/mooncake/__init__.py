@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 import sys
 from collections.abc import Iterator
@@ -55,3 +56,14 @@ def embedded(bench: Bench) -> Iterator[None]:
     settings = {_CONFIG_VARIABLE: str(Path(__file__).with_name("config.json"))}
     with mock.patch.dict(os.environ, settings), lookup_channel(bench):
         yield
+
+
+@contextlib.contextmanager
+def needing_the_transfer_engine(bench: Bench) -> Iterator[None]:
+    """For `MooncakeConnector`, which has nothing to do with the store."""
+    if not any(each.name.startswith("mooncake") for each in importlib.metadata.distributions()):
+        raise bench.device.refuse(
+            "Mooncake's transfer engine, which MooncakeConnector needs between a prefill and a "
+            "decode engine"
+        )
+    yield
