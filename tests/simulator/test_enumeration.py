@@ -138,6 +138,11 @@ def with_a_default_device(tensor):
         return torch.ones(2, 2) + torch.tensor([1.0]) + tensor
 
 
+def copied_together(tensor):
+    torch._foreach_copy_(hosts := [torch.empty(2, 2)], [tensor])
+    return hosts[0].to(tensor.device)
+
+
 class OwnArray:
     def __init__(self, tensor):
         self.owner, self.__cuda_array_interface__ = tensor, tensor.__cuda_array_interface__
@@ -152,6 +157,9 @@ IDIOMS = {
     "array interface": lambda t: torch.as_tensor(OwnArray(t), device="cuda") if t.is_cuda else t,
     "annotations": annotated,
     "default device": with_a_default_device,
+    "foreach": copied_together,
+    "a list of elements": lambda t: torch.tensor([list(row) for row in t], device=t.device),
+    "compile": lambda t: torch.compile(lambda x: x + 1)(t) if t.is_cuda else t + 1,
     "out": lambda t: torch.cat([t, t], out=t.new_empty(0)),
     "resize": lambda t: t.resize_(3, 2)[:2],
     "type": lambda t: t.type(torch.float16).type_as(t),

@@ -10,7 +10,8 @@ from kvconform.core.errors import Unmodelled, describe
 _NO_GPU = re.compile(
     "not compiled with CUDA|ATen_cuda|'CUDA' backend|NVIDIA driver|No CUDA GPUs|dummy base class"
     "|not linked with support for|has no attribute '_cuda|not implemented for '|CUDA not available"
-    "|type torch.cuda.* not available|without CUDA|without a CUDA|Cannot access accelerator"
+    "|type torch.cuda.* not available|without CUDA|requires CUDA|without a CUDA"
+    "|Cannot access accelerator"
 )
 _NO_LIBRARY = re.compile("cannot open shared object|undefined symbol|dlopen")
 # What torch raises for wrong arguments. The simulator passes those on, as a GPU would.

@@ -107,7 +107,7 @@ def install() -> None:
     )
     answers = {
         "cudart": _LIBRARY,
-        "init": None,
+        **dict.fromkeys(("init", "manual_seed", "manual_seed_all")),
         "get_device_capability": _COMPUTE_CAPABILITY,
         "get_device_properties": properties,
         "is_bf16_supported": True,

@@ -3,6 +3,7 @@ torch's own import, so it is left until somebody asks."""
 
 import contextlib
 import importlib.machinery
+import os
 import sys
 from typing import Any
 from unittest import mock
@@ -19,7 +20,7 @@ class _Finder:
     def __init__(self) -> None:
         self._real = [
             (module, name, getattr(module, name))
-            for module in (torch, torch.cuda)
+            for module in (torch, torch.cuda, torch.cuda.streams)
             for name in _CLASSES
             if hasattr(module, name)
         ]
@@ -43,4 +44,5 @@ class _Finder:
 
 def install() -> None:
     """Call before the classes are replaced."""
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # what is compiled then runs operator by operator
     sys.meta_path.insert(0, _Finder())

@@ -16,6 +16,7 @@ from kvconform.sim.simulation import DEFAULT_STREAM, active, local
 from kvconform.sim.tensors import allocate, is_pinned, on_device, raw
 
 _BY_NUMPY = "races of pinned memory with its use through numpy, unless they gave wrong bytes"
+_NESTED = (list, tuple, torch.Tensor)
 _LEGACY_DEFAULT_STREAM, _NO_WAIT = 1, -1  # in DLPack
 
 
@@ -101,10 +102,25 @@ def _tolist(tensor: torch.Tensor) -> Any:
         return host.tolist()
 
 
+def _read_from_the_device(data: Any) -> Any:
+    """torch reads the tensors within a list by their pointers."""
+    if not (isinstance(data, list | tuple) and data and isinstance(data[0], _NESTED)):
+        return data
+    return [
+        _to(item, "cpu") if torch.is_tensor(item) else _read_from_the_device(item) for item in data
+    ]
+
+
+def _copy_each(targets: Any, origins: Any, non_blocking: bool = False) -> None:
+    for target, origin in zip(targets, origins, strict=True):
+        target.copy_(origin, non_blocking)
+
+
 def _from_data(convert: Callable[..., Any], data: Any, **kwargs: Any) -> Any:
     device, pin_memory = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
     if hasattr(data, "__cuda_array_interface__") and not torch.is_tensor(data):
         data = _at_a_device_address(data.__cuda_array_interface__)
+    data = _read_from_the_device(data)
     with raw() if isinstance(data, list) and not data else contextlib.nullcontext():
         result = convert(data, **kwargs)  # vLLM makes an empty one whenever it needs a dtype's size
     if pin_memory:
@@ -181,6 +197,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.numpy: _numpy,
     torch.Tensor.__array__: _array,
     torch.Tensor.tolist: _tolist,
+    torch._foreach_copy_: _copy_each,
     torch.Tensor.type: _type,
     torch.Tensor.type_as: _to,
     **{m: _on_the_device_only(m, rewrite) for m, rewrite in _FOR_DEVICE_TENSORS.items()},

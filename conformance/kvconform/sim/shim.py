@@ -298,5 +298,5 @@ def install(cuda_functions: dict[str, Callable[..., Any]], other_cuda_functions:
         _exchange_device=returning(0),  # what `with torch.cuda.device(...)` calls
         _maybe_exchange_device=returning(0),
     )
-    for module in (torch, torch.cuda):
+    for module in (torch, torch.cuda, torch.cuda.streams):
         vars(module).update(Stream=Stream, Event=Event)
