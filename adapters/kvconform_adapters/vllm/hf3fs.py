@@ -6,6 +6,7 @@ The connector asks port 18000 whatever its config says, and a server in service 
 
 import contextlib
 import functools
+import importlib.util
 import io
 import os
 import sys
@@ -17,14 +18,15 @@ from urllib.parse import urlsplit
 
 from kvconform.protocols import Bench
 from kvconform.sim.libraries import Library
+from kvconform.sim.shim import returning
 
 
 class _Ring:
     def __init__(self, *settings: Any, **more: Any) -> None:
-        self._prepared: list[tuple[slice, Any, bool, int, int]] = []
+        self._prepared: list[tuple[Any, ...]] = []
 
     def prepare(self, vector: Any, is_read: bool, file: int, offset: int) -> None:
-        self._prepared.append((*vector, is_read, file, offset))  # type: ignore[arg-type]
+        self._prepared.append((*vector, is_read, file, offset))
 
     def submit(self) -> "_Ring":
         return self
@@ -49,7 +51,10 @@ class _Vector:
 
 def install() -> None:
     """Call before the connector is imported, or it settles for vLLM's mock of its client."""
-    functions = dict.fromkeys(("register_fd", "deregister_fd", "extract_mount_point"), str)
+    if importlib.util.find_spec("hf3fs_fuse"):
+        return
+    needless = ("register_fd", "deregister_fd", "extract_mount_point")
+    functions = dict.fromkeys(needless, returning(None))
     library = Library("hf3fs_fuse.io", make_ioring=_Ring, make_iovec=_Vector, **functions)
     sys.modules.update({"hf3fs_fuse": Library("hf3fs_fuse", io=library), library.__name__: library})
 

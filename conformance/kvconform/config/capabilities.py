@@ -8,7 +8,7 @@ from pydantic import Field
 
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import EngineSetup, Strict
-from kvconform.protocols import Subject
+from kvconform.protocols import Capability, Subject
 from kvconform.rules import RULES
 
 Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
@@ -34,9 +34,10 @@ class Capabilities(Strict):
 
     def added_to(self, subject: Subject, resolve: Callable[[str], Any]) -> Subject:
         if self.host_tier:
+            tiered: set[Capability] = {*subject.capabilities, "host-tier"}
             subject = dataclasses.replace(
                 subject,
-                capabilities={*subject.capabilities, "host-tier"},
+                capabilities=tiered - {"engines"},  # the rules know of one tier
                 host_tier_size=self.host_tier.size,
             )
         if self.queue:

@@ -87,7 +87,7 @@ class Call:
         self._written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
         self.writes = _tensors([self.arguments.get(name) for name in self._written])
         self._results = [given.get(name) for name in self._written]
-        self._outs = [p.name for p in parameters if p.is_out]
+        self.outs = [p.name for p in parameters if p.is_out]
         _require_writable(_tensors(self._results))
 
     @property
@@ -143,7 +143,7 @@ class Call:
 
     def size_outs(self) -> None:
         """torch resizes an `out=` argument at the call."""
-        if not self._outs or all(tensor.numel() for tensor in self.writes):
+        if not self.outs or all(tensor.numel() for tensor in self.writes):
             return
         for out, shaped in zip(_tensors(self._results), _tensors(self.predict()), strict=False):
             if out.shape != shaped.shape:
@@ -207,7 +207,7 @@ def dispatch(simulation: Simulation, call: Call) -> Any:
         raise DeviceError(f"Expected all tensors of {call.name} to be on the same device")
     launch = functools.partial(simulation.launch, call.name, site=source.caller())
     if call.needs_values():
-        if call._outs:
+        if call.outs:
             raise simulation.refuse(f"{call.name} with out=")
         return _run_and_wait(simulation, call, launch)
     if call.returns_what_it_writes:

@@ -1,0 +1,131 @@
+"""Reads a `--kv-transfer-config`: which classes it names, and what those can do."""
+
+import difflib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, supports_hma
+
+from kvconform.core import source
+from kvconform.core.errors import UsageError, describe
+from kvconform.core.setups import EngineSetup
+from kvconform.protocols import Capability
+from kvconform_adapters.vllm import compat, profiles
+from kvconform_adapters.vllm.profiles import Extra, Profile
+
+EXTRA = "kv_connector_extra_config"
+
+
+class TransferConfig:
+    """One connector's config and class, with those of the connectors within it."""
+
+    def __init__(self, given: dict[str, Any], profile: Callable[[Extra], Profile] | None) -> None:
+        self.transfer = {"kv_role": "kv_both"} | given
+        source.own_packages.update(own_packages(_modules_named_in(given)))  # before it is imported
+        try:
+            self.cls = KVConnectorFactory.get_connector_class(KVTransferConfig(**self.transfer))
+        except Exception as error:
+            name = str(given.get("kv_connector"))
+            cause = describe(error) + _near_names(name, given.get("kv_connector_module_path"))
+            raise UsageError(f"cannot load the connector {name}: {cause}") from None
+        extra = given.get(EXTRA) or {}
+        ancestors = (c.__module__ for c in self.cls.__mro__ if issubclass(c, KVConnectorBase_V1))
+        source.own_packages.update(own_packages(ancestors))
+        self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
+        source.own_packages.update(filter(None, [self.profile.wraps]))
+        dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
+        self.extra = {
+            **self.profile.defaults,
+            **{k: v for k, v in extra.items() if k not in dropped},
+        }
+        within = self.extra[self.profile.children] if self.profile.children else ()
+        self.children = [TransferConfig(child, None) for child in within]
+
+    def __iter__(self) -> Iterator["TransferConfig"]:
+        yield self
+        for child in self.children:
+            yield from child
+
+    def options(self) -> dict[str, Sequence[Any]]:
+        options: dict[str, Sequence[Any]] = {key: [v] for key, v in self.profile.always.items()}
+        if "prefill-decode" in self.profile.capabilities and compat.LAYS_OUT_BY_HEAD:
+            options["single_decoder"] = (False, True)
+        for key, option in self.profile.options.items():
+            options[key] = tuple(option.spellings)
+            if option.key in self.extra:  # the user's own value stays as it is
+                own = self.extra[option.key]
+                options[key] = [k for k, v in option.spellings.items() if v == own][:1] or [
+                    _unlisted(key, own)
+                ]
+        return options
+
+    def capabilities(self) -> set[Capability]:
+        own: set[Capability] = {*self.profile.capabilities, "drafts", "mla", "context-parallel"}
+        if self.profile.ranks_can_share_a_process:
+            own.add("ranks")
+        if supports_hma(self.cls):
+            own.update(("hybrid", "state", "match-unit") if compat.HAS_MATCH_UNIT else ["hybrid"])
+        if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:
+            own.add("external-reset")
+        if self.children:
+            own.add("load-failure")
+        within = [child.capabilities() for child in self.children]
+        if self.profile.keeps_state and own.isdisjoint({"prefill-decode", "host-tier"}):
+            own.add("engines")  # unless probing finds otherwise
+        shared = own.difference(self.profile.lacks).intersection(*within)
+        if any("prefill-decode" in capabilities for capabilities in within):
+            shared.add("prefill-decode")
+        return shared
+
+    def config_for(self, setup: EngineSetup) -> dict[str, Any]:
+        profile, extra = self.profile, {}
+        for key, option in profile.options.items():
+            extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
+        extra |= {**self.extra, **(profile.sizes(setup) if profile.sizes else {})}
+        if profile.children:
+            extra[profile.children] = [child.config_for(setup) for child in self.children]
+        return self.transfer | {EXTRA: extra}
+
+    def modules_outside_vllm(self) -> list[str]:
+        modules = [*(part.cls.__module__ for part in self), *_modules_named_in(self.transfer)]
+        return [name for name in dict.fromkeys(modules) if name.partition(".")[0] != "vllm"]
+
+    def __str__(self) -> str:
+        return f"{self.cls.__module__}.{self.cls.__qualname__} from {inspect.getfile(self.cls)}"
+
+
+def _near_names(name: str, module: str | None) -> str:
+    names = list(KVConnectorFactory._registry)
+    if module:
+        members = vars(sys.modules[module]) if module in sys.modules else {}
+        classes = {key: cls for key, cls in members.items() if inspect.isclass(cls)}
+        names = [key for key, cls in classes.items() if issubclass(cls, KVConnectorBase_V1)]
+    if name in names or not names:
+        return ""
+    return f"; the nearest names are {', '.join(difflib.get_close_matches(name, names, cutoff=0))}"
+
+
+def _modules_named_in(config: Any) -> Iterator[str]:
+    """Such as a plug-in tier's or spec's, within one of vLLM's own connectors."""
+    if isinstance(config, dict):
+        yield from (
+            v for k, v in config.items() if k.endswith("module_path") and isinstance(v, str)
+        )
+        config = list(config.values())
+    for part in config if isinstance(config, list) else ():
+        yield from _modules_named_in(part)
+
+
+def own_packages(modules: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in modules} - {"vllm", "kvconform_adapters"}
+
+
+def _unlisted(key: str, value: Any) -> Any:
+    """The neutral value for one of the user's own that the search would not have tried."""
+    if key == "eviction":
+        return "arc"  # any policy but LRU is treated alike
+    return value if key == "blocks_per_chunk" else bool(value)
