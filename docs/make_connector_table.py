@@ -30,7 +30,7 @@ def registered() -> list[str]:
 
 
 def in_brief(problem: str) -> str:
-    cause = re.split(r"(?:Error|error)[:,] ", problem)[-1]
+    cause = re.split(r"(?:Error:|Value error,) ", problem)[-1]
     return re.split(r"\. |\n| \(at | \[| \(/", cause)[0].replace("|", "/")
 
 

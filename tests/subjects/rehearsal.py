@@ -5,9 +5,12 @@ torch is less obliging than the simulator, it is made so here.
 """
 
 import time
+from types import SimpleNamespace
 
 from kvconform.sim import start
 from kvconform.trace import Trace
+
+_REAL_TIME = SimpleNamespace(**vars(time))
 
 
 def _tell_the_generic_classes_apart(torch):
@@ -29,6 +32,14 @@ def _tell_the_generic_classes_apart(torch):
     torch.accelerator.current_stream = GenericStream
 
 
+def _time_the_search_really():
+    """The simulation beneath lasts between examples too, and its clock hardly moves."""
+    from kvconform.search import campaign, reducer, triage
+
+    for module in (campaign, reducer, triage):
+        module.time = _REAL_TIME
+
+
 class Rehearsal:
     detects_races = False
 
@@ -46,6 +57,7 @@ class Rehearsal:
             self._device = getattr(accelerators, accelerator)()
             self._description = self._device.describe() | {"kind": "simulator"}
         self._running = None
+        _time_the_search_really()
 
     def describe(self):
         return self._description

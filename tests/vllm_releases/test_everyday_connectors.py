@@ -111,7 +111,7 @@ def test_a_pair_runs_with_every_child_of_a_multi_connector(session):
     )
 
 
-@pytest.mark.parametrize("name", ["HF3FSKV", "UMBPStore", "NixlPush", "NixlPull"])
+@pytest.mark.parametrize("name", ["Example", "HF3FSKV", "UMBPStore", "NixlPush", "NixlPull"])
 def test_the_doctor_passes_a_connector_of_vllm(session, name):
     assert examine(session(subject=f"vllm:{name}Connector", vllm="0.35.0"), print) == 0
 

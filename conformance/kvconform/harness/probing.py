@@ -8,6 +8,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvconform.cases.actions import Reset, Step
 from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
@@ -48,6 +49,14 @@ def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
             "actions": [{"submit": {"request": "A", "tokens": tokens + 1, "max_tokens": 3}}],
         }
     )
+
+
+def asked_twice(space: Space) -> Case:
+    """A round trip for the doctor. Some connectors hit only the very same prompt, and only if it
+    goes on for two tokens past a block."""
+    case = round_trip(space, max(space.span, _SPANS[0]) + 1)
+    again = case.actions[0].model_copy(update={"request": "B", "prefix": "A"})
+    return case.model_copy(update={"actions": (*case.actions, Step(times=40), Reset(), again)})
 
 
 def _full(block_size: int) -> list[dict[str, int]]:

@@ -15,7 +15,7 @@ from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core.errors import UsageError
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
-from kvconform.harness.probing import Probed, probe, round_trip
+from kvconform.harness.probing import Probed, asked_twice, probe
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import Salts
 from kvconform.process.garbage import long_lived
@@ -189,7 +189,7 @@ def _describe(probed: Probed, device: Device) -> SubjectInfo:
         files=[
             f for name in subject.modules if (f := getattr(sys.modules.get(name), "__file__", ""))
         ],
-        round_trip=round_trip(subject.space, max(subject.space.span, 16)).to_data(),
+        round_trip=asked_twice(subject.space).to_data(),
         import_roots=sys.path,
         device=device.describe(),
         detects_races=device.detects_races,

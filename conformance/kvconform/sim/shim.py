@@ -109,6 +109,8 @@ class ExternalStream(Stream):
 
 class Event:
     device = property(lambda self: tensors.DEVICE)
+    from_ipc_handle = staticmethod(unmodelled("Event.from_ipc_handle"))
+    ipc_handle = unmodelled("Event.ipc_handle")
 
     def __init__(
         self, *args: Any, enable_timing: bool = False, interprocess: bool = False, **kwargs: Any
