@@ -5,7 +5,6 @@ from functools import cached_property
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
-from kvconform.cases.signature import Signature
 from kvconform.config.settings import Settings
 from kvconform.results.report import Finding
 from kvconform.runner.session import Session
@@ -37,6 +36,15 @@ def listed_rules(case: Case, session: Session) -> list[str]:
     return [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
 
 
+def _stands_for(listed: Finding, failure: Finding) -> bool:
+    """The wrong bytes that one fault leaves may be seen first at a store or at a load. Both show
+    on the simulator, so neither says anything about the device."""
+    known, found = listed.signature, failure.signature
+    if known.needs and listed.consequence == failure.consequence == "corruption":
+        return known.needs | (known.features & {"window", "state"}) <= found.conditions
+    return known.is_met_by(found)
+
+
 class ListedFaults:
     """How the bundled cases that are known to fail do so on the simulator."""
 
@@ -48,14 +56,14 @@ class ListedFaults:
         return [finding for finding in self._simulator.take_report().findings if finding.fails]
 
     @cached_property
-    def _listed(self) -> list[Signature]:
+    def _listed(self) -> list[Finding]:
         cases = files.load_folder(files.BUNDLED).values()
         listed = (case for case in cases if listed_rules(case, self._simulator))
-        return [f.signature for case in listed for f in self._failures(case) if f.known]
+        return [finding for case in listed for finding in self._failures(case) if finding.known]
 
     def include(self, finding: Finding) -> bool:
         failures = [finding]
         if finding.consequence == "corruption":  # wrong bytes on a device do not say whose fault
             case = files.load(self._simulator.settings.out / finding.case)
             failures = [f for f in self._failures(case) if f.consequence == "corruption"]
-        return any(listed.is_met_by(f.signature) for f in failures for listed in self._listed)
+        return any(_stands_for(listed, failure) for failure in failures for listed in self._listed)
