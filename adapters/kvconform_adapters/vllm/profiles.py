@@ -68,10 +68,6 @@ class Profile:
     """Why `vllm serve` would not take the config, although it runs here."""
 
 
-def _block_bytes(setup: EngineSetup) -> int:
-    return setup.page_bytes * setup.layers * setup.ranks
-
-
 @functools.cache
 def _offloaders_source() -> str:
     root = Path(vllm.__file__).parent
@@ -101,7 +97,7 @@ def offloading(extra: Extra) -> Profile:
     def sizes(setup: EngineSetup) -> Extra:
         blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
         unit = mmap.PAGESIZE if setup.disk_tier or "spec_name" in extra else alignment
-        chunk_bytes = -(-_block_bytes(setup) * blocks // unit) * unit
+        chunk_bytes = -(-setup.block_bytes * blocks // unit) * unit
         size = {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
         disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
         return {**size, "secondary_tiers": [disk]} if setup.disk_tier else size
@@ -134,7 +130,7 @@ def offloading(extra: Extra) -> Profile:
 def simple(extra: Extra) -> Profile:
     profile = Profile(
         # And a null block.
-        sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * _block_bytes(setup)},
+        sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * setup.block_bytes},
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
         always={"offload_decode": True},
         capabilities=("host-tier",),

@@ -23,7 +23,7 @@ class HostTier(Strict):
     unit: Literal["bytes", "blocks"] = "bytes"
 
     def size(self, setup: EngineSetup) -> dict[str, int]:
-        block = setup.page_bytes * setup.layers * setup.ranks if self.unit == "bytes" else 1
+        block = setup.block_bytes if self.unit == "bytes" else 1
         return {self.size_key: setup.host_blocks * block}
 
 

@@ -31,7 +31,7 @@ from kvconform.core.validation import (
 
 Feature = Annotated[str, one_of(REMOVABLE, "feature"), WithJsonSchema({"enum": list(REMOVABLE)})]
 Operator = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
-_OF_THE_SUBJECT: tuple[str, ...] = (
+_OF_THE_SUBJECT = (
     "claims",
     "reset_hook",
     "fault_hook",
@@ -39,8 +39,11 @@ _OF_THE_SUBJECT: tuple[str, ...] = (
     "env",
     "files",
     "service",
+    "capabilities",
+    "lossy",
+    "leave_out",
+    "twins",
 )
-_OF_THE_SUBJECT += ("capabilities", "lossy", "leave_out", "twins")
 _TABLES: dict[str, type[Strict]] = {
     "model": ModelShape,
     "service": Service,

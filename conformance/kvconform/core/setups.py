@@ -154,6 +154,11 @@ class EngineSetup(Strict):
         return self.largest_block // self.shards * elements * (4 if self.dtype == "float32" else 2)
 
     @property
+    def block_bytes(self) -> int:
+        """Of one block, in all its layers and on all ranks."""
+        return self.page_bytes * self.layers * self.ranks
+
+    @property
     def largest_block(self) -> int:
         return max(group.block_size for group in self.groups)
 

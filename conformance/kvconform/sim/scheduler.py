@@ -267,11 +267,11 @@ class Scheduler:
         """The current thread comes first. This runs for every operation, so it is kept lean."""
         free: list[Task | StreamQueue] = []
         if self.background:
-            free += [task for task in self.background if task.ready(self.now)]
-            if self.holds:
-                free = [
-                    t for t in self.background if t in free and not self._stopped_by_hold(t.roles)
-                ]
+            free += [
+                task
+                for task in self.background
+                if task.ready(self.now) and not (self.holds and self._stopped_by_hold(task.roles))
+            ]
         if self.engine.ready(self.now):
             free.insert(0, self.engine)
         if len(free) > 1:

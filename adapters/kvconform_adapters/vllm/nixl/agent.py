@@ -71,7 +71,8 @@ class Agent:
         return rows
 
     def deregister_memory(self, rows: Any, *args: Any, **kwargs: Any) -> None:
-        self._registered = [piece for piece in self._registered if piece not in _pieces(rows)]
+        gone = set(_pieces(rows))
+        self._registered = [piece for piece in self._registered if piece not in gone]
 
     def _has_registered(self, pieces: Iterable[Piece]) -> bool:
         regions = self._registered
