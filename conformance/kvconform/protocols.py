@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from kvconform.core.space import Space
+from kvconform.core.space import ServedModel, Space
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
 WorkerKind = Literal["real", "fast"]
+Side = Literal["prefill", "decode"]
 Capability = Literal[
     "hybrid",  # takes several KV cache groups
     "window-only",  # takes a model without a full-attention group
@@ -34,8 +35,23 @@ Capability = Literal[
     "multimodal",
     "mla",
     "context-parallel",
+    "hybrid-mla",  # MLA beside a window or states
+    "chunked-local",
+    "circular",  # takes a group that has no part in prefix caching
+    "indexer",  # takes pages of two sizes in one group
+    "quantised",
+    "kernel-blocks",
+    "stages",  # takes pipeline parallelism
+    "streaming",  # its engine is a `StreamingEngine`
+    "pause",  # its engine is a `PausableEngine`
+    "kill",  # all that outlives its process is in the example's folder or in /dev/shm
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
 ]
+
+
+NOT_FOR_A_PAIR: frozenset[Capability] = frozenset(
+    ("engines", "stages", "streaming", "pause", "kill")
+)
 
 
 class Prompt(NamedTuple):
@@ -50,6 +66,7 @@ class Prompt(NamedTuple):
     """If given, it is the last of the `max_tokens`, and the engine need not be told of those."""
     image: str | None = None
     engine: int = 0
+    streams: bool = False
 
 
 class Output(NamedTuple):
@@ -79,6 +96,26 @@ class Engine(Protocol):
     def used_blocks(self) -> Collection[int]: ...
 
     def shutdown(self) -> None: ...
+
+
+class StreamingEngine(Engine, Protocol):
+    def append(self, prompt: Prompt) -> None:
+        """Give a session that waits more tokens, which take the place of its last output."""
+
+
+class PausableEngine(Engine, Protocol):
+    def set_paused(self, paused: bool) -> None:
+        """While it is paused, it schedules no request, but steps for its connector's sake."""
+
+    def synchronize(self) -> None: ...
+
+    def set_asleep(self, asleep: bool) -> None:
+        """Give up the KV cache's memory, or get it back without its contents."""
+
+
+class PairOfEngines(Engine, Protocol):
+    stalled: Side | None
+    """The one that takes no steps."""
 
 
 class CopyQueue(Protocol):
@@ -131,6 +168,8 @@ class Subject:
     space: Space = field(default_factory=Space)
     reset: Callable[[], None] | None = None
     """Called before each example."""
+    read_model: Callable[[str], ServedModel] | None = None
+    """Takes a `config.json` or a Hugging Face name."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
     load_real_worker: Callable[[], object] | None = None
@@ -151,7 +190,7 @@ class Subject:
     def as_a_pair(self) -> Subject:
         """The reference connector hands nothing over, so it cannot tell whose fault it is."""
         capabilities: set[Capability] = {*self.capabilities, "prefill-decode"}
-        return replace(self, capabilities=capabilities - {"engines"}, control=None)
+        return replace(self, capabilities=capabilities - NOT_FOR_A_PAIR, control=None)
 
 
 class Mismatch(NamedTuple):
@@ -256,6 +295,8 @@ class Bench:
     subject: Subject = field(default_factory=lambda: Subject(name=""))
     """With what the settings and probing have added."""
     stores: list[StoreFaults] = field(default_factory=list)
+    links: list[Callable[[bool], None]] = field(default_factory=list)
+    """For each modelled network between engines, what brings it up or down."""
     kept: dict[str, Any] = field(default_factory=dict)
     """For the adapter to keep what outlives a restart of the engine."""
     cleanup: ExitStack = field(default_factory=ExitStack)

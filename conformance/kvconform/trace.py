@@ -426,6 +426,22 @@ class Submitted(Event):
 
 
 @dataclass
+class Appended(Event):
+    """A streaming session has got more input, so that its prompt now has so many tokens."""
+
+    request: str
+    text: Text
+    prompt_tokens: int
+
+
+@dataclass
+class LeftBehind(Event):
+    """A killed engine's files in /dev/shm, which its successor has neither used nor removed."""
+
+    sizes: Sequence[int]
+
+
+@dataclass
 class Restarted(Event):
     """The engine has drained and shut down, and another is about to start."""
 

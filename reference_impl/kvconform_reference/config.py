@@ -7,14 +7,20 @@ NULL_BLOCK = 0
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share a block table: full attention, a sliding window, or Mamba states."""
+    """Layers that share a block table: full or local attention, or Mamba states."""
 
     block_size: int
     window: int | None = None
     is_state: bool = False
+    attention_chunk: int | None = None
+    is_cached: bool = True
 
     def first_live_block(self, num_computed: int) -> int:
         """The first block that attention still reads once `num_computed` tokens are done."""
+        if not self.is_cached:  # its one block is of no use to another request
+            return sys.maxsize
+        if self.attention_chunk:
+            return (num_computed - num_computed % self.attention_chunk) // self.block_size
         window = 2 if self.is_state else self.window  # a state sums up all that came before
         return max(0, num_computed - window + 1) // self.block_size if window else 0
 

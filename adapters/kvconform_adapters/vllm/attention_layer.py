@@ -1,5 +1,6 @@
 """What a connector finds when it asks the config for the model's attention layers."""
 
+import functools
 from typing import Any
 
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -18,11 +19,22 @@ class FingerprintBackend(AttentionBackend):  # type: ignore[misc]
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
 
+@functools.cache
+def _taking_blocks_of(size: int, backend: type) -> type:
+    sizes = staticmethod(lambda *args, **kwargs: [size])
+    return type(backend.__name__, (backend,), {"get_supported_kernel_block_sizes": sizes})
+
+
 class AttentionLayer(AttentionLayerBase):  # type: ignore[misc]
     kv_cache: Any = None
+    backend: type = FingerprintBackend
 
-    def get_attn_backend(self) -> type[FingerprintBackend]:
-        return FingerprintBackend
+    def __init__(self, kernel_block_size: int | None) -> None:
+        if kernel_block_size:
+            self.backend = _taking_blocks_of(kernel_block_size, self.backend)
+
+    def get_attn_backend(self) -> type:
+        return self.backend
 
     def get_kv_cache_spec(self, vllm_config: Any) -> None:
         """The worker answers for all layers."""

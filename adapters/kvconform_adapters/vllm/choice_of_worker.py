@@ -34,6 +34,7 @@ def worker_for(setup: EngineSetup, bench: Bench) -> type[Worker]:
     if bench.worker == "fast":
         return ImitatedWorker
     real = "the V1 runner was asked for" if setup.v1_runner else load_real_worker()
+    real = "it was one stage of a pipeline" if setup.stages > 1 else real
     if isinstance(real, str):
         bench.trace.emit(trace.RunnerImitated(real))
         return ImitatedWorker

@@ -1,4 +1,5 @@
-"""All that differs among vLLM releases, keyed on what a release has and never on its number."""
+"""What differs among vLLM releases, keyed on what a release has and never on its number. For the
+KV cache's layout, that is in `cache_specs`."""
 
 import dataclasses
 import functools
@@ -9,16 +10,12 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from vllm import config as vllm_config
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1 import kv_cache_interface
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine import core
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker import utils as worker_utils
 
-from kvconform.core.setups import EngineSetup, Group
+from kvconform.core.setups import EngineSetup
 
 
 @functools.cache
@@ -80,85 +77,11 @@ def cache_options(setup: EngineSetup) -> dict[str, Any]:
         prefix_match_unit=setup.match_unit,
         mamba_cache_mode="align" if setup.has_state else "none",
         enable_extensible_kv_cache=False,
+        cache_dtype="int8_per_token_head" if setup.quantised else "auto",
     )
 
 
 REPORTS_FAILED_REQUESTS = has_field(KVConnectorOutput, "failed_recving")
-
-
-def _state_spec(setup: EngineSetup, group: Group) -> Any:
-    shape = {"shapes": ((setup.page_bytes // 2,),), "dtypes": (torch.float16,)}
-    spec = functools.partial(kv_cache_interface.MambaSpec, block_size=group.block_size, **shape)
-    drafts = {"num_speculative_blocks": setup.draft_tokens}
-    if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
-        return managers.MambaManager.layer_config(spec(), enable_prefix_caching=True, **drafts)
-    return spec(mamba_cache_mode="align", **drafts)
-
-
-def layer_spec(setup: EngineSetup, group: Group) -> Any:
-    if group.state:
-        return _state_spec(setup, group)
-    shape = {
-        "block_size": group.block_size // setup.shards,
-        "num_kv_heads": setup.kv_heads,
-        "head_size": setup.cached_head_size * setup.largest_block // group.block_size,
-        "dtype": getattr(torch, setup.dtype),
-    }
-    window = {"sliding_window": group.window} if group.window else {}
-    if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
-        spec = (
-            kv_cache_interface.MLAAttentionSpec if setup.mla else kv_cache_interface.AttentionSpec
-        )
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        return manager.layer_config(spec(**shape), **window)
-    if window:
-        return kv_cache_interface.SlidingWindowSpec(**shape, **window)
-    if setup.mla:
-        return kv_cache_interface.MLAAttentionSpec(**shape)
-    return kv_cache_interface.FullAttentionSpec(**shape)
-
-
-def group_shape(group: Any) -> tuple[int, int | None, bool]:
-    """A KV cache group's block size, the window that it keeps, and whether it holds states."""
-    if hasattr(group, "manager_config"):
-        is_state = issubclass(group.manager_cls, managers.MambaManager)
-        return group.block_size, _kept_window(group.manager_config.params), is_state
-    spec = group.kv_cache_spec
-    return spec.block_size, _kept_window(spec), isinstance(spec, kv_cache_interface.MambaSpec)
-
-
-def _kept_window(spec: Any) -> int | None:
-    """With a multi-module drafter, vLLM allocates and caches some history before the window. A
-    connector that does not load it leaves those blocks to be hit with whatever they held."""
-    window: int | None = getattr(spec, "sliding_window", None)
-    return window and window + getattr(spec, "extra_retained_tokens", 0)
-
-
-def as_pages(cache: Any) -> torch.Tensor:
-    """Some releases give a state layer a list of tensors. Ours has one."""
-    pages: torch.Tensor = cache[0] if isinstance(cache, list | tuple) else cache
-    return pages
-
-
-def allocate_kv_caches(
-    config: Any, kv_cache_config: Any, specs: dict[str, Any], device: torch.device
-) -> dict[str, torch.Tensor]:
-    if LAYS_OUT_BY_HEAD:
-        layout = config.cache_config.get_resolved_kv_cache_layout()
-        return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout))
-    caches: dict[str, Any] = {}
-    for tensor in kv_cache_config.kv_cache_tensors:
-        raw = torch.zeros(tensor.size, dtype=torch.int8, device=device)
-        for name in tensor.shared_by:
-            spec = specs[name]
-            if isinstance(spec, kv_cache_interface.MambaSpec):
-                pages = raw.view(kv_cache_config.num_blocks, 1, 1, -1)
-                as_states = [pages.view(torch.float16).flatten(1)]
-                caches[name] = pages if hasattr(AttentionLayerBase, "bind_kv_cache") else as_states
-                continue
-            shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
-            caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)
-    return caches
 
 
 def runner_output(sampled: dict[str, list[int]]) -> Any:

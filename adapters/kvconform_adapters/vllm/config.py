@@ -23,9 +23,11 @@ class FingerprintForCausalLM(torch.nn.Module):
     """Has the methods by which vLLM knows a text generator. It is never built or run; without
     it, vLLM would inspect a real architecture in a subprocess."""
 
+    supports_pp, make_empty_intermediate_tensors = True, None
+
     def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
     def embed_input_ids(self, input_ids: Any) -> None: ...
-    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any, intermediate_tensors: Any) -> None: ...
     def compute_logits(self, hidden_states: Any) -> None: ...
 
 
@@ -114,7 +116,9 @@ def vllm_config(
         speculative_config=copy.copy(_speculative_config(*drafter)) if drafter[0] else None,
         device_config=config.DeviceConfig(device),
         parallel_config=config.ParallelConfig(
-            tensor_parallel_size=setup.ranks, decode_context_parallel_size=setup.shards
+            tensor_parallel_size=setup.ranks,
+            pipeline_parallel_size=setup.stages,
+            decode_context_parallel_size=setup.shards,
         ),
         cache_config=config.CacheConfig(
             block_size=setup.largest_block // setup.shards,

@@ -12,6 +12,7 @@ from vllm.plugins import load_general_plugins
 
 from kvconform.config import environment
 from kvconform.core.setups import EngineSetup, Group, QueueSetup
+from kvconform.core.space import ServedModel
 from kvconform.protocols import Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform.sim import process_ids
@@ -108,6 +109,12 @@ def connector_subject(
         bench = dataclasses.replace(bench, worker="fast")  # no runner takes part
         return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
 
+    def read_model(config: str) -> ServedModel:
+        with platform.without_triton():
+            from kvconform_adapters.vllm import served_model
+
+            return served_model.read(config, "hybrid" in capabilities)
+
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
     return Subject(
         name=f"vllm:{name}",
@@ -118,6 +125,7 @@ def connector_subject(
         claims=connector.profile.claims,
         keeps_state=keeps_state,
         load_real_worker=load_real_worker,
+        read_model=read_model,
         control=None
         if "prefill-decode" in capabilities
         else lambda: _as_control(reference_subject("", version)),

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
@@ -137,7 +138,7 @@ class VllmEngine:
     ) -> None:
         worker = worker_for(setup, bench)
         self.workers = [
-            worker(config, setup, bench, placement, rank) for rank in range(setup.ranks)
+            worker(config, setup, bench, placement, rank) for rank in range(setup.workers)
         ]
         self.hand_offs: dict[str, dict[str, Any]] = {}
         """The `kv_transfer_params` with which requests have finished."""
@@ -168,7 +169,7 @@ class VllmEngine:
         self._core.add_request(
             Request(
                 prompt.request,
-                prompt.tokens,
+                list(prompt.tokens),  # a connector may cut it short
                 parameters,
                 None,
                 arrival_time=float(self._arrivals),
@@ -177,8 +178,24 @@ class VllmEngine:
                 mm_features=images.features(prompt.image) if prompt.image else None,
                 priority=prompt.priority,
                 block_hasher=self._core.request_block_hasher,
+                resumable=prompt.streams,
             )
         )
+
+    def append(self, prompt: Prompt) -> None:
+        self.submit(prompt._replace(image=None))  # vLLM knows the session by its id
+
+    def set_paused(self, paused: bool) -> None:
+        self._scheduler.set_pause_state(PauseState.PAUSED_ALL if paused else PauseState.UNPAUSED)
+
+    def synchronize(self) -> None:
+        self._core.collective_rpc("synchronize_device")
+
+    def set_asleep(self, asleep: bool) -> None:
+        if asleep:
+            self._core.model_executor.sleep()
+        else:
+            self._core.wake_up()
 
     def step(self, aborting: str | None = None) -> list[Output]:
         if not self.workers[0].is_entered:  # another engine has run since

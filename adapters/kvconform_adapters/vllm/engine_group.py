@@ -18,6 +18,18 @@ class EngineGroup:
         succeeded = [engine.reset(external, running) for engine in self.engines]
         return all(succeeded)
 
+    def set_paused(self, paused: bool) -> None:
+        for engine in self.engines:
+            engine.set_paused(paused)
+
+    def synchronize(self) -> None:
+        for engine in self.engines:
+            engine.synchronize()
+
+    def set_asleep(self, asleep: bool) -> None:
+        for engine in self.engines:
+            engine.set_asleep(asleep)
+
     def has_work(self) -> bool:
         return any(engine.has_work() for engine in self.engines)
 
@@ -36,11 +48,16 @@ class Replicas(EngineGroup):
     """Each serves its own requests, and only the connector's store joins them."""
 
     def __init__(self, make: EngineMaker, setup: EngineSetup) -> None:
-        places = (Placement(n * setup.ranks, n * setup.device_blocks) for n in range(setup.engines))
+        places = (
+            Placement(n * setup.workers, n * setup.device_blocks) for n in range(setup.engines)
+        )
         self.engines = [make(setup, None, placement) for placement in places]
 
     def submit(self, prompt: Prompt) -> None:
         self.engines[prompt.engine].submit(prompt)
+
+    def append(self, prompt: Prompt) -> None:
+        self.engines[prompt.engine].append(prompt)
 
     def step(self, aborting: str | None = None) -> list[Output]:
         return [

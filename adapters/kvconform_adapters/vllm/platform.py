@@ -13,10 +13,13 @@ from unittest import mock
 
 import torch
 
-from kvconform.core import source
+from kvconform.core import coverage, source
 from kvconform.core.errors import UsageError
 from kvconform.sim.triton import package
 from kvconform_adapters.vllm import flashinfer, hf3fs, ranks
+
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1."
+_OFFLOADERS = ("vllm.v1.kv_offload.", "vllm.v1.simple_kv_offload.")
 
 
 def _answer(value: Any) -> Any:
@@ -101,6 +104,12 @@ def refusing_an_older_torch() -> Iterator[None]:
         ) from None
 
 
+def _is_a_connectors(module: str) -> bool:
+    if module.startswith(_CONNECTORS):
+        return module.removeprefix(_CONNECTORS) not in ("base", "metrics")
+    return module.startswith(_OFFLOADERS) or module.partition(".")[0] in source.own_packages
+
+
 @functools.cache
 def install() -> str:
     """Call before anything else imports vLLM. Returns the release's version."""
@@ -112,6 +121,7 @@ def install() -> str:
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
+    coverage.measure(_is_a_connectors)
     import vllm.platforms
 
     # A failing step would log the whole configuration.

@@ -3,7 +3,7 @@
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
 from kvconform.model.fingerprints import Text
-from kvconform.protocols import Bench, Output, Prompt
+from kvconform.protocols import Bench, Output, Prompt, Side
 from kvconform_adapters.vllm.engine_group import EngineGroup, EngineMaker
 from kvconform_adapters.vllm.worker import Placement
 
@@ -17,6 +17,8 @@ _TO_PREFILL = {
 
 class PrefillDecode(EngineGroup):
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
+        if setup.single_decoder and (setup.has_state or setup.kernel_block_size):
+            raise NotImplementedError("single_decoder with states or kernel blocks is not modelled")
         self._bench, self._lease = bench, lease
         self._prefill = make(setup, "kv_producer", Placement())
         # One rank that has the heads of all the prefill's ranks, and so reads from each of them.
@@ -30,6 +32,7 @@ class PrefillDecode(EngineGroup):
         self.engines = [self._prefill, self._decode]
         self._prefilling: dict[str, Prompt] = {}
         self._lost: set[str] = set()
+        self.stalled: Side | None = None
 
     def submit(self, prompt: Prompt) -> None:
         name = prompt.request + trace.ON_PREFILL
@@ -43,10 +46,12 @@ class PrefillDecode(EngineGroup):
 
     def step(self, aborting: str | None = None) -> list[Output]:
         outputs = []
-        if self._prefill.has_work():
+        if self._prefill.has_work() and self.stalled != "prefill":
             for output in self._prefill.step(aborting and aborting + trace.ON_PREFILL):
                 outputs += self._hand_over(output.request) if output.finished else []
-        return outputs + (self._decode.step(aborting) if self._decode.has_work() else [])
+        if self._decode.has_work() and self.stalled != "decode":
+            outputs += self._decode.step(aborting)
+        return outputs
 
     def _hand_over(self, name: str) -> list[Output]:
         prompt, parameters = (

@@ -143,10 +143,12 @@ def simple(extra: Extra) -> Profile:
 
 def _mooncake(extra: Extra) -> Profile:
     options = {"offload_decode": Option("save_decode_cache", {False: False, True: True})}
+    lacks: list[Capability] = ["stages"]  # they would agree on a layout through torch.distributed
     if mooncake.has_real_store():
-        return Profile(options=options, stand_ins=mooncake.lookup_channel)
+        return Profile(options=options, lacks=lacks, stand_ins=mooncake.lookup_channel)
     return Profile(
         options=options,
+        lacks=lacks,
         capabilities=("load-failure",),
         stand_ins=mooncake.embedded,
         keeps_state=False,
@@ -165,8 +167,7 @@ def _mooncake_transfer(extra: Extra) -> Profile:
 def _nixl(extra: Extra) -> Profile:
     return Profile(
         capabilities=("prefill-decode", "load-failure"),
-        # It needs a real Mamba layer's shapes, and a drafter's own KV on both sides.
-        lacks=("state", "match-unit", "drafts", "context-parallel"),
+        lacks=("drafts", "context-parallel"),  # it needs a drafter's own KV on both sides
         claims=("prompt-release",),
         stand_ins=nixl.embedded,
         keeps_state=False,

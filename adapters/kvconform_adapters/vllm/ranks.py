@@ -1,9 +1,11 @@
-"""Tensor-parallel ranks within one process, and the process groups that they see."""
+"""An engine's ranks within one process, and the process groups that they see."""
 
 import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+from kvconform.core.setups import EngineSetup
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import active, local
 
@@ -11,8 +13,7 @@ from kvconform.sim.simulation import active, local
 class World:
     """The running engine's, which all of vLLM's process groups stand for."""
 
-    size = 1
-    context_parallel = 1
+    setup = EngineSetup()
     barrier: Callable[[], None] | None = None
 
 
@@ -21,8 +22,8 @@ def current_rank() -> int:
     return local.simulation.scheduler.current.rank if local.simulation else 0
 
 
-def become(rank: int, size: int, context_parallel: int, engine_number: int = 0) -> None:
-    World.size, World.context_parallel = size, context_parallel
+def become(rank: int, setup: EngineSetup, engine_number: int = 0) -> None:
+    World.setup = setup
     if local.simulation:
         task = local.simulation.scheduler.current
         task.rank, task.engine_number = rank, engine_number
@@ -32,8 +33,8 @@ class Group:
     first_rank = 0
     cpu_group = None
 
-    def __init__(self, size: Callable[[], int]) -> None:
-        self._size = size
+    def __init__(self, size: Callable[[], int], stride: Callable[[], int] = lambda: 1) -> None:
+        self._size, self._stride = size, stride
 
     @property
     def world_size(self) -> int:
@@ -41,7 +42,7 @@ class Group:
 
     @property
     def rank_in_group(self) -> int:
-        return current_rank() % self.world_size
+        return current_rank() // self._stride() % self.world_size
 
     rank = local_rank = property(lambda self: current_rank())
     ranks = property(lambda self: list(range(self.world_size)))
@@ -68,6 +69,13 @@ class Group:
         return unmodelled(f"a process group's {name}")  # which a connector may only pass on
 
 
+class Alone:
+    """A group of one, for a model that is only built."""
+
+    world_size, rank, rank_in_group, local_rank = 1, 0, 0, 0
+    device_group = property(lambda self: SimpleNamespace(size=lambda: 1, rank=lambda: 0))
+
+
 def _real_class() -> Any:
     from vllm.distributed.parallel_state import GroupCoordinator
 
@@ -77,15 +85,14 @@ def _real_class() -> Any:
 def install() -> None:
     from vllm.distributed import parallel_state
 
-    sizes = {
-        "_WORLD": lambda: World.size,
-        "_TP": lambda: World.size,
-        "_DCP": lambda: World.context_parallel,
-        "_PP": lambda: 1,
-        "_PCP": lambda: 1,
-    }
-    vars(parallel_state).update({name: Group(size) for name, size in sizes.items()})
-    parallel_state.in_the_same_node_as = lambda *args, **kwargs: [True] * World.size
+    vars(parallel_state).update(
+        _WORLD=Group(lambda: World.setup.workers),
+        _TP=Group(lambda: World.setup.ranks),
+        _DCP=Group(lambda: World.setup.shards),
+        _PP=Group(lambda: World.setup.stages, stride=lambda: World.setup.ranks),
+        _PCP=Group(lambda: 1),
+    )
+    parallel_state.in_the_same_node_as = lambda *args, **kwargs: [True] * World.setup.workers
 
 
 def start_together(

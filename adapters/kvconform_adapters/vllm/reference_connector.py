@@ -12,7 +12,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvconform_adapters.reference import parts_of
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import cache_specs, compat
 from kvconform_reference.config import NULL_BLOCK, Config, Group
 from kvconform_reference.messages import Plan, Report, Step
 from kvconform_reference.planner import OffloadPlanner
@@ -58,6 +58,10 @@ class SchedulerSide:
             self.ours[name].tenant = request.cache_salt, adapter, *images
             self.ours[name].skips_cache = bool(request.sampling_params.skip_reading_prefix_cache)
         ours = self.ours[name]
+        if (
+            request.num_prompt_tokens != ours.num_prompt
+        ):  # new input replaces a session's last token
+            ours.tokens, ours.num_prompt = [], request.num_prompt_tokens
         ours.tokens += request.all_token_ids[len(ours.tokens) :]
         return ours
 
@@ -103,7 +107,7 @@ class SchedulerSide:
     def forget_freed_blocks(self, request: Request, num_computed: int) -> None:
         """vLLM frees the blocks that have left a window, and tells no connector."""
         for group, table in zip(self.planner.config.groups, request.block_tables, strict=True):
-            first_live = group.first_live_block(num_computed)
+            first_live = min(group.first_live_block(num_computed), len(table))
             table[:first_live] = [NULL_BLOCK] * first_live
 
     def update(self, output: Any) -> None:
@@ -128,10 +132,21 @@ class SchedulerSide:
         return self.planner.finish(ours, ours.id in self.loading)
 
 
+def _group(theirs: Any) -> Group:
+    kind = cache_specs.kind_of(theirs) or {}
+    return Group(
+        cache_specs.block_size_of(theirs),
+        window=kind.get("window"),
+        is_state="state" in kind,
+        attention_chunk=kind.get("attention_chunk"),
+        is_cached="circular" not in kind,
+    )
+
+
 def _planner_config(vllm_config: Any, kv_cache_config: Any) -> Config:
     extra = vllm_config.kv_transfer_config.kv_connector_extra_config
     return Config(
-        groups=tuple(Group(*compat.group_shape(g)) for g in kv_cache_config.kv_cache_groups),
+        groups=tuple(map(_group, kv_cache_config.kv_cache_groups)),
         device_blocks=kv_cache_config.num_blocks,
         host_blocks=extra.get("host_blocks", 512),
         token_budget=vllm_config.scheduler_config.max_num_batched_tokens,
@@ -185,8 +200,11 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         # Groups share their tensors, and a block belongs to one group at a time.
-        pages = map(compat.as_pages, kv_caches.values())
-        caches = list({cache.data_ptr(): cache for cache in pages}.values())
+        pages = map(cache_specs.as_pages, kv_caches.values())
+        distinct = {cache.data_ptr(): cache for cache in pages}.values()
+        # A block may be several of the attention kernel's.
+        blocks = self.config.device_blocks
+        caches = [c if len(c) == blocks else c.unflatten(0, (blocks, -1)) for c in distinct]
         queue = self.parts.queue(caches, self.config.host_blocks)
         self.worker = self.parts.worker(queue, self.config.sync_load)
 

@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 from kvconform.core import source
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.setups import EngineSetup
-from kvconform.protocols import Capability
-from kvconform_adapters.vllm import compat, profiles
+from kvconform.protocols import NOT_FOR_A_PAIR, Capability
+from kvconform_adapters.vllm import cache_specs, compat, profiles
 from kvconform_adapters.vllm.profiles import Extra, Profile
 
 EXTRA = "kv_connector_extra_config"
@@ -65,8 +65,14 @@ class TransferConfig:
 
     def capabilities(self) -> set[Capability]:
         own: set[Capability] = {*self.profile.capabilities, "drafts", "mla", "context-parallel"}
+        own.update(("streaming", "pause"))
         if self.profile.ranks_can_share_a_process:
-            own.add("ranks")
+            own.update(("ranks", "stages"))
+        # Others may never have been meant for these, and get them only from the settings.
+        if supports_hma(self.cls):
+            own |= cache_specs.layouts_of_this_release()
+        if not self.profile.stand_ins:
+            own.add("kill")
         if supports_hma(self.cls):
             own.update(("hybrid", "state", "match-unit") if compat.HAS_MATCH_UNIT else ["hybrid"])
         if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:
@@ -79,7 +85,7 @@ class TransferConfig:
         shared = own.difference(self.profile.lacks).intersection(*within)
         if any("prefill-decode" in capabilities for capabilities in within):
             shared.add("prefill-decode")
-        return shared
+        return shared - NOT_FOR_A_PAIR if "prefill-decode" in shared else shared
 
     def config_for(self, setup: EngineSetup) -> dict[str, Any]:
         profile, extra = self.profile, {}

@@ -15,7 +15,7 @@ from kvconform.core.setups import EngineSetup
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
 from kvconform_adapters.tap import tap
-from kvconform_adapters.vllm import compat, ranks
+from kvconform_adapters.vllm import cache_specs, compat, ranks
 
 HOOKS = [
     name
@@ -51,11 +51,8 @@ class Worker:
         self._placement = placement
         self._config = _config_of_rank(config, rank) if rank else config
         self.setup, self.bench, self.rank = setup, bench, rank
-        groups = [group for group in setup.groups for _ in range(setup.layers)]
-        self.groups = {
-            f"model.layers.{n}.{'mixer' if group.state else 'self_attn.attn'}": group
-            for n, group in enumerate(groups)
-        }
+        self._stage, self._rank_in_stage = divmod(rank, setup.ranks)
+        self.caches = cache_specs.caches_of(setup, self._stage)
         self.connector: Any = None
         self.layers: list[CacheLayer] = []
 
@@ -63,7 +60,7 @@ class Worker:
         """Make this process look like this rank's."""
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
         engine_number = bool(self._placement.first_rank)
-        ranks.become(self.rank, self.setup.ranks, self.setup.shards, engine_number)
+        ranks.become(self.rank, self.setup, engine_number)
 
     @property
     def is_entered(self) -> bool:
@@ -76,7 +73,11 @@ class Worker:
         compat.replace_current_config(self._config)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return {name: compat.layer_spec(self.setup, group) for name, group in self.groups.items()}
+        is_of_a_pair = "prefill-decode" in self.bench.subject.capabilities
+        return {
+            name: cache_specs.layer_spec(self.setup, cache, is_of_a_pair)
+            for name, cache in self.caches.items()
+        }
 
     get_kv_cache_layer_configs = get_kv_cache_spec
 
@@ -120,7 +121,7 @@ class Worker:
             CacheLayer(
                 name,
                 part,
-                number + (0 if is_replicated else self.rank + offset) * len(self.groups),
+                number + (0 if is_replicated else self._rank_in_stage + offset) * setup.caches,
                 group_of[name],
                 group.block_size,
                 group.window,
@@ -128,9 +129,13 @@ class Worker:
                 self._placement.first_rank + self.rank,
                 setup.shards,
                 self._placement.first_block,
+                attention_chunk=group.attention_chunk,
+                is_circular=group.circular,
+                calls_hooks=not is_indexer,
+                kernel_blocks=len(part) // kv_cache_config.num_blocks,
             )
-            for number, (name, group) in enumerate(self.groups.items())
-            for offset, part in enumerate(compat.as_pages(caches[name]).chunk(tp_ratio, dim=1))
+            for name, (number, group, is_indexer) in self.caches.items()
+            for offset, part in enumerate(cache_specs.as_pages(caches[name]).chunk(tp_ratio, dim=1))
         ]
 
     @property
@@ -147,10 +152,26 @@ class Worker:
 
     def get_kv_connector_handshake_metadata(self) -> Any:
         metadata = self.connector.get_handshake_metadata()
-        return None if metadata is None else {(0, self.rank): metadata}
+        return None if metadata is None else {(self._stage, self._rank_in_stage): metadata}
 
     def get_simple_cpu_offload_num_cpu_blocks(self) -> int | None:
         return compat.simple_offload_blocks(self.connector)
+
+    def synchronize_device(self) -> None:
+        torch.accelerator.synchronize()
+
+    def sleep(self, level: int = 1) -> None:
+        """As vLLM's worker does, around an allocator that unmaps the memory but keeps its
+        addresses. Whoever still reads there gets zeros here, and a fault on a real device."""
+        self.synchronize_device()
+        compat.optional_hook(self.connector, "unregister_kv_caches")()
+        sizes = {page: layer.page_bytes for layer in self.layers for page in layer.pages}
+        zeros = [(page, bytes(size)) for page, size in sizes.items()]
+        self.bench.device.write("the release of the KV cache's memory", zeros)
+        self.synchronize_device()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        compat.optional_hook(self.connector, "restore_kv_caches")()
 
     def shutdown(self) -> None:
         self.enter()

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from kvconform.core.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup, Strict
+from kvconform.protocols import Side
 from kvconform.trace import Role
 
 Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
 Times = Annotated[int, Field(ge=1, le=1000)]
-REQUEST_OPTIONS = ("salt", "adapter", "image", "skips_cache", "stops")
+REQUEST_OPTIONS = ("salt", "adapter", "image", "skips_cache", "stops", "streams")
 _RESET_FLAGS = {"external reset": "external", "forced reset": "running"}
 
 
@@ -32,7 +33,9 @@ class Action(Strict):
     def __str__(self) -> str:
         """For example `submit A (tokens 20)` or `reset (external)`."""
         arguments = self.arguments()
-        subject = [str(arguments.pop(k)) for k in ("request", "job", "role") if k in arguments]
+        subject = [
+            str(arguments.pop(k)) for k in ("request", "job", "role", "side") if k in arguments
+        ]
         times = [f"x{arguments.pop('times')}"] if "times" in arguments else []
         rest = ", ".join(k if v is True else f"{k} {v}" for k, v in arguments.items())
         return " ".join([self.name, *subject, *times, *([f"({rest})"] if rest else [])])
@@ -59,10 +62,27 @@ class Submit(Action):
     skips_cache: bool = False
     stops: bool = False
     """Its last token is a stop token, so the scheduler does not see the end coming."""
+    streams: bool = False
+    """A session: after its output it keeps its blocks, until an `append` or an `abort`."""
+
+    @property
+    def injected_faults(self) -> set[str]:
+        return {"streams"} if self.streams else set()
 
     def without(self, conditions: Set[str]) -> Action | None:
         unset = {key: Submit.model_fields[key].default for key in conditions & {*REQUEST_OPTIONS}}
         return self.model_copy(update=unset) if unset else self
+
+
+class Append(Action):
+    """More input for a session whose output is complete. As in vLLM, it replaces the last token."""
+
+    name = "append"
+    request: Name
+    tokens: int = Field(ge=1, lt=MAX_TOKENS)
+
+    def without(self, conditions: Set[str]) -> Action | None:
+        return None if "streams" in conditions else self
 
 
 class Step(Action):
@@ -144,6 +164,50 @@ class Restart(Fault):
     name = "restart"
 
 
+class Kill(Fault):
+    """As `restart`, but the files that the next engine finds are those of this moment."""
+
+    name = "kill"
+
+
+class Pause(Fault):
+    """Schedules no more requests. The engine goes on stepping while its connector has work."""
+
+    name = "pause"
+
+
+class Sleep(Fault):
+    """Pauses, and once the engine is idle, resets the prefix cache and gives up the KV cache's
+    memory. With `external`, as after a weight update, it resets the external cache too."""
+
+    name = "sleep"
+    external: bool = False
+
+
+class Resume(Action):
+    """Ends a pause, and wakes an engine that sleeps."""
+
+    name = "resume"
+
+    def without(self, conditions: Set[str]) -> Action | None:
+        return None if conditions >= {Pause.name, Sleep.name} else self
+
+
+class Stall(Fault):
+    """As `wait`, but one engine of a pair takes no steps, and so sends no heartbeats."""
+
+    name = "stall"
+    side: Side
+    seconds: Times = 1
+
+
+class Disconnect(Fault):
+    """As `wait`, but the engines of a pair can start no transfer and send no message."""
+
+    name = "disconnect"
+    seconds: Times = 1
+
+
 class Hold(Action):
     name = "hold"
     role: Role
@@ -212,6 +276,13 @@ _ENGINE = _vocabulary(
     Evict,
     Damage,
     Restart,
+    Kill,
+    Append,
+    Pause,
+    Sleep,
+    Resume,
+    Stall,
+    Disconnect,
 )
 SUITES = {
     "lifecycle": _ENGINE,

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from kvconform.cases.actions import REQUEST_OPTIONS, SUITES
 from kvconform.cases.format import Case
-from kvconform.core.setups import EngineSetup
+from kvconform.core.setups import GROUP_KINDS, EngineSetup
 from kvconform.rules.checker import AT, Place
 
 _SWITCHES = (
@@ -29,23 +29,26 @@ _SWITCHES = (
     "multi_module_draft",
     "context_parallel",
     "match_unit",
+    "indexer_bytes",
+    "quantised",
+    "kernel_block_size",
 )
-_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines")
-_GROUP_KINDS = ("window", "state")
+_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines", "stages")
 _SIZES = ("host_blocks", "spare_blocks")
 _KEYS_THAT_GO_WITH = {
-    "state": "match_unit",
-    "ranks": "context_parallel",
-    "mla": "context_parallel",
-    "draft_tokens": "multi_module_draft",
+    "match_unit": {"state"},
+    "context_parallel": {"ranks", "mla"},
+    "indexer_bytes": {"mla"},
+    "multi_module_draft": {"draft_tokens"},
 }
 REMOVABLE = (
     *_SWITCHES,
     *_COUNTS,
-    *_GROUP_KINDS,
+    *GROUP_KINDS,
     *REQUEST_OPTIONS,
     *("abort", "external reset", "forced reset"),
-    *("fail_load", "fail_store", "evict", "damage", "restart"),
+    *("fail_load", "fail_store", "evict", "damage", "restart", "kill"),
+    *("pause", "sleep", "stall", "disconnect"),
 )
 """All that `without` can take out of a case, but for pressure."""
 
@@ -61,7 +64,7 @@ def features(case: Case) -> frozenset[str]:
     found |= {action.name for action in case.actions if action.name in ("flush", "shutdown")}
     found |= {key for key in _COUNTS if case.setup.get(key, 1) > 1}
     groups = case.setup.get("groups", ())
-    found |= {kind for kind in _GROUP_KINDS if any(group.get(kind) for group in groups)}
+    found |= {kind for kind in GROUP_KINDS if any(group.get(kind) for group in groups)}
     return frozenset(found)
 
 
@@ -75,7 +78,7 @@ def pressure(case: Case) -> frozenset[str]:
 
 def setup_without(setup: dict[str, Any], conditions: Iterable[str]) -> dict[str, Any]:
     dropped = {*conditions}
-    dropped |= {key for owner, key in _KEYS_THAT_GO_WITH.items() if owner in dropped}
+    dropped |= {key for key, owners in _KEYS_THAT_GO_WITH.items() if owners & dropped}
     setup = {key: value for key, value in setup.items() if key not in dropped}
     if "groups" in setup:
         setup["groups"] = [

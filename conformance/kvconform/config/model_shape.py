@@ -1,6 +1,6 @@
 """The `[model]` table of the settings: the shape of the KV cache that a connector is given."""
 
-import json
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +13,80 @@ from kvconform.core.setups import (
     DType,
     EngineSetup,
     HeadSize,
+    IndexerBytes,
     KVHeads,
     Layers,
     Strict,
 )
-from kvconform.core.validation import in_file, read_text, validate
+from kvconform.core.validation import in_file, validate
+from kvconform.protocols import Capability, Subject
+
+_OF_A_MODEL: set[Capability] = {
+    "hybrid",
+    "window-only",
+    "state",
+    "mla",
+    "hybrid-mla",
+    "chunked-local",
+    "circular",
+    "indexer",
+}
+"""With a model given, the subject keeps only those of these that the model needs."""
+_GRANTED: set[Capability] = {
+    "ranks",
+    "stages",
+    "multimodal",
+    "indexer",
+    "quantised",
+    "kernel-blocks",
+}
+"""Whoever asks for one of these says that the subject is meant to have it."""
 
 
 class ModelShape(Strict):
     config: Path | None = None
-    """A Hugging Face `config.json`, from which the keys that are not given here are taken."""
+    """A `config.json`, its folder, or a Hugging Face name. The keys given here take precedence."""
     layers: Layers | None = None
     kv_heads: KVHeads | None = None
     head_size: HeadSize | None = None
     dtype: DType | None = None
     mla: bool | None = None
+    indexer_bytes: IndexerBytes | None = None
+    quantised: bool | None = None
+    kernel_block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
     multimodal: bool | None = None
     ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
+    stages: int | None = Field(default=None, ge=1, le=MAX_RANKS)
     block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
     def setup_keys(self) -> dict[str, Any]:
-        given = self.model_dump(exclude={"config", "block_size"}, exclude_none=True)
-        keys = (_read_config(self.config) if self.config else {}) | given
+        """Those that are given here."""
+        return self.model_dump(exclude={"config", "block_size"}, exclude_none=True)
+
+    def applied_to(self, subject: Subject) -> Subject:
+        space, notes = subject.space, list(subject.notes)
+        if self.config and subject.read_model:
+            space = dataclasses.replace(space, model=subject.read_model(str(self.config)))
+        elif self.config:
+            notes.append(f"{self.config.name} was not read, since only a vLLM connector's run can")
+        shape = dict(space.model.shape) if space.model else {}
+        if "kv_heads" in shape:  # the ranks share them out
+            shape["kv_heads"] = max(1, shape["kv_heads"] // (self.ranks or 1))
+        shape |= {"layers": self.stages + 1} if self.stages and self.stages > 1 else {}
+        space = dataclasses.replace(
+            space,
+            fixed={**space.fixed, **shape, **self.setup_keys()},
+            block_sizes=(self.block_size,) if self.block_size else space.block_sizes,
+        )
+        if self.kernel_block_size and not space.block_sizes:
+            space = dataclasses.replace(space, block_sizes=(2 * self.kernel_block_size,))
         source = str(self.config or "[model]")
-        validate(EngineSetup, keys, lambda at: in_file(source, at), lambda at: ())
-        return keys
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """Not the number of layers: each one costs time, and two show what more would."""
-    try:
-        whole = json.loads(read_text(path))
-        config = {k: v for k, v in (whole | whole.get("text_config", {})).items() if v is not None}
-        dtype = {"dtype": config.get("dtype", config.get("torch_dtype", "float16"))}
-        if "kv_lora_rank" in config:
-            latent = config["kv_lora_rank"] + config["qk_rope_head_dim"]
-            return {"mla": True, "head_size": latent} | dtype
-        heads = config["num_attention_heads"]
-        return dtype | {
-            "kv_heads": config.get("num_key_value_heads", heads),
-            "head_size": config.get("head_dim") or config["hidden_size"] // heads,
-        }
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}: not valid JSON: {error}") from None
-    except KeyError as error:
-        advice = "give kv_heads and head_size under [model] instead"
-        raise UsageError(f"{path}: it has no {error}; {advice}") from None
-    except (TypeError, AttributeError, ZeroDivisionError):
-        raise UsageError(f"{path}: not a model's config.json") from None
+        setup = validate(
+            EngineSetup, space.defaults(), lambda at: in_file(source, at), lambda _: ()
+        )
+        capabilities = {*subject.capabilities, *(c for c in _GRANTED if c in setup.needs)}
+        if space.model:
+            if lacking := sorted(setup.needs - capabilities):
+                raise UsageError(f"{source}: {subject.name} lacks the capability {lacking[0]} here")
+            capabilities -= {c for c in _OF_A_MODEL if c not in setup.needs}
+        return dataclasses.replace(subject, space=space, capabilities=capabilities, notes=notes)

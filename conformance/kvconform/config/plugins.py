@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
+from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
@@ -68,8 +69,8 @@ class SubjectChoice(BaseModel):
     checks: tuple[str, ...] = ()
     reset_hook: str | None = None
     fault_hook: str | None = None
-    fixed: dict[str, Any] = {}
-    block_size: int | None = None
+    model: ModelShape = ModelShape()
+    has_services: bool = False
     capabilities: Capabilities = Capabilities()
     lossy: bool = False
     leave_out: tuple[str, ...] = ()
@@ -77,7 +78,7 @@ class SubjectChoice(BaseModel):
 
     def load(self) -> Subject:
         subject = load_subject(self.name, self.kv_transfer_config)
-        subject = self.capabilities.added_to(subject, resolve)
+        subject = self.model.applied_to(self.capabilities.added_to(subject, resolve))
         for claim in self.claims:
             require_that_it_can_be_judged(claim, subject)
         checks = {check.__name__: check for check in subject.checks}
@@ -92,16 +93,15 @@ class SubjectChoice(BaseModel):
         if self.fault_hook:
             changes["fail_loads"] = resolve(self.fault_hook)
             capabilities.add("load-failure")
-        if self.fixed.get("ranks", 1) > 1:
-            capabilities.add("ranks")
-        if self.fixed.get("multimodal"):
-            capabilities.add("multimodal")
+        if self.has_services:  # what they hold cannot be put back to the moment of a kill
+            capabilities.discard("kill")
+        if self.lossy:
+            capabilities -= {"quantised", "indexer"}
         shape = {"head_size": _LOSSY_HEAD_SIZE} if self.lossy else {}
         changes["is_lossy"] = self.lossy or subject.is_lossy
         changes["space"] = dataclasses.replace(
             subject.space,
-            fixed={**shape, **subject.space.fixed, **self.fixed},
-            block_sizes=(self.block_size,) if self.block_size else subject.space.block_sizes,
+            fixed={**shape, **subject.space.fixed},
             left_out=frozenset(self.leave_out),
         )
         if self.leave_out:

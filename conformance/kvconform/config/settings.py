@@ -44,6 +44,7 @@ _OF_THE_SUBJECT = (
     "leave_out",
     "twins",
 )
+_HUGGING_FACE_NAME = r"\w[\w.-]*/[\w.-]+(?<!\.json)"
 _TABLES: dict[str, type[Strict]] = {
     "model": ModelShape,
     "service": Service,
@@ -263,8 +264,10 @@ def _read(path: Path) -> Settings | None:
     anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
     if settings.corpus:
         anchored["corpus"] = folder / settings.corpus
-    if settings.model.config:
-        config_path = folder / expanded(settings.model.config)
+    if given := settings.model.config:
+        config_path = folder / expanded(given)
+        is_a_name = not config_path.exists() and re.fullmatch(_HUGGING_FACE_NAME, str(given))
+        config_path = given if is_a_name else config_path
         anchored["model"] = settings.model.model_copy(update={"config": config_path})
     if "cases" in data or (folder / settings.cases).is_dir():
         anchored["cases"] = folder / settings.cases

@@ -12,10 +12,14 @@ MAX_MODULES = 256
 MAX_LAYERS = 200  # a fingerprint has a byte for it
 LAYERS_PER_GROUP = 2
 MAX_CACHE_BYTES = 1 << 31
+MAX_GROUPS = 8
+GROUP_KINDS = ("window", "state", "attention_chunk", "circular")
+SCALE_BYTES = 8  # a float32 for the key and one for the value
 
 Layers = Annotated[int, Field(ge=1, le=31)]
 KVHeads = Annotated[int, Field(ge=1, le=128)]
 HeadSize = Annotated[int, Field(ge=2, le=1024, multiple_of=2)]
+IndexerBytes = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
 DType = Literal["float16", "bfloat16", "float32"]
 
 
@@ -26,15 +30,32 @@ class Strict(BaseModel):
 
 
 class Group(Strict):
-    """A KV cache group: full attention, a sliding window of `window` tokens, or Mamba states."""
+    """A KV cache group: full attention, unless one of the keys after `block_size` is given."""
 
     block_size: int = Field(default=4, ge=1, le=MAX_BLOCK_SIZE)
     window: int | None = Field(default=None, ge=2, le=MAX_TOKENS)
     state: bool = False
+    """Mamba states."""
+    attention_chunk: int | None = Field(default=None, ge=1, le=MAX_TOKENS)
+    """Chunked local attention: a token sees only those in its own chunk of so many."""
+    circular: bool = False
+    """A request's one block holds the tokens since the last block's end, and is never cached."""
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if len(kinds := [kind for kind in GROUP_KINDS if getattr(self, kind)]) > 1:
+            raise ValueError(f"a group cannot have both {kinds[0]} and {kinds[1]}")
+        if self.attention_chunk and self.attention_chunk % self.block_size:
+            raise ValueError("attention_chunk must be a multiple of block_size")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next((kind for kind in GROUP_KINDS if getattr(self, kind)), "full")
 
 
 class EngineSetup(Strict):
-    groups: Annotated[tuple[Group, ...], Field(min_length=1, max_length=8)] = (Group(),)
+    groups: Annotated[tuple[Group, ...], Field(min_length=1, max_length=MAX_GROUPS)] = (Group(),)
     max_model_len: int = Field(default=128, ge=8, le=MAX_TOKENS)
     spare_blocks: int = Field(default=256, ge=0, le=MAX_BLOCKS)
     """Device blocks beyond those of one longest request, so that every value gives a valid pool."""
@@ -62,10 +83,18 @@ class EngineSetup(Strict):
     """In the group with the largest blocks. The others get as much more as makes pages equal."""
     dtype: DType = "float16"
     mla: bool = False
+    indexer_bytes: IndexerBytes | None = None
+    """For each token, in a second cache that each MLA layer has in the same group."""
+    quantised: bool = False
+    """The KV is int8, and each head of each token has its scales beside it."""
+    kernel_block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
+    """The attention caches' tensors have blocks of this size, several to one of the scheduler's."""
     multimodal: bool = False
     draft_tokens: int = Field(default=0, ge=0, le=8)
     multi_module_draft: bool = False
     ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
+    stages: int = Field(default=1, ge=1, le=MAX_RANKS)
+    """Of a pipeline. vLLM shares the layers out, unequally if they do not divide."""
     context_parallel: bool = False
     match_unit: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
@@ -86,19 +115,43 @@ class EngineSetup(Strict):
     def _pages_can_be_equal(self) -> Self:
         if any(self.largest_block % group.block_size for group in self.groups):
             raise ValueError("each group's block_size must divide the largest")
-        if self.mla and (self.kv_heads > 1 or any(g.window or g.state for g in self.groups)):
-            raise ValueError("an MLA model has one KV head and only full attention")
-        if any(g.state and (g.window or g.block_size != self.largest_block) for g in self.groups):
-            raise ValueError("a group of states has the largest block size, and no window")
+        if self.mla and (self.kv_heads > 1 or self.quantised):
+            raise ValueError("an MLA model has one KV head, and no scales beside it")
+        if any(g.state and g.block_size != self.largest_block for g in self.groups):
+            raise ValueError("a group of states has the largest block size")
         if self.has_state and self.longest_chunk < self.largest_block + self.draft_tokens:
             raise ValueError("with states, a step must have room for a block and the drafts")
-        if all(group.state for group in self.groups):
+        if self.kinds <= {"state", "circular"}:
             raise ValueError("at least one group must have attention")
         if self.context_parallel and not (self.mla and self.largest_block % self.ranks == 0):
             raise ValueError("context_parallel needs mla, and a block size that the ranks divide")
         if self.match_unit and (self.largest_block % self.match_unit or not self.has_state):
             raise ValueError("match_unit needs a group of states, and must divide its block size")
-        if self.layers * len(self.groups) * self.ranks > MAX_LAYERS:
+        return self
+
+    @model_validator(mode="after")
+    def _layout_is_modelled(self) -> Self:
+        sizes = {group.block_size for group in self.groups}
+        if self.context_parallel and self.kinds != {"full"}:
+            raise ValueError("context_parallel needs full attention in every group")
+        if self.indexer_bytes and not (self.mla and len(self.groups) == 1):
+            raise ValueError("indexer_bytes needs mla, and a single group")
+        if "attention_chunk" in self.kinds and (len(sizes) > 1 or self.match_unit):
+            raise ValueError("attention_chunk needs one block size in all groups, as vLLM does")
+        if "circular" in self.kinds and (self.draft_tokens or self.match_unit):
+            raise ValueError("a circular group goes with neither drafts nor match_unit")
+        kernel = self.kernel_block_size
+        if kernel and (self.context_parallel or any(size % kernel for size in sizes)):
+            raise ValueError("kernel_block_size must divide each block, without context_parallel")
+        if self.stages > 1 and (self.draft_tokens or self.stages > self.layers):
+            raise ValueError("a pipeline has no drafts, and at most as many stages as `layers`")
+        return self
+
+    @model_validator(mode="after")
+    def _is_within_the_limits(self) -> Self:
+        if self.workers > MAX_RANKS:
+            raise ValueError(f"more than the limit of {MAX_RANKS} ranks on all stages together")
+        if self.caches * self.ranks > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS} layers on all ranks together")
         if (
             self.page_bytes * self.layers * (self.device_blocks + self.host_blocks)
@@ -112,6 +165,25 @@ class EngineSetup(Strict):
     @property
     def has_state(self) -> bool:
         return any(group.state for group in self.groups)
+
+    @property
+    def kinds(self) -> set[str]:
+        return {group.kind for group in self.groups}
+
+    @property
+    def workers(self) -> int:
+        return self.ranks * self.stages
+
+    @property
+    def caches(self) -> int:
+        """One for each layer and each indexer, on all stages together."""
+        return self.layers * len(self.groups) * (2 if self.indexer_bytes else 1)
+
+    @property
+    def has_a_known_tier(self) -> bool:
+        """Whether it follows from the set-up what a host tier must store, and what fits there."""
+        is_usual = self.kinds <= {"full", "window", "state"} and self.stages == 1
+        return is_usual and not self.disk_tier
 
     @property
     def longest_chunk(self) -> int:
@@ -130,7 +202,7 @@ class EngineSetup(Strict):
         """The capabilities without which a subject cannot run it."""
         needs = {
             "hybrid": len(self.groups) > 1,
-            "window-only": all(group.window for group in self.groups),
+            "window-only": "full" not in self.kinds and not self.has_state,
             "state": self.has_state,
             "match-unit": self.match_unit,
             "drafts": self.draft_tokens,
@@ -140,23 +212,39 @@ class EngineSetup(Strict):
             "multimodal": self.multimodal,
             "mla": self.mla,
             "context-parallel": self.context_parallel,
+            "hybrid-mla": self.mla and self.kinds != {"full"},
+            "chunked-local": "attention_chunk" in self.kinds,
+            "circular": "circular" in self.kinds,
+            "indexer": self.indexer_bytes,
+            "quantised": self.quantised,
+            "kernel-blocks": self.kernel_block_size,
+            "stages": self.stages > 1,
         }
         return {capability for capability, is_needed in needs.items() if is_needed}
 
     @property
     def cached_head_size(self) -> int:
-        """An MLA head is a single vector, which must still hold whole 8-byte fingerprints."""
-        return -(-self.head_size // 4) * 4 if self.mla else self.head_size
+        """An MLA head is a single vector and a quantised one has half the bytes, yet each must
+        hold whole 8-byte fingerprints."""
+        return -(-self.head_size // 4) * 4 if self.mla or self.quantised else self.head_size
+
+    @property
+    def head_bytes(self) -> int:
+        """For one token, in the group with the largest blocks."""
+        numbers = self.cached_head_size * (1 if self.mla else 2)
+        if self.quantised:
+            return numbers + SCALE_BYTES
+        return numbers * (4 if self.dtype == "float32" else 2)
 
     @property
     def page_bytes(self) -> int:
-        elements = self.kv_heads * self.cached_head_size * (1 if self.mla else 2)
-        return self.largest_block // self.shards * elements * (4 if self.dtype == "float32" else 2)
+        return self.largest_block // self.shards * self.kv_heads * self.head_bytes
 
     @property
     def block_bytes(self) -> int:
-        """Of one block, in all its layers and on all ranks."""
-        return self.page_bytes * self.layers * self.ranks
+        """Of one block, in all its layers and on all ranks, if every stage were the largest."""
+        indexer = self.largest_block // self.shards * (self.indexer_bytes or 0)
+        return (self.page_bytes + indexer) * -(-self.layers // self.stages) * self.workers
 
     @property
     def largest_block(self) -> int:
@@ -176,7 +264,7 @@ class EngineSetup(Strict):
         return 1 + self.blocks_for(self.max_model_len) + straddles + drafts + self.spare_blocks
 
     def blocks_for(self, tokens: int) -> int:
-        return sum(-(-tokens // group.block_size) for group in self.groups)
+        return sum(1 if g.circular else -(-tokens // g.block_size) for g in self.groups)
 
 
 OPTIONS = (

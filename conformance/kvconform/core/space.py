@@ -4,11 +4,37 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvconform.core.setups import OPTIONS, VLLM_DEFAULTS
+from kvconform.core.setups import OPTIONS, VLLM_DEFAULTS, EngineSetup, Group
 
 _USUAL_BLOCK = 4
 _USUAL_SPAN = 16
 _LONGEST_SEARCHED = 4096
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A real model's KV cache, as vLLM derives it from the model's config."""
+
+    groups: tuple[Group, ...]
+    shape: Mapping[str, Any]
+    """Set-up keys."""
+    description: tuple[str, ...]
+    """A line for each group."""
+
+    def has_the_groups_of(self, setup: EngineSetup) -> bool:
+        return sorted(g.kind for g in self.groups) == sorted(g.kind for g in setup.groups)
+
+    def shrunk(self, block_size: int, blocks: int = 2) -> list[dict[str, Any]]:
+        """Its groups, with windows and chunks of so many blocks, which short prompts get past."""
+        groups = []
+        for group in self.groups:
+            keys = group.model_dump(exclude_defaults=True) | {"block_size": block_size}
+            if group.window:  # it may end within a block
+                keys["window"] = max(2, blocks * block_size - bool(group.window % group.block_size))
+            if group.attention_chunk:
+                keys["attention_chunk"] = blocks * block_size
+            groups.append(keys)
+        return groups
 
 
 @dataclass(frozen=True)
@@ -21,10 +47,19 @@ class Space:
     """It loads nothing for a prefix of fewer tokens."""
     left_out: frozenset[str] = frozenset()
     """The features and faults that the settings leave out."""
+    model: ServedModel | None = None
+    """The only one that is searched, if the settings name one."""
+
+    def groups_with(self, block_size: int) -> list[dict[str, Any]]:
+        return self.model.shrunk(block_size) if self.model else [{"block_size": block_size}]
 
     def defaults(self) -> dict[str, Any]:
-        groups = {"groups": [{"block_size": self.block_sizes[0]}]} if self.block_sizes else {}
-        return {**groups, **self.fixed}
+        if not (self.block_sizes or self.model):
+            return dict(self.fixed)
+        size = self.block_sizes[0] if self.block_sizes else _USUAL_BLOCK
+        has_states = self.model and any(group.state for group in self.model.groups)
+        room = {"token_budget": 8 * size} if has_states else {}  # a step must reach a block's end
+        return {"groups": self.groups_with(size), **room, **self.fixed}
 
     def vllms_defaults(self, options: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """Those that a subject with these options can take."""
@@ -50,4 +85,6 @@ class Space:
         if "spare_blocks" in setup:
             lengths["spare_blocks"] = setup["spare_blocks"] * stretch * _USUAL_BLOCK // smallest
         groups = [g | {"window": g["window"] * stretch} if "window" in g else g for g in groups]
+        if self.model:
+            groups = self.model.shrunk(groups[0]["block_size"], (2, 3, 2, 1)[choice])
         return setup | lengths | {"groups": groups} | dict(self.fixed)

@@ -41,6 +41,7 @@ _DRIVERS: dict[str, Callable[..., Driver]] = {
     "ring": RingDriver,
 }
 _SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
+_DECLARED_LAYOUTS = {"hybrid", "chunked-local", "indexer", "quantised", "kernel-blocks", "stages"}
 _nonces = itertools.count(1)
 
 
@@ -103,8 +104,12 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
         return f"it has no {SUITES[suite].drives}"
     if not isinstance(setup, EngineSetup):
         return None
-    for capability in setup.needs - set(subject.capabilities):
+    for capability in sorted(setup.needs - set(subject.capabilities)):
         return f"it lacks the capability {capability}"
+    if subject.is_lossy and (setup.quantised or setup.indexer_bytes):
+        return "lossy needs a cache of floating-point numbers"
+    if (model := subject.space.model) and not model.has_the_groups_of(setup):
+        return "the settings' model has other cache groups"
     if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % lossy.ELEMENTS:
         return f"lossy needs a multiple of {lossy.ELEMENTS} numbers for a head's key and value"
     for key in OPTIONS:
@@ -114,8 +119,22 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     return None
 
 
-def _is_refusal(error: Exception) -> bool:
+def _setup_or_why_not(subject: Subject, case: Case) -> tuple[Strict, str | None]:
+    try:
+        setup = resolve_setup(subject, case.suite, case.setup)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        return SUITES[case.suite].setup(), f"it does not go with the settings' model: {cause}"
+    return setup, _missing_support(subject, case.suite, setup)
+
+
+def _is_refusal(error: Exception, setup: Strict) -> bool:
     """Whether an error at start-up is the subject's way to say that it does not take a set-up."""
+    # Only a subject that has declared that it takes such models is given one. An assertion with
+    # no message then tells its user nothing, and is a crash.
+    is_bare = isinstance(error, AssertionError) and not error.args
+    if is_bare and isinstance(setup, EngineSetup) and setup.needs & _DECLARED_LAYOUTS:
+        return False
     says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
     return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
 
@@ -145,7 +164,7 @@ class Example:
         events = trace.Trace()
         events.listen(trace.Inconclusive, self._stop_judging)
         session = device.session(events, case.schedule)
-        setup = resolve_setup(subject, case.suite, case.setup)
+        setup, misfit = _setup_or_why_not(subject, case)
         nonce = 0 if device.detects_races else next(_nonces)
         is_lossy = subject.is_lossy and isinstance(setup, EngineSetup)
         model = Model(session, events, nonce, getattr(setup, "dtype", "float16"), is_lossy)
@@ -194,12 +213,12 @@ class Example:
                 cause = describe(error) + (f" (at {site})" if site else "")
                 if _may_be_the_machines_fault(error) or not_the_subjects_fault(error):
                     events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
-                elif _is_refusal(error):
+                elif _is_refusal(error, setup):
                     self._outcome.refusal = cause
                 else:
                     raise
 
-        self._outcome.refusal = _missing_support(subject, case.suite, setup)
+        self._outcome.refusal = misfit
         for feature in sorted(features(case) & self._left_out):
             self._outcome.refusal = f"the settings leave out {feature}"
         if not self.decided:

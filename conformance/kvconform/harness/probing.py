@@ -13,7 +13,7 @@ from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
 from kvconform.harness.interpreter import Interpreter, Outcome
-from kvconform.protocols import Capability, Subject
+from kvconform.protocols import NOT_FOR_A_PAIR, Capability, Subject
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _SMALL_SIZES = (4, 8, 16, 32)
@@ -57,10 +57,6 @@ def asked_twice(space: Space) -> Case:
     case = round_trip(space, max(space.span, _SPANS[0]) + 1)
     again = case.actions[0].model_copy(update={"request": "B", "prefix": "A"})
     return case.model_copy(update={"actions": (*case.actions, Step(times=40), Reset(), again)})
-
-
-def _full(block_size: int) -> list[dict[str, int]]:
-    return [{"block_size": block_size}]
 
 
 def _shared_by_two(space: Space) -> Case:
@@ -110,7 +106,10 @@ class _Prober:
         """Some servers keep the first page size that they are shown, for life."""
         setup = EngineSetup(**self.space.defaults())
         size = setup.largest_block
-        for changes in ({"groups": _full(2 * size)}, {"head_size": 2 * setup.head_size}):
+        for changes in (
+            {"groups": self.space.groups_with(2 * size)},
+            {"head_size": 2 * setup.head_size},
+        ):
             outcome = self._start(self.space, **changes)
             if not (cause := outcome.refusal or outcome.inconclusive):
                 return
@@ -119,7 +118,9 @@ class _Prober:
             self.notes.append(f"each block size got a fresh process and services, since {cause}")
         self.space = self._with(kv_heads=setup.kv_heads, mla=setup.mla)
         self.space = dataclasses.replace(self.space, block_sizes=(size,))
-        self.capabilities -= set() if setup.mla else {"mla", "context-parallel"}
+        reshaping: set[Capability] = {"mla", "hybrid-mla", "indexer", "quantised", "kernel-blocks"}
+        self.capabilities -= {c for c in reshaping if c not in setup.needs}
+        self.capabilities -= set() if setup.mla else {"context-parallel"}
 
     def leave_out_what_is_refused(self) -> None:
         for key, (usual, other) in _SWITCHES.items():
@@ -138,20 +139,33 @@ class _Prober:
             "ranks": {"ranks": 2},
             "mla": {"mla": True, "kv_heads": 1},
             "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
+            "hybrid-mla": {"mla": True, "kv_heads": 1, "groups": [full, full | _WINDOW]},
+            "chunked-local": {"groups": [full, full | {"attention_chunk": 2 * size}]},
+            "circular": {"groups": [full, full | {"circular": True}]},
+            "indexer": {"mla": True, "kv_heads": 1, "indexer_bytes": 24},
+            "quantised": {"quantised": True},
+            "kernel-blocks": {"kernel_block_size": size // 2},
+            "stages": {"stages": 2},
         }
         for capability, changes in needs.items():
+            if capability in EngineSetup(**self.space.defaults()).needs:
+                continue  # it has started with that already
+            if self.space.model:
+                changes.pop("groups", None)
             lacks_ranks = "ranks" in changes and "ranks" not in self.capabilities
             is_left_out = self.space.left_out & changes.keys() or capability in self.space.left_out
-            if lacks_ranks or is_left_out or (self.space.fixed.get("mla") and "groups" in changes):
+            if lacks_ranks or is_left_out:
                 self.capabilities.discard(capability)
             elif capability in self.capabilities and self._refuses(capability, **changes):
                 self.capabilities.remove(capability)
         if not self.space.block_sizes:
             sizes = [
-                n for n in _SMALL_SIZES if not self._refuses(f"block size {n}", groups=_full(n))
+                n
+                for n in _SMALL_SIZES
+                if not self._refuses(f"block size {n}", groups=self.space.groups_with(n))
             ]
-            can_mix = "hybrid" in self.capabilities and len(sizes) > 1
-            mixed = [*_full(2 * size), full | _WINDOW]
+            can_mix = "hybrid" in self.capabilities and len(sizes) > 1 and not self.space.model
+            mixed = [{"block_size": 2 * size}, full | _WINDOW]
             if can_mix and self._refuses("unequal block sizes", groups=mixed):
                 sizes = [size]
             if sizes != list(_SMALL_SIZES):
@@ -182,7 +196,7 @@ class _Prober:
             return None
         self.interpreter = pair
         self.capabilities.add("prefill-decode")
-        self.capabilities.discard("engines")
+        self.capabilities -= NOT_FOR_A_PAIR
         self.notes.append("it ran as a prefill and a decode engine, since one engine never hit")
         return outcome
 

@@ -16,7 +16,7 @@ class CacheWatcher:
         read = dict(page for span in event.reads for page in model.pages_in(span))
         for address, block in read.items():
             if block != NULL_BLOCK:
-                data = model.peek(address, model.layers[0].page_bytes)
+                data = model.peek(address, model.page_bytes_at(address))
                 page = model.identify(data, address)
                 content = "" if page else model.describe_page(data)
                 self._trace.emit(Stored(event.operation, block, page, content))

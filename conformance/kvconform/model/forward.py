@@ -75,8 +75,8 @@ class Model:
         self.peek = self._device.peek
         self._trace = trace
         self._page_starts: list[int] = []
-        self._pages: dict[int, tuple[int, int]] = {}
-        """The block and the rank at each page's address."""
+        self._pages: dict[int, tuple[int, int, int]] = {}
+        """The block, the rank and the size at each page's address."""
 
     def add_text(self, text: Text) -> None:
         self.texts[text.owner] = text
@@ -90,7 +90,7 @@ class Model:
         for layer in layers:
             self._device.expose(layer.tensor)
         self._pages = {
-            page: (renumbered(block, layer.first_block), layer.rank)
+            page: (renumbered(block, layer.first_block), layer.rank, layer.page_bytes)
             for layer in layers
             for block, page in enumerate(layer.pages)
         }
@@ -126,16 +126,19 @@ class Model:
         is_last_rank: bool = True,
     ) -> None:
         """Launch one pass on the current stream. As in vLLM, an attention layer writes before it
-        waits, and a state layer calls no hook. `around_attention` gets what launches the attention,
-        and the layer's name."""
+        waits, and the other layers call no hook. `around_attention` gets what launches the
+        attention, and the layer's name."""
         for layer in layers or self.layers:
             if layer.is_state:
                 self._recur(layer, batch)
                 continue
+            if layer.is_circular:
+                self._rotate(layer, batch)
+                continue
             self._write(layer, batch)
             if before_attention:
                 before_attention(layer)
-            if around_attention:
+            if around_attention and layer.calls_hooks:
                 around_attention(functools.partial(self._attend, layer, batch), layer.name)
             else:
                 self._attend(layer, batch)
@@ -157,9 +160,8 @@ class Model:
         fresh: list[Run] = []
         for work in batch:
             is_begun = work.start % layer.block_size
-            begun = (
-                work.block_tables[layer.group][work.start // layer.block_size] if is_begun else -1
-            )
+            column = 0 if layer.is_circular else work.start // layer.block_size
+            begun = work.block_tables[layer.group][column] if is_begun else -1
             for run, block in self._runs(layer, work, work.start, work.valid_end):
                 (appends if block == begun else fresh).append(run)
             guesses = self._runs(layer, work, work.valid_end, work.end) if work.rejected else ()
@@ -172,9 +174,15 @@ class Model:
     def _attend(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
         reads: list[_Read] = []
         for work in batch:
-            first = max(0, work.start - layer.window + 1) if layer.window else 0
+            first = layer.first_token_read(work.start)
             reads += [(*found, work) for found in self._runs(layer, work, first, work.valid_end)]
         self._check(f"the attention of layer {layer.number}", layer, reads)
+
+    def _rotate(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
+        """Reads the tokens that earlier passes left open, and leaves those of its own last block."""
+        self._attend(layer, [work._replace(end=work.start) for work in batch])
+        last = [w._replace(start=max(w.start, layer.first_token_read(w.end - 1))) for w in batch]
+        self._write(layer, last)
 
     def _recur(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
         """The state runs in the column of the step's last token. With drafts, the state after
@@ -233,8 +241,11 @@ class Model:
         for index in range(max(0, bisect_right(starts, span[0]) - 1), len(starts)):
             if starts[index] >= span[1]:
                 return
-            if span[0] < starts[index] + self.layers[0].page_bytes:
+            if span[0] < starts[index] + self._pages[starts[index]][2]:
                 yield starts[index], self._pages[starts[index]][0]
+
+    def page_bytes_at(self, address: int) -> int:
+        return self._pages[address][2]
 
     def _owner(self, fingerprint: Fingerprint) -> Text | None:
         known = fingerprint.layer in self._numbered

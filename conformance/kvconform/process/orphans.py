@@ -2,21 +2,17 @@
 
 import contextlib
 import os
-import re
 import signal
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from kvconform.core import shared_memory
+
 MARKER = "KVCONFORM_FOLDER"
 """Names the child's folder. Inherited even by a process that leaves its process group."""
 
-_SHARED = Path("/dev/shm")
 _GRACE_SECONDS = 5.0
-
-
-def shared_memory() -> set[str]:
-    return {entry.name for entry in os.scandir(_SHARED)} if _SHARED.is_dir() else set()
 
 
 def _marked_processes(folder: Path) -> list[int]:
@@ -28,16 +24,6 @@ def _marked_processes(folder: Path) -> list[int]:
     return [pid for pid in found if pid != os.getpid()]
 
 
-def _in_use_by(pid: int) -> set[str]:
-    paths, process = [], Path(f"/proc/{pid}")
-    with contextlib.suppress(OSError):
-        paths.append((process / "maps").read_text(errors="replace"))
-        for descriptor in (process / "fd").iterdir():
-            with contextlib.suppress(OSError):
-                paths.append(str(descriptor.readlink()))
-    return set(re.findall(rf"{_SHARED}/([^/\n]+)$", "\n".join(paths), re.MULTILINE))
-
-
 class Orphans:
     """A file in /dev/shm is ours if it is new and one of our processes has had it open."""
 
@@ -47,23 +33,22 @@ class Orphans:
         # Parent and child must agree on it, and a service may be quicker than the child.
         older = folder / "older-shared-memory"
         if not older.exists():
-            older.write_bytes(os.fsencode("/".join(shared_memory())))
+            older.write_bytes(os.fsencode("/".join(shared_memory.names())))
         self._older = self._seen = set(os.fsdecode(older.read_bytes()).split("/"))
 
     def note_own_files(self) -> None:
         """For the child, which may die without another chance to say what it had open."""
-        present = shared_memory()
+        present = shared_memory.names()
         if any("kvconform-" not in name for name in present - self._seen):
             with self._list.open("a") as names:
-                names.writelines(f"{name}\n" for name in _in_use_by(os.getpid()))
+                names.writelines(f"{name}\n" for name in shared_memory.in_use_by())
         self._seen = present
 
     def remove(self, child: int, service_groups: Collection[int] = ()) -> None:
         processes = _marked_processes(self._folder)
-        ours = set().union(*map(_in_use_by, processes))
+        ours = set().union(*map(shared_memory.in_use_by, processes))
         ours.update(self._list.read_text().splitlines() if self._list.exists() else ())
-        # Connectors name files after the engine's id, which holds the child's.
-        ours.update(name for name in shared_memory() if f"kvconform-{child}-" in name)
+        ours |= shared_memory.named_after(child)
         groups = [-leader for leader in (child, *service_groups) if leader != os.getpid()]
         try:
             _signal([*groups, *processes], signal.SIGTERM)
@@ -73,7 +58,7 @@ class Orphans:
         finally:  # also on a second Ctrl-C
             _signal([*groups, *_marked_processes(self._folder)], signal.SIGKILL)
             for name in ours - self._older:
-                (_SHARED / name).unlink(missing_ok=True)
+                (shared_memory.FOLDER / name).unlink(missing_ok=True)
 
 
 def _signal(targets: Iterable[int], number: signal.Signals) -> None:

@@ -12,6 +12,7 @@ from typing import cast
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.config.plugins import SubjectChoice, resolve
+from kvconform.core import coverage
 from kvconform.core.errors import UsageError
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
@@ -21,6 +22,7 @@ from kvconform.harness.salts import Salts
 from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.protocols import Device, Subject
+from kvconform.results.coverage import FileCoverage
 from kvconform.results.messages import (
     Command,
     Job,
@@ -64,14 +66,39 @@ class Server:
         self._probed: dict[str, Probed] = {}
         self._loaders: set[object] = set()
         self._campaign: dict[str, Campaign] = {}
+        self._last_subject: SubjectChoice | None = None
+        self._own_packages: set[str] = set()
+        self._reached: dict[str, int] = {}
+        """How many probes of each module had been reached when its coverage was last sent."""
         logged_errors.collect()
         debugger.ignore_breakpoints()
 
     def serve(self, job: Job) -> None:
+        if job.subject != self._last_subject:
+            self._last_subject, self._reached = job.subject, {}
+            for module in coverage.measured.values():
+                module.reached[:] = bytes(len(module.reached))
+        self._serve(job)
+        if job.search or job.replay:
+            self._send_new_coverage()
+
+    def _send_new_coverage(self) -> None:
+        """A module of vLLM's in which nothing has run is another connector's."""
+        news = {}
+        for path, module in list(coverage.measured.items()):
+            reached = module.reached.count(1)
+            is_own = path.partition("/")[0].removesuffix(".py") in self._own_packages
+            if module.probes and (reached or is_own) and self._reached.get(path) != reached:
+                self._reached[path], news[path] = reached, FileCoverage.of(module)
+        if news:
+            self._send(Message(coverage=news))
+
+    def _serve(self, job: Job) -> None:
         key = job.subject.model_dump_json()
         if key not in self._loaded:
             self._loaded[key] = _within_reach_of(self._device, _load(job.subject, self._device))
         subject = self._loaded[key]
+        self._own_packages = {name.partition(".")[0] for name in subject.modules}
         load_real_worker = subject.load_real_worker
         is_real = load_real_worker and job.worker != "fast" and self._device.detects_races
         if is_real and load_real_worker and load_real_worker not in self._loaders:
@@ -83,7 +110,7 @@ class Server:
         if job.probe and subject.engine and subject.keeps_state and key not in self._probed:
             self._probed[key] = probe(interpreter)
             self._loaded[key] = self._probed[key].subject
-            self.serve(job)
+            self._serve(job)
             return
         if is_real:
             interpreter = dataclasses.replace(
@@ -162,7 +189,7 @@ def _within_reach_of(device: Device, subject: Subject) -> Subject:
     """Only the simulator can stand for several devices, or choose between threads."""
     if device.detects_races:
         return subject
-    simulated = {"ranks", "engines", "thread-switches"}
+    simulated = {"ranks", "stages", "engines", "thread-switches"}
     return dataclasses.replace(subject, capabilities=set(subject.capabilities) - simulated)
 
 

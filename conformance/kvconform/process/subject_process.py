@@ -51,8 +51,8 @@ class SubjectProcess:
             checks=settings.checks,
             reset_hook=settings.reset_hook,
             fault_hook=settings.fault_hook,
-            fixed=settings.model.setup_keys(),
-            block_size=settings.model.block_size,
+            model=settings.model,
+            has_services=bool(settings.service),
             capabilities=settings.capabilities,
             lossy=settings.lossy,
             leave_out=settings.leave_out,
@@ -76,8 +76,9 @@ class SubjectProcess:
         self._asked = self.for_block_size(block_size)
         for message in self._asked._ask(**work):
             if self._asked is not self:
+                groups = self.info.space.groups_with(block_size or 0)
                 for case in _cases_in(message):  # there it is a default, which reducing drops
-                    case.setdefault("setup", {}).setdefault("groups", [{"block_size": block_size}])
+                    case.setdefault("setup", {}).setdefault("groups", groups)
             yield message
 
     def _ask(self, **work: Any) -> Iterator[Message]:

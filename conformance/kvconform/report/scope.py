@@ -3,6 +3,7 @@
 from collections import Counter
 
 from kvconform.cases.actions import SUITES
+from kvconform.results import coverage
 from kvconform.results.report import Report
 from kvconform.rules import RULES
 
@@ -29,6 +30,8 @@ def checked(report: Report) -> list[str]:
     ]
     if steps := report.stats.real_worker_steps:
         sentences.append(f"{count(steps, 'step')} on vLLM's own worker")
+    if report.coverage:
+        sentences.append(coverage.summary(report.coverage))
     if report.violations:
         suppressed = (
             f", of which {report.suppressed.total()} suppressed" if report.suppressed else ""
@@ -62,6 +65,8 @@ def not_checked(report: Report) -> list[str]:
     never = [name for name, examples in report.reach.items() if not examples]
     if never and any(report.reach.values()):
         sentences.append(f"never reached: {_some(never)}")
+    if unentered := [name for file in report.coverage.values() for name in file.never_entered]:
+        sentences.append(f"functions never entered: {_some(unentered)}")
     if report.exemptions:
         sentences.append(
             f"rules made {count(report.exemptions.total(), 'exemption')}; the report says why"

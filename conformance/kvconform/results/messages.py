@@ -9,6 +9,7 @@ from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
+from kvconform.results.coverage import FileCoverage
 from kvconform.results.report import Line, Suspect
 from kvconform.results.timeline import Timeline
 from kvconform.rules.checker import Place, Violation
@@ -60,6 +61,8 @@ class View(BaseModel):
     """The requests that have not finished, or a queue's jobs that are not yet reported."""
     loading: list[str] = Field(default_factory=list)
     """Those whose asynchronous load is not yet reported."""
+    sessions: list[str] = Field(default_factory=list)
+    """The streaming sessions that wait for input."""
     held: list[Role] = Field(default_factory=list)
     stats: Counter[str] = Field(default_factory=Counter)
     """So far: `steps`, `loads`, `stores` and `preemptions`."""
@@ -207,6 +210,7 @@ class Message(BaseModel):
     view: View | None = None
     """The child waits for a `Command`."""
     kept: CorpusEntry | None = None
+    coverage: dict[str, FileCoverage] = {}
     returned: Any = None
     usage_error: str | None = None
     harness_error: str | None = None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, computed_field, field_serializer, field_v
 from kvconform.cases.signature import Signature, kind_of
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import FormatOne, validate_json
+from kvconform.results.coverage import FileCoverage
 from kvconform.rules import RULES
 from kvconform.rules.checker import WARNINGS, Consequence
 from kvconform.rules.reach import SITUATIONS
@@ -188,6 +189,7 @@ class Report(BaseModel):
     changed: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     stats: Stats = Field(default_factory=Stats)
+    coverage: dict[str, FileCoverage] = Field(default_factory=dict)
     reach: dict[str, int] = Field(default=dict.fromkeys(SITUATIONS, 0))
     rules: dict[str, RuleState] = Field(default=dict.fromkeys(RULES, NOT_EXERCISED))
 
@@ -241,6 +243,8 @@ class Report(BaseModel):
                 self.findings = [f for f in self.findings if not finding.makes_needless(f)]
                 self.findings.append(finding)
         self.cases += part.cases
+        for path, file in part.coverage.items():
+            self.coverage[path] = file.with_that_of(self.coverage.get(path, file))
         for name, value in part.stats:
             setattr(self.stats, name, round(getattr(self.stats, name) + value, 3))
         for situation, examples in part.reach.items():

@@ -86,7 +86,8 @@ class LookupRepeatable(_HostCapacity):
 
 
 class NoLeakAtRest(_HostCapacity):
-    """A drained engine keeps no request, block or pin, and nothing moves after shutdown."""
+    """A drained engine keeps no request, block or pin, nothing moves after shutdown, and a killed
+    engine's shared memory is gone or in use again once another has started."""
 
     name, consequence = "no-leak-at-rest", "leak"
     _shut_down = False
@@ -109,6 +110,14 @@ class NoLeakAtRest(_HostCapacity):
             self.fail(
                 "with nothing in flight, part of the host tier stays pinned", None, detail="pins"
             )
+
+    def on_left_behind(self, event: trace.LeftBehind) -> None:
+        if event.sizes:
+            message = (
+                f"a killed engine left {sum(event.sizes)} bytes in /dev/shm, which only its "
+                "shutdown removes, and the next engine did not take them over"
+            )
+            self.fail(message, None, detail="shared memory")
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
         self._shut_down = self.exercised = True

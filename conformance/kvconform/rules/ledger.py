@@ -59,10 +59,11 @@ class Ledger:
         self.device_type = bench.device.torch_device.type
         engine = setup if isinstance(setup, EngineSetup) else None
         is_tier = "host-tier" in subject.capabilities
-        self.stores_whole_pages = is_tier and not (engine and engine.match_unit)
-        self.tiered = (
-            engine if engine and self.stores_whole_pages and not engine.disk_tier else None
-        )
+        # On a stage where one group has fewer layers than another, its blocks have unused pages.
+        has_gaps = engine and (engine.match_unit or min(engine.stages, len(engine.groups)) > 1)
+        self.stores_whole_pages = is_tier and not has_gaps
+        is_known = engine and self.stores_whole_pages and engine.has_a_known_tier
+        self.tiered = engine if is_known else None
         """The set-up, if it tells how the subject's host tier works."""
         self.requests: dict[str, RequestRecord] = {}
         self.unfinished: dict[str, RequestRecord] = {}
@@ -143,6 +144,11 @@ class Ledger:
         if self.tiered:
             self._blocks_wanted += self.tiered.blocks_for(event.prompt_tokens + event.max_tokens)
 
+    def on_appended(self, event: trace.Appended) -> None:
+        record = self.requests[event.request]
+        record.text, record.prompt_tokens = event.text, event.prompt_tokens
+        self.tiered = None  # each turn's end is a prompt's end, whose tail a tier may keep or not
+
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.unused_hits += bool(event.hit_tokens)
 
@@ -155,9 +161,8 @@ class Ledger:
         blocks = {
             block
             for layer in self.model.layers
-            for block in event.block_tables[layer.group][
-                event.local_tokens // layer.block_size : -(-end // layer.block_size)
-            ]
+            for first in [0 if layer.is_circular else event.local_tokens // layer.block_size]
+            for block in event.block_tables[layer.group][first : -(-end // layer.block_size)]
         }
         grant = Grant(event.request, blocks - {trace.NULL_BLOCK}, event.is_async, self.trace.now)
         self.open_grants[event.request] = grant

@@ -34,7 +34,9 @@ class CorpusFile:
         # A seed or a number of examples promises the same search every time.
         is_repeatable = "seed" in settings.model_fields_set or settings.examples is not None
         self._folder = settings.corpus or (None if is_repeatable else settings.out / "corpus")
-        shape = repr((settings.kv_transfer_config, settings.model.setup_keys()))
+        model = settings.model
+        shape = repr((settings.kv_transfer_config, model.setup_keys()))
+        shape += model.config.name if model.config else ""
         name = re.sub(r"\W+", "-", settings.subject_name)[:100]
         self._stem = f"{name}-{hashlib.sha256(shape.encode()).hexdigest()[:6]}"
 

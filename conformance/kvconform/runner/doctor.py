@@ -20,6 +20,8 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
     say(f"ok       {session.title}")
     for loaded in subject.loaded:
         say(f"ok       loaded {loaded}")
+    for line in subject.space.model.description if subject.space.model else ():
+        say(f"model    {line}")
     for service in session.settings.service:
         say(f"ok       service {service.label} is ready")
     for note in subject.notes:

@@ -63,7 +63,7 @@ class Campaign:
         if search.suite not in self._fuzzers:
             fuzzer = Fuzzer(self._interpreter, search.suite, search.seed + len(search.kept))
             for kept in search.kept:
-                fuzzer.corpus.offer(Case.model_validate(kept.case), kept.behaviours)
+                fuzzer.corpus.inherit(Case.model_validate(kept.case), kept.behaviours)
             self._fuzzers[search.suite] = fuzzer
         return self._fuzzers[search.suite]
 

@@ -47,7 +47,7 @@ class DecidingLines:
                 model, peek = self._bench.model, self._bench.device.peek
                 for address, _ in (page for span in event.reads for page in model.pages_in(span)):
                     self._stores.append(
-                        (peek(address, model.layers[0].page_bytes), event.operation)
+                        (peek(address, model.page_bytes_at(address)), event.operation)
                     )
             case trace.WrongKV(last_writer=trace.Operation(site=Site())):
                 # A load mostly brings back faithfully what went wrong on the way out.

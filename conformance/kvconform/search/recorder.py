@@ -77,9 +77,9 @@ class _Ownership:
             case trace.Forwarded():
                 self.blocks[event.request] = blocks = set[int]()
                 for layer in self._model.layers:
-                    reach = 2 if layer.is_state else layer.window or event.start + 1
-                    first = max(0, event.start - reach + 1) // layer.block_size
-                    blocks.update(event.block_tables[layer.group][first:])
+                    first = layer.first_token_read(event.start) // layer.block_size
+                    table = event.block_tables[layer.group]
+                    blocks.update(table if layer.is_circular else table[first:])
             case trace.Preempted():
                 self.blocks.pop(event.request, None)
             case trace.Finished():

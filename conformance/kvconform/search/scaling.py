@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kvconform.cases.actions import Action, Step, Submit
+from kvconform.cases.actions import Action, Append, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.cases.signature import pressure
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
@@ -18,6 +18,7 @@ from kvconform.search.failure import Failure, Retrier
 _SMALLEST_BLOCK_WITH_STATES = 256
 _MOST_STEPS = 3000
 """For all tries together. The departures that are left by then are all given as needed."""
+_UNITS = ("match_unit", "kernel_block_size")
 _LENGTHS = ("max_model_len", "token_budget", "chunk_limit")
 
 
@@ -39,10 +40,11 @@ class _Scale:
             group.model_dump(exclude_defaults=True)
             | {"block_size": group.block_size * self.factor}
             | ({"window": self.position(group.window)} if group.window else {})
+            | ({"attention_chunk": n * self.factor} if (n := group.attention_chunk) else {})
             for group in self._setup.groups
         ]
         setup |= {key: self.position(n) for key in _LENGTHS if (n := getattr(self._setup, key))}
-        return setup | ({"match_unit": self._unit * self.factor} if "match_unit" in setup else {})
+        return setup | {key: setup[key] * self.factor for key in _UNITS if key in setup}
 
     def action(self, action: Action, outputs: bool, steps: bool) -> Action:
         """With `outputs`, a request's output crosses as many boundaries as it did."""
@@ -52,6 +54,8 @@ class _Scale:
             changes["shared"] = action.shared and self.position(action.shared)
             end = self.position(action.tokens + action.max_tokens)
             changes["max_tokens"] = end - tokens if outputs else action.max_tokens
+        elif isinstance(action, Append):
+            changes["tokens"] = self.position(action.tokens)
         elif isinstance(action, Step) and steps and action.times > 1:
             changes["times"] = action.times * self.factor
         return action.model_copy(update=changes)

@@ -20,7 +20,7 @@ def _comparisons(interpreter: Interpreter) -> Iterator[Case]:
     space, can = subject.space, subject.capabilities.__contains__
     changes: dict[str, Any] = {"full_graphs": True}
     changes |= {"draft_tokens": 1} if can("drafts") else {}
-    if can("state") and not space.fixed.get("mla"):
+    if can("state") and not (space.fixed.get("mla") or space.model):
         full = {"block_size": space.block_sizes[0] if space.block_sizes else 4}
         changes["groups"] = [full, full | {"state": True}]
     for setup in ({}, changes):

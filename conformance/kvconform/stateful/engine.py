@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, initialize, invariant, multiple, precondition, rule
 
 from kvconform.cases import actions
-from kvconform.search.generators.lifecycle import EVERY_NTH, STEP_COUNTS, STEPS_TO_STORE, WAITS
+from kvconform.protocols import Side
+from kvconform.search.generators.lifecycle import (
+    EVERY_NTH,
+    SIDES,
+    STEP_COUNTS,
+    STEPS_TO_STORE,
+    WAITS,
+)
 from kvconform.stateful.machine import Machine, offers
 from kvconform.stateful.strategies import (
     first_prompt_lengths,
@@ -129,6 +136,14 @@ class _EngineMachine(Machine):
     def fork(self, earlier: Request, tokens: int, shared: int, **request: Any) -> Request:
         return self.submit(tokens, prefix=earlier, shared=shared, **request)
 
+    @precondition(lambda self: self.view.sessions)
+    @rule(index=st.integers(0, 3), tokens=st.integers(1, 12), steps=steps_after)
+    def stream_more_input(self, index: int, tokens: int, steps: int = 0) -> None:
+        """To one of the sessions that wait for it."""
+        session = self.view.sessions[index % len(self.view.sessions)]
+        self.apply(actions.Append(request=session, tokens=tokens))
+        self.step(steps)
+
     @rule(times=step_counts)
     def step(self, times: int = 1) -> None:
         if times:
@@ -186,6 +201,29 @@ class LifecycleMachine(_EngineMachine):
     @rule()
     def restart(self) -> None:
         self.apply(actions.Restart())
+
+    @precondition(offers("kill"))
+    @rule()
+    def kill_and_restart(self) -> None:
+        self.apply(actions.Kill())
+
+    @precondition(offers("pause"))
+    @rule(sleeps=st.booleans(), steps=steps_after)
+    def pause_and_resume(self, sleeps: bool = False, steps: int = 0) -> None:
+        """With transfers in flight. An engine that `sleeps` loses the KV on its device."""
+        self.apply(actions.Sleep() if sleeps else actions.Pause())
+        self.step(steps)
+        self.apply(actions.Resume())
+
+    @precondition(offers("stall"))
+    @rule(side=st.sampled_from(SIDES), seconds=st.sampled_from(WAITS))
+    def stall_one_side(self, side: Side, seconds: int = 1) -> None:
+        self.apply(actions.Stall(side=side, seconds=seconds))
+
+    @precondition(offers("disconnect"))
+    @rule(seconds=st.sampled_from(WAITS))
+    def disconnect(self, seconds: int = 1) -> None:
+        self.apply(actions.Disconnect(seconds=seconds))
 
     @precondition(offers("wait"))
     @rule(seconds=st.sampled_from(WAITS))

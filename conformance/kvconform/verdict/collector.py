@@ -206,6 +206,8 @@ class Collector:
                     into.tally.add(message.tally)
                     self._count(message.tally)
                     into.on_tally(message.tally)
+                if message.coverage:
+                    self.report.absorb(Report(coverage=message.coverage))
                 if message.kept:
                     into.on_corpus_entry(message.kept)
                 if message.found:

@@ -52,7 +52,11 @@ class AttentionMetadata:
 
     @cached_property
     def block_table(self) -> torch.Tensor:
-        tables = [list(work.block_tables[self._layer.group]) for work in self._batch]
+        group, rows = self._layer.group, self._layer.kernel_blocks
+        tables = [
+            [block * rows + row for block in work.block_tables[group] for row in range(rows)]
+            for work in self._batch
+        ]
         width = max(map(len, tables))
         return self._on_device([table + [0] * (width - len(table)) for table in tables])
 

@@ -58,15 +58,17 @@ class Runner:
                 table += blocks
 
     def prepare_blocks(self, step: Any) -> None:
-        device, size = self._bench.device, self._layers[0].page_bytes
+        device = self._bench.device
         if blocks := step.new_block_ids_to_zero:
-            tensors = dict.fromkeys(layer.pages for layer in self._layers if not layer.is_state)
-            zeros = bytes(size)
-            device.write("block zeroing", [(pages[b], zeros) for pages in tensors for b in blocks])
-        if copies := compat.block_copies(step):
+            zeros = {
+                each.pages: bytes(each.page_bytes) for each in self._layers if not each.is_state
+            }
+            runs = [(pages[block], data) for pages, data in zeros.items() for block in blocks]
+            device.write("block zeroing", runs)
+        if copies := compat.block_copies(step):  # only with states, and so with pages of one size
             tensors = dict.fromkeys(layer.pages for layer in self._layers)
             pairs = [(pages[src], pages[dst]) for pages in tensors for src, dst in copies]
-            device.move("a copy on write", pairs, size)
+            device.move("a copy on write", pairs, self._setup.page_bytes)
 
     def _move_states(self, label: str, moves: Iterable[tuple[_RequestState, int, int]]) -> None:
         pairs = [

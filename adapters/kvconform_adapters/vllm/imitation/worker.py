@@ -9,7 +9,7 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.v1.outputs import DraftTokenIds
 
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import cache_specs, compat
 from kvconform_adapters.vllm.attention_layer import AttentionLayer
 from kvconform_adapters.vllm.imitation.attention_metadata import AttentionMetadata
 from kvconform_adapters.vllm.imitation.glue import V1Glue, V2Glue
@@ -22,11 +22,11 @@ class ImitatedWorker(Worker):
         config, setup, device = self._config, self.setup, self.bench.device.torch_device
         self._accelerator = torch.get_device_module(device)
         # Connectors reach the caches and the attention back end through these, too.
-        layers = {name: AttentionLayer() for name in self.groups}
+        layers = {name: AttentionLayer(setup.kernel_block_size) for name in self.caches}
         config.compilation_config.static_forward_context.update(layers)
         self._create_connector(kv_cache_config)
-        caches = compat.allocate_kv_caches(
-            config, kv_cache_config, self.get_kv_cache_spec(), device
+        caches = cache_specs.allocate(
+            config, kv_cache_config, setup, self.get_kv_cache_spec(), device
         )
         for name, cache in caches.items():
             layers[name].kv_cache = cache
@@ -75,7 +75,7 @@ class ImitatedWorker(Worker):
                 batch,
                 around_attention=None if is_a_graph else with_hooks,
                 layers=self.layers,
-                is_last_rank=self.rank == self.setup.ranks - 1,
+                is_last_rank=self.rank == self.setup.workers - 1,
             )
 
     def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:

@@ -27,6 +27,7 @@ def embedded(bench: Bench) -> Iterator[None]:
     if "nixl" not in bench.kept:
         # For the whole example, since a handshake opens its socket when it is first needed.
         bench.kept["nixl"] = fabric = agent.Fabric()
+        bench.links.append(fabric.set_up)
         bench.cleanup.enter_context(mock.patch.object(zmq, "Context", zmq_sockets.Network()))
         # vLLM has bound the library's class by now, to None if it is not installed.
         for name, module in list(sys.modules.items()):
@@ -34,5 +35,7 @@ def embedded(bench: Bench) -> Iterator[None]:
                 wrapper = functools.partial(agent.Agent, fabric)
                 bench.cleanup.enter_context(mock.patch.object(module, "NixlWrapper", wrapper))
     port = 5600 + len(bench.kept["nixl"].agents)
-    with mock.patch.dict(os.environ, VLLM_NIXL_SIDE_CHANNEL_PORT=str(port)):
+    # The connector asks for this layout of states. The simulated model has no other.
+    settings = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port), "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+    with mock.patch.dict(os.environ, settings):
         yield

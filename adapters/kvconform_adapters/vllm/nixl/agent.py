@@ -24,6 +24,14 @@ class Fabric:
     def __init__(self) -> None:
         self.agents: dict[str, Agent] = {}
         self.streams = itertools.cycle(NETWORK_STREAMS)
+        self.is_up = True
+
+    def set_up(self, is_up: bool) -> None:
+        self.is_up = is_up
+
+    def require_a_link(self) -> None:
+        if not self.is_up:
+            raise NixlError("NIXL_ERR_REMOTE_DISCONNECT")
 
 
 @dataclass(eq=False)
@@ -134,6 +142,7 @@ class Agent:
         return _Transfer(remote.agent, targets, sources, notif_msg)
 
     def transfer(self, handle: _Transfer) -> str:
+        self._fabric.require_a_link()
         # Each on a stream that nothing else can name: a network card keeps no order with kernels.
         stream = next(self._fabric.streams)
         (targets, sizes), (sources, _) = (
@@ -166,6 +175,7 @@ class Agent:
         )
 
     def send_notif(self, agent: str, notif_msg: bytes) -> None:
+        self._fabric.require_a_link()
         self._fabric.agents[agent]._inbox.append((self._name, notif_msg, None))
 
     def get_new_notifs(self) -> dict[str, list[bytes]]:

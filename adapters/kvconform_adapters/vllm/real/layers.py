@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 
+from kvconform.core.setups import EngineSetup
 from kvconform.sim.simulation import active
 from kvconform_adapters.vllm.attention_layer import AttentionLayer, FingerprintBackend
 
@@ -50,16 +51,15 @@ class _Backend(FingerprintBackend):
 
 class Attention(AttentionLayer, torch.nn.Module):
     metadata: Any = None
+    backend: type = _Backend
     impl = SimpleNamespace(
         need_to_return_lse_for_decode=True, supports_mtp_with_cp_non_trivial_interleave_size=True
     )
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: Any, setup: EngineSetup) -> None:
         torch.nn.Module.__init__(self)
+        AttentionLayer.__init__(self, setup.kernel_block_size)
         self._spec = spec
-
-    def get_attn_backend(self) -> type[FingerprintBackend]:
-        return _Backend
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
         return self._spec

@@ -46,7 +46,10 @@ class FingerprintModel(torch.nn.Module):
     def __init__(self, worker: Worker, config: Any) -> None:
         super().__init__()
         self._worker, specs = worker, Worker.get_kv_cache_spec(worker)
-        self.layers = {n: (State if worker.groups[n].state else Attention)(specs[n]) for n in specs}
+        self.layers = {
+            name: (State if cache.group.state else Attention)(specs[name], worker.setup)
+            for name, cache in worker.caches.items()
+        }
         config.compilation_config.static_forward_context.update(self.layers)
         self._hidden = torch.zeros(
             worker.setup.token_budget, 1, device=worker.bench.device.torch_device
@@ -60,7 +63,8 @@ class FingerprintModel(torch.nn.Module):
         return _HybridState if self._worker.setup.has_state else _DefaultState
 
     def get_mamba_state_copy_func(self) -> Any:
-        return (get_temporal_copy_spec,)
+        state = next(layer for layer in self.layers.values() if isinstance(layer, State))
+        return (get_temporal_copy_spec,) * len(state.get_state_shape())
 
     def get_mamba_state_copy_funcs(self, kinds: Any) -> Any:
         return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
@@ -87,7 +91,10 @@ class FingerprintModel(torch.nn.Module):
         inputs, model = self.inputs, self._worker.bench.model
         groups = sorted({layer.group: layer for layer in self._worker.layers}.items())
         metadata = [self.layers[layer.name].metadata for _, layer in groups]
-        tables = [own.block_table.tolist() for own in metadata]
+        tables = [
+            (own.block_table[:, :: layer.kernel_blocks] // layer.kernel_blocks).tolist()
+            for (_, layer), own in zip(groups, metadata, strict=True)
+        ]
         starts, ends = metadata[0].query_start_loc.tolist(), metadata[0].seq_lens.tolist()
         tokens, counts = inputs.input_ids.tolist(), inputs.num_draft_tokens_per_req
         accepted = None if self.accepted is None else self.accepted[inputs.idx_mapping].tolist()
@@ -98,17 +105,20 @@ class FingerprintModel(torch.nn.Module):
             rejected = model.rejected_drafts(name, start, drafts, name in self.new_requests)
             # Beyond these, a row still holds what its last request left there.
             blocks = [
-                table[row][
-                    : -(-end // layer.block_size) + layer.is_state * self._worker.setup.draft_tokens
-                ]
+                table[row][: self._blocks_in_use(layer, end)]
                 for table, (_, layer) in zip(tables, groups, strict=True)
             ]
             offset = accepted[row] - 1 if accepted else 0
             batch.append(Work(name, start, end, blocks, drafts, rejected, offset))
             self._check_tokens(batch[-1], given)
         for (_, layer), own in zip(groups, metadata, strict=True):
-            self._check_slots(batch, layer, own.slot_mapping.tolist())
+            if not (layer.is_state or layer.is_circular) and layer.shards == 1:
+                self._check_slots(batch, layer, own.slot_mapping.tolist())
         return batch
+
+    def _blocks_in_use(self, layer: CacheLayer, tokens: int) -> int:
+        drafts = self._worker.setup.draft_tokens if layer.is_state else 0
+        return 1 if layer.is_circular else -(-tokens // layer.block_size) + drafts
 
     def _check_tokens(self, work: Work, given: list[int]) -> None:
         bench, known = self._worker.bench, work.end - work.drafts
@@ -125,6 +135,6 @@ class FingerprintModel(torch.nn.Module):
             for work in batch
             for position in range(work.start, work.end)
         ]
-        if not layer.is_state and layer.shards == 1 and slots[: len(wanted)] != wanted:
+        if slots[: len(wanted)] != wanted:
             text = f"the runner's slot mapping for {layer.name} does not follow its block table"
             self._worker.bench.trace.emit(trace.WrongKV(text, None))

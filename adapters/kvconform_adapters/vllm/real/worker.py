@@ -51,7 +51,7 @@ class RealWorker(Worker):
         self.enter()
         with self._starting(), set_current_vllm_config(self._config):
             in_runner(self._load_model)
-        ranks.become(0, setup.ranks, setup.shards)
+        ranks.become(0, setup)
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:

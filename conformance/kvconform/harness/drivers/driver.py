@@ -54,14 +54,14 @@ class Driver:
         if action.role not in self.held:
             raise NotApplicable("it is not held")
         self._lift(action.role)
-        self.pause(polled=False)
+        self.settle(polled=False)
 
     def _lift(self, role: Role) -> None:
         self.held.remove(role)
         if not self.bench.device.release(role):
             self.unmet.append(f"hold {role} held nothing back")
 
-    def pause(self, polled: bool, seconds: float = STEP_SECONDS) -> None:
+    def settle(self, polled: bool, seconds: float = STEP_SECONDS) -> None:
         """Between two calls, whatever is not held back has time to finish, as on a real device."""
         self.bench.device.settle(seconds)
         self.bench.trace.emit(StepEnded(bool(self.held), polled, seconds))

@@ -2,25 +2,42 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from kvconform import trace
 from kvconform.cases.actions import (
     Abort,
+    Append,
     Damage,
+    Disconnect,
     Evict,
     FailLoad,
     FailStore,
+    Kill,
+    Pause,
     Reset,
     Restart,
+    Resume,
+    Sleep,
+    Stall,
     Step,
     Submit,
     Wait,
 )
 from kvconform.core.setups import EngineSetup
+from kvconform.harness.drivers.audit import Audit
 from kvconform.harness.drivers.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
+from kvconform.harness.unclean_exit import UncleanExit
 from kvconform.model.fingerprints import Tenant, Text, own_tokens
-from kvconform.protocols import Bench, Prompt, Subject
+from kvconform.protocols import (
+    Bench,
+    Capability,
+    PairOfEngines,
+    PausableEngine,
+    Prompt,
+    StreamingEngine,
+    Subject,
+)
 
 _STALL_STEPS = 200
 _WAKE_UP_STEPS = 6
@@ -29,8 +46,15 @@ _WAKE_UP_STEPS = 6
 @dataclass
 class Request:
     submitted: Submit
+    """For a session, with the tokens of all its turns so far."""
     output: list[int] = field(default_factory=list)
     live: bool = True
+    is_open: bool = False
+    """A session that nobody has ended. While it is not live, it waits for input."""
+
+    @property
+    def length(self) -> int:
+        return self.submitted.tokens + len(self.output)
 
 
 class EngineDriver(Driver):
@@ -43,16 +67,26 @@ class EngineDriver(Driver):
         self.requests: dict[str, Request] = {}
         self.loading: list[str] = []
         self.load_will_fail = False
+        self.paused_by: Pause | Sleep | None = None
+        self._is_pausing = self._is_asleep = False
+        self._earlier_turns: dict[str, Request] = {}
         self._salt = bench.prompt_salt
         self._outputs_seen = 0
         self._saw_failure = False
-        self._last_hit = 0
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
 
     @property
     def live(self) -> list[str]:
         return [name for name, request in self.requests.items() if request.live]
+
+    @property
+    def waiting_sessions(self) -> list[str]:
+        return [name for name, r in self.requests.items() if r.is_open and not r.live]
+
+    def _require(self, capability: Capability) -> None:
+        if capability not in self.subject.capabilities:
+            raise NotApplicable(f"the subject lacks the capability {capability}")
 
     @property
     def can_fail_loads(self) -> bool:
@@ -62,14 +96,17 @@ class EngineDriver(Driver):
         return "load-failure" in self.subject.capabilities
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"live": self.live, "loading": self.loading}
+        return super().state() | {
+            "live": self.live,
+            "loading": self.loading,
+            "sessions": self.waiting_sessions,
+        }
 
     def _has_work(self) -> bool:
         return self._engine.has_work()
 
     def on_granted(self, event: trace.Granted) -> None:
         self.stats["loads"] += event.external_tokens > 0
-        self._last_hit = event.local_tokens + event.external_tokens
         if event.external_tokens and event.is_async:
             self.loading.append(event.request)
         elif event.external_tokens and self.load_will_fail:
@@ -116,15 +153,41 @@ class EngineDriver(Driver):
             raise NotApplicable("the name is taken")
         if action.tokens >= length:
             raise NotApplicable(f"the prompt leaves no room in max_model_len {length}")
+        if action.streams:
+            self._require("streaming")
+            if self.setup.draft_tokens:
+                raise NotApplicable("a session with drafts is not modelled")
         text = self._text_of(action)
         self.bench.model.add_text(text)
-        max_tokens = min(action.max_tokens, length - action.tokens)
-        self.requests[action.request] = Request(action)
-        self.bench.trace.emit(
-            trace.Submitted(action.request, text, action.tokens, max_tokens, action.skips_cache)
-        )
+        prompt = self._prompt(action, text)
+        self.requests[action.request] = Request(action, is_open=action.streams)
+        counts = action.tokens, prompt.max_tokens
+        self.bench.trace.emit(trace.Submitted(action.request, text, *counts, action.skips_cache))
+        self._engine.submit(prompt)
+
+    def append(self, action: Append) -> None:
+        name, model = action.request, self.bench.model
+        if name not in self.waiting_sessions:
+            raise NotApplicable("there is no such session that waits for input")
+        request, old = self.requests[name], model.texts[name]
+        kept = request.length - 1
+        if kept + action.tokens + request.submitted.max_tokens >= self.setup.max_model_len:
+            raise NotApplicable("the session would outgrow max_model_len")
+        # The audit asks for the old text too, since its last token may have been given a key.
+        turn = f"{name} before token {kept + action.tokens}"
+        model.texts[turn], self._earlier_turns[turn] = old, request
+        tokens = old.tokens[:kept] + own_tokens(self._salt + turn, len(old.tokens))[kept:]
+        model.add_text(text := Text(name, tokens, old.tenant, nonce=model.nonce))
+        whole = request.submitted.model_copy(update={"tokens": kept + action.tokens})
+        self.requests[name] = Request(whole, is_open=True)
+        self.bench.trace.emit(trace.Appended(name, text, whole.tokens))
+        prompt = self._prompt(whole, text)
+        cast(StreamingEngine, self._engine).append(prompt._replace(tokens=prompt.tokens[kept:]))
+
+    def _prompt(self, action: Submit, text: Text) -> Prompt:
+        max_tokens = min(action.max_tokens, self.setup.max_model_len - action.tokens)
         stop_token = text.tokens[action.tokens + max_tokens - 1] if action.stops else None
-        prompt = Prompt(
+        return Prompt(
             action.request,
             text.tokens[: action.tokens],
             max_tokens,
@@ -135,8 +198,8 @@ class EngineDriver(Driver):
             stop_token,
             text.tenant.image,
             action.engine % self.setup.engines,
+            action.streams,
         )
-        self._engine.submit(prompt)
 
     def step(self, action: Step) -> None:
         for _ in range(action.times):
@@ -145,23 +208,47 @@ class EngineDriver(Driver):
             if self._engine.has_work():
                 self._step()
 
-    def wait(self, action: Wait) -> None:
+    def wait(self, action: Wait | Stall | Disconnect) -> None:
         if not self.can_wait:
             raise NotApplicable("a thread or the compute stream is held, and timeouts would fire")
         for _ in range(action.seconds):
             if self._engine.has_work():
-                self._step(seconds=1)
+                self._step(seconds=1, is_hindered=not isinstance(action, Wait))
+
+    def stall(self, action: Stall) -> None:
+        self._require("prefill-decode")
+        pair = cast(PairOfEngines, self._engine)
+        pair.stalled = action.side
+        try:
+            self.wait(action)
+        finally:
+            pair.stalled = None
+
+    def disconnect(self, action: Disconnect) -> None:
+        if not self.bench.links:
+            raise NotApplicable("the subject has no modelled network between its engines")
+        try:
+            for set_up in self.bench.links:
+                set_up(False)
+            self.wait(action)
+        finally:
+            for set_up in self.bench.links:
+                set_up(True)
 
     @property
     def can_wait(self) -> bool:
         return not {"thread", "compute"}.intersection(self.held)
 
-    def _step(self, aborting: str | None = None, seconds: float = STEP_SECONDS) -> None:
+    def _step(
+        self, aborting: str | None = None, seconds: float = STEP_SECONDS, is_hindered: bool = False
+    ) -> None:
         self.stats["steps"] += 1
         for output in self._engine.step(aborting):
             request = self.requests[output.request]
             request.output += output.new_tokens
             request.live &= not output.finished
+            if output.finished and len(request.output) < request.submitted.max_tokens:
+                request.is_open &= request.length >= self.setup.max_model_len  # else it has failed
             self._outputs_seen += 1
             start = request.submitted.tokens
             expected = self.bench.model.texts[output.request].tokens[start:]
@@ -170,30 +257,70 @@ class EngineDriver(Driver):
         if self._saw_failure:
             self._saw_failure = False
             self._end_hooked_failures()
-        self.pause(polled=True, seconds=seconds)
+        self.settle(polled=not is_hindered, seconds=seconds)
+        self._complete_the_pause()
 
     def abort(self, action: Abort) -> None:
-        if action.request not in self.live:
+        if action.request not in (*self.live, *self.waiting_sessions):
             raise NotApplicable("there is no such unfinished request")
-        self.requests[action.request].live = False
+        request = self.requests[action.request]
+        request.live = request.is_open = False
         if action.mid_step:
             self._step(aborting=action.request)
         self._engine.abort(action.request, action.error)
 
-    def reset(self, action: Reset) -> None:
-        if action.external and "external-reset" not in self.subject.capabilities:
-            raise NotApplicable("the subject lacks the capability external-reset")
-        if action.external and self.setup.engines > 1:
+    def _require_an_external_reset(self) -> None:
+        self._require("external-reset")
+        if self.setup.engines > 1:
             raise NotApplicable("it would empty the store under the other engine")
+
+    def reset(self, action: Reset) -> bool:
+        if action.external:
+            self._require_an_external_reset()
         self.bench.trace.emit(trace.CacheReset(action.external))
+        succeeded = self._engine.reset(action.external, action.running)
         # Emptying both tiers is how vLLM follows a weight update, so older KV is wrong from now.
         # A disk tier is meant to survive a reset.
-        if (
-            self._engine.reset(action.external, action.running)
-            and action.external
-            and not self.setup.disk_tier
-        ):
+        if succeeded and action.external and not self.setup.disk_tier:
             self.bench.model.epoch += 1
+        return succeeded
+
+    @property
+    def _pausable(self) -> PausableEngine:
+        return cast(PausableEngine, self._engine)
+
+    def pause(self, action: Pause | Sleep) -> None:
+        self._require("pause")
+        if self.paused_by:
+            raise NotApplicable("the engine is paused already")
+        if isinstance(action, Sleep) and action.external:
+            self._require_an_external_reset()
+        self.paused_by, self._is_pausing = action, True
+        self._pausable.set_paused(True)
+        self._complete_the_pause()
+
+    sleep = pause
+
+    def _complete_the_pause(self) -> None:
+        """As vLLM's server does when its engine has become idle."""
+        if not self._is_pausing or self._engine.has_work():
+            return
+        self._is_pausing = False
+        self._pausable.synchronize()
+        # vLLM stays awake if it cannot reset, as while a load or a session has blocks.
+        if isinstance(sleep := self.paused_by, Sleep) and self.reset(
+            Reset(external=sleep.external, running=True)
+        ):
+            self._is_asleep = True
+            self._pausable.set_asleep(True)
+
+    def resume(self, action: Resume) -> None:
+        if not self.paused_by:
+            raise NotApplicable("the engine is not paused")
+        if self._is_asleep:
+            self._pausable.set_asleep(False)
+        self.paused_by, self._is_pausing, self._is_asleep = None, False, False
+        self._pausable.set_paused(False)
 
     def fail_load(self, action: FailLoad) -> None:
         if not self.can_fail_loads:
@@ -214,10 +341,24 @@ class EngineDriver(Driver):
     damage = evict
 
     def restart(self, action: Restart) -> None:
+        self._stop()
+        self._start_again()
+
+    def kill(self, action: Kill) -> None:
+        self._require("kill")
+        unclean_exit = UncleanExit(self.bench)
+        with unclean_exit.undoing_what_follows():
+            self._stop()
+        self._start_again()
+        unclean_exit.report_what_is_left()
+
+    def _stop(self) -> None:
         self.stop_interfering()
-        self._run_until_idle()
+        self.run_until_idle()
         self._engine.shutdown()
-        self.pause(polled=False)
+        self.settle(polled=False)
+
+    def _start_again(self) -> None:
         self.bench.trace.emit(trace.Restarted())
         assert self.subject.engine
         self._engine = self.subject.engine(self.setup, self.bench)
@@ -235,11 +376,20 @@ class EngineDriver(Driver):
                 self.unmet.append("fail_store met no store")
         super().stop_interfering()
 
-    def _run_until_idle(self) -> None:
+    def _let_go_on(self) -> bool:
+        """Ends sessions and a completed pause, and says whether the engine then has work."""
+        for session in self.waiting_sessions:
+            self.abort(Abort(request=session))
+        self._complete_the_pause()
+        if self.paused_by and not self._is_pausing:
+            self.resume(Resume())
+        return self._engine.has_work()
+
+    def run_until_idle(self) -> None:
         prefill_steps = self.setup.max_model_len // self.setup.longest_chunk
         patience = _STALL_STEPS + prefill_steps * self.setup.max_running
         idle_steps = 0
-        while self._engine.has_work() and idle_steps < patience:
+        while self._let_go_on() and idle_steps < patience:
             seen = self._outputs_seen
             self._step(seconds=stall_seconds(max(0, idle_steps - prefill_steps)))
             idle_steps = idle_steps + 1 if self._outputs_seen == seen else 0
@@ -249,7 +399,7 @@ class EngineDriver(Driver):
             self._checkpoint()
 
     def drain(self) -> None:
-        self._run_until_idle()
+        self.run_until_idle()
         used = set(self._engine.used_blocks())
         never_freed = used.copy()
         if used:  # a leak, unless the connector only needed more steps and did not ask for them
@@ -262,55 +412,9 @@ class EngineDriver(Driver):
         self._checkpoint()
         self.bench.trace.emit(trace.AuditBegan())
 
-    def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
-        tenant = self.bench.model.texts[prefix].tenant if prefix else Tenant()
-        # Built unchecked: these names may be longer than a case's.
-        fields = {"request": name, "tokens": tokens, "max_tokens": max_tokens, "prefix": prefix}
-        self.submit(Submit.model_construct(None, **tenant._asdict(), **fields))
-        self._run_until_idle()
-
     def audit(self) -> None:
-        if "prefill-decode" in self.subject.capabilities:
-            return  # nothing is kept, and every request has read what it was sent
-        lengths = {}
-        for name, request in self.requests.items():
-            # Going past the output also reaches whatever was stored for steps still in flight.
-            tokens = request.submitted.tokens + len(request.output) + self.setup.alignment + 1
-            lengths[name] = min(tokens, self.setup.max_model_len - 1)
-        asked: set[int] = set()
-        for name in sorted(lengths, key=lambda name: -lengths[name]):
-            self._read_back(name, lengths[name], asked)
-        self._probe_capacity()
-
-    def _read_back(self, name: str, tokens: int, asked: set[int]) -> None:
-        """Ask for ever shorter prefixes, until each page that can be hit has been read."""
-        setup, hashes = self.setup, self.bench.model.texts[name].hashes
-        prompt = self.requests[name].submitted.tokens
-        reach = min((1 if g.state else g.window or tokens for g in setup.groups), default=tokens)
-        while tokens > setup.hit_unit and hashes[tokens - 1] not in asked:
-            self._last_hit = 0
-            self._engine.reset(external=False, running=False)
-            self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
-            # A hit reads only its window, or its one state, so what lies before is still unread.
-            shorter = min(tokens - 1, self._last_hit - reach + 1)
-            if self.subject.keeps_state and tokens > prompt:
-                shorter = max(shorter, prompt)  # some connectors hit only whole prompts
-            asked.update(hashes[max(shorter, 0) : tokens])
-            tokens = shorter
-
-    def _probe_capacity(self) -> None:
-        setup = self.setup
-        stores_eagerly = "host-tier" in self.subject.capabilities and not setup.lazy
-        is_plain = not (setup.has_state or setup.draft_tokens or setup.disk_tier or setup.ranks > 1)
-        if not (stores_eagerly and is_plain and setup.eviction == "lru" and self.stats["stores"]):
-            return
-        segments = setup.host_blocks // setup.blocks_for(setup.alignment)
-        tokens = segments * setup.alignment + 1
-        # Its few decode steps flush stores that trail compute, and must not fill another block.
-        if segments and tokens + 2 < setup.max_model_len and setup.alignment > 3:
-            began_at = self.bench.trace.now
-            self._probe("(capacity probe)", tokens, max_tokens=2)
-            self.bench.trace.emit(trace.CapacityProbed("(capacity probe)", began_at))
+        if "prefill-decode" not in self.subject.capabilities:  # a pair keeps nothing
+            Audit(self, self._engine).run(self.requests | self._earlier_turns)
 
     def close(self) -> None:
         self._engine.shutdown()

@@ -137,7 +137,7 @@ class QueueDriver(Driver):
         self.stats["steps"] += 1
         self.bench.device.observe()
         self.bench.trace.emit(call)
-        self.pause(polled=call.name == "poll", seconds=stall_seconds(idle_polls))
+        self.settle(polled=call.name == "poll", seconds=stall_seconds(idle_polls))
 
     def poll(self, action: Poll, idle_polls: int = 0) -> None:
         numbers, call = self._call("poll")

@@ -77,7 +77,7 @@ class RingDriver(Driver):
                 states = layer(states)
                 if is_slow:
                     self.bench.device.settle(0)
-            self.pause(polled=False)
+            self.settle(polled=False)
 
     def drain(self) -> None:
-        self.pause(polled=False)
+        self.settle(polled=False)

@@ -1,25 +1,31 @@
 """Requests that arrive, share prefixes, are preempted and aborted, in a small and busy engine."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvconform.cases.actions import (
     Abort,
     Action,
+    Append,
     Damage,
+    Disconnect,
     Evict,
     FailLoad,
     FailStore,
+    Kill,
+    Pause,
     Reset,
     Restart,
+    Resume,
+    Sleep,
+    Stall,
     Step,
     Submit,
     Wait,
 )
-from kvconform.cases.signature import setup_without
-from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
-from kvconform.search.generators.generator import Generator
+from kvconform.core.setups import EngineSetup
+from kvconform.protocols import Side
+from kvconform.search.generators.engine_setups import EngineSetupGenerator
 from kvconform.trace import Role
 
 if TYPE_CHECKING:
@@ -31,18 +37,17 @@ STEPS_TO_STORE = 40
 WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
-_ONE_AS_SERVED_IN = 10
-_OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4, "full_graphs": 2}
+SIDES: tuple[Side, ...] = ("decode", "prefill")
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
 
-class LifecycleGenerator(Generator["EngineDriver"]):
+class LifecycleGenerator(EngineSetupGenerator):
     driver: "EngineDriver"
     suite = "lifecycle"
     length = 40
-    _has_tenants = False
-    always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5}
+    _has_tenants = _has_sessions = False
+    always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5, "append": 8, "resume": 3}
     sometimes: ClassVar[dict[str, float]] = {
         "abort": 1.5,
         "reset": 2,
@@ -53,72 +58,23 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         "damage": 0.5,
         "restart": 0.2,
         "wait": 1,
+        "kill": 0.1,
+        "pause": 0.15,
+        "sleep": 0.3,
+        "stall": 0.4,
+        "disconnect": 0.3,
     }
-
-    def groups(self) -> list[dict[str, int]]:
-        capabilities = self.subject.capabilities
-        full = {"block_size": self.pick((4, 4, 8, 16))}
-        if "window-only" in capabilities and self.chance(12):
-            return [self.window_group()]
-        if "state" in capabilities and self.chance(6):
-            return [full, full | {"state": True}]
-        if "hybrid" not in capabilities or not self.chance(2):
-            return [full]
-        return [full, *(self.window_group() for _ in range(2 if self.chance(8) else 1))]
 
     @property
     def roles(self) -> tuple[Role, ...]:
         setup, roles = self.driver.setup, super().roles
-        roles += ("rank",) if setup.ranks > 1 else ()
-        return (*roles, "file") if setup.engines > 1 else roles
+        roles += ("rank",) if setup.workers > 1 else ()
+        has_files = self.can("kill") and (self.subject.keeps_state or setup.disk_tier)
+        return (*roles, "file") if setup.engines > 1 or has_files else roles
 
     @property
     def _is_a_pair(self) -> bool:
-        return "prefill-decode" in self.subject.capabilities
-
-    def window_group(self) -> dict[str, int]:
-        return {"block_size": self.pick((4, 4, 4, 8)), "window": self.pick((8, 4, 5, 6, 12))}
-
-    def options(self) -> dict[str, Any]:
-        return {
-            key: self.pick(values[1:])
-            for key, values in self.subject.options.items()
-            if values[1:] and self.chance(_OPTION_RARITY.get(key, 3))
-        }
-
-    def model(self, groups: list[dict[str, int]]) -> dict[str, Any]:
-        """The features that go with these groups, each in few examples."""
-        can, features = self.subject.capabilities.__contains__, dict[str, Any]()
-        if can("drafts") and self.chance(5):
-            features["draft_tokens"] = self.pick((1, 2, 3))
-            features["multi_module_draft"] = features["draft_tokens"] > 1 and self.chance(2)
-        varies_ranks = can("ranks") and "ranks" not in self.subject.space.fixed
-        if varies_ranks and self.chance(3 if self._is_a_pair else 6):
-            features["ranks"] = 2
-        has_own_heads = self.subject.space.fixed.keys() & {"mla", "kv_heads"}
-        if (
-            can("mla")
-            and not has_own_heads
-            and len(groups) == 1
-            and "window" not in groups[0]
-            and self.chance(6)
-        ):
-            features["mla"] = True
-            features["context_parallel"] = (
-                can("context-parallel") and "ranks" in features and self.chance(2)
-            )
-        # With one head, all layouts of a page are the same.
-        varies_heads = "head_major" in self.subject.options and not has_own_heads
-        if varies_heads and "mla" not in features and self.chance(3):
-            features["kv_heads"] = 2
-        if can("match-unit") and "state" in groups[-1] and self.chance(3):
-            features["match_unit"] = groups[0]["block_size"] // 2
-        features["multimodal"] = can("multimodal") and self.chance(6)
-        if can("engines") and not self._is_a_pair and self.chance(6):
-            features["engines"] = 2
-        if can("thread-switches") and self.chance(2):
-            features["thread_switches"] = [self.rng.integer(1, 16) for _ in range(5)]
-        return {key: value for key, value in features.items() if value}
+        return self.can("prefill-decode")
 
     def setup(self) -> dict[str, Any]:
         return {
@@ -135,26 +91,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         }
 
     def whole_setup(self) -> dict[str, Any]:
-        space, options = self.subject.space, self.subject.options
-        is_as_served = "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
-        if is_as_served and not space.block_sizes:
-            space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
-        setup = space.fit(self.setup(), self.rng.integer(0, 3))
-        if setup.get("mla"):
-            setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
-        setup |= self.model(setup["groups"])
-        largest = max(group["block_size"] for group in setup["groups"])
-        # With states, a step must be able to reach the end of a block.
-        least = largest + 4 if "state" in setup["groups"][-1] else 5
-        setup["token_budget"] = max(setup["token_budget"], least)
-        # Prefills that go on side by side ask for more blocks than admission has checked for.
-        if self.chance(2 if setup.get("spare_blocks") == 0 else 6):
-            setup["chunk_limit"] = max(least, setup["token_budget"] // 4)
-        if is_as_served:
-            setup |= space.vllms_defaults(options)
         self._has_tenants = self.chance(4)
-        given = {key: value for key, value in setup.items() if value is not None}
-        return setup_without(given, space.left_out)
+        self._has_sessions = self.chance(8)
+        return super().whole_setup()
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
@@ -163,6 +102,17 @@ class LifecycleGenerator(Generator["EngineDriver"]):
                 yield self.submit()
             yield Step(times=STEPS_TO_STORE)
             yield Reset()
+            if self.driver.requests and self.chance(4):
+                yield from self._hit_in_both_tiers()
+
+    def _hit_in_both_tiers(self) -> Iterator[Action]:
+        """The device gets back the start of a stored prompt, and then the whole is asked for."""
+        whole = self.pick(list(self.driver.requests.values())).submitted
+        again = {"prefix": whole.request, "streams": False}
+        shared = self._length(self.driver.setup, whole.tokens)
+        yield whole.model_copy(update=again | {"request": self.new_name(), "shared": shared})
+        yield Step(times=STEPS_TO_STORE)
+        yield whole.model_copy(update=again | {"request": self.new_name(), "shared": None})
 
     def offers(self, name: str) -> bool:
         stores = self.driver.bench.stores
@@ -175,8 +125,16 @@ class LifecycleGenerator(Generator["EngineDriver"]):
                 return any(store.fail_next_put is not None for store in stores)
             case "evict" | "damage":
                 return bool(stores)
-            case "wait":
+            case "wait" | "stall":
                 return self._is_a_pair
+            case "disconnect":
+                return bool(self.driver.bench.links)
+            case "kill":
+                return self.can("kill")
+            case "pause" | "sleep" | "resume":
+                return self.can("pause")
+            case "append":
+                return self._can_stream(self.driver.setup)
             case "restart":
                 return bool(self.subject.keeps_state or stores)
         return True
@@ -198,11 +156,27 @@ class LifecycleGenerator(Generator["EngineDriver"]):
                 return any(store.fail_next_put is False for store in driver.bench.stores)
             case "evict" | "damage":
                 return bool(driver.stats["stores"])
-            case "wait":
+            case "wait" | "stall" | "disconnect":
                 return driver.can_wait and bool(driver.live)
+            case "kill":
+                return bool(driver.requests)
+            case "pause" | "sleep":
+                return bool(driver.requests and not driver.paused_by)
+            case "resume":
+                return bool(driver.paused_by)
+            case "append":
+                return any(self._room_in(name) > 0 for name in driver.waiting_sessions)
             case "restart":
                 return bool(driver.requests and not driver.live)
         return True
+
+    def _can_stream(self, setup: EngineSetup) -> bool:
+        is_left_out = "streams" in self.subject.space.left_out
+        return self.can("streaming") and not (setup.draft_tokens or is_left_out)
+
+    def _room_in(self, session: str) -> int:
+        request = self.driver.requests[session]
+        return self.driver.setup.max_model_len - request.length - request.submitted.max_tokens
 
     def _length(self, setup: EngineSetup, longest: int) -> int:
         """Any length, but often one at or next to a block's edge."""
@@ -232,6 +206,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             "stops": self.chance(4),
             "image": self.pick((None, "x", "y")) if setup.multimodal else None,
             "engine": self.rng.integer(0, 1) if setup.engines > 1 else 0,
+            "streams": self._has_sessions and self._can_stream(setup) and self.chance(2),
         }
 
     def submit(self) -> Submit:
@@ -264,7 +239,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         return Step(times=self.pick(STEP_COUNTS))
 
     def urgency(self, name: str) -> float:
-        return 4 if name in ("abort", "reset", "evict") and self.driver.loading else 1
+        interrupts = name in ("abort", "reset", "evict", "sleep", "stall")
+        is_half_written = name == "kill" and "file" in self.driver.held
+        return 20 if is_half_written else 4 if interrupts and self.driver.loading else 1
 
     def abort(self) -> Abort:
         live = self.driver.live
@@ -274,11 +251,14 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             request=request, mid_step=self.chance(3), error=self.chance(2 if self._is_a_pair else 5)
         )
 
+    @property
+    def _can_reset_both_tiers(self) -> bool:
+        return self.can("external-reset") and self.driver.setup.engines == 1
+
     def reset(self) -> Reset:
         # While requests hold blocks, a plain reset is refused and does nothing.
         rarity = 2 if self.driver.live else 4
-        has_one = "external-reset" in self.subject.capabilities and self.driver.setup.engines == 1
-        external = has_one and self.chance(rarity)
+        external = self._can_reset_both_tiers and self.chance(rarity)
         return Reset(external=external, running=self.chance(3))
 
     def fail_load(self) -> FailLoad:
@@ -292,6 +272,29 @@ class LifecycleGenerator(Generator["EngineDriver"]):
 
     def restart(self) -> Restart:
         return Restart()
+
+    def kill(self) -> Kill:
+        return Kill()
+
+    def pause(self) -> Pause:
+        return Pause()
+
+    def sleep(self) -> Sleep:
+        return Sleep(external=self._can_reset_both_tiers and self.chance(2))
+
+    def resume(self) -> Resume:
+        return Resume()
+
+    def stall(self) -> Stall:
+        return Stall(side=self.pick(SIDES), seconds=self.pick(WAITS))
+
+    def disconnect(self) -> Disconnect:
+        return Disconnect(seconds=self.pick(WAITS))
+
+    def append(self) -> Append:
+        session = self.pick([s for s in self.driver.waiting_sessions if self._room_in(s) > 0])
+        tokens = self._length(self.driver.setup, min(self._room_in(session), 12))
+        return Append(request=session, tokens=tokens)
 
     def fail_store(self) -> FailStore:
         return FailStore()

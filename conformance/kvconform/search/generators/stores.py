@@ -10,10 +10,10 @@ from kvconform.search.generators.lifecycle import LifecycleGenerator
 class StoresGenerator(LifecycleGenerator):
     suite = "stores"
     length = 14
-    always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5}
+    always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5, "append": 8}
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
 
-    def groups(self) -> list[dict[str, int]]:
+    def groups(self) -> list[dict[str, Any]]:
         if "hybrid" not in self.subject.capabilities or self.chance(3):
             return super().groups()
         # Only a window that is shorter than the larger block leaves chunks not worth storing.

@@ -1,0 +1,188 @@
+"""A set-up's caches in vLLM's terms, whichever way a release has to say them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed.utils import get_pp_indices
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine import core
+from vllm.v1.worker import utils as worker_utils
+
+from kvconform.core.setups import SCALE_BYTES, EngineSetup, Group
+from kvconform.protocols import Capability
+from kvconform_adapters.vllm import compat
+
+HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+"""Before, a spec's class said how its blocks are managed."""
+
+
+def layouts_of_this_release() -> set[Capability]:
+    has: dict[Capability, bool] = {
+        "chunked-local": True,
+        "indexer": True,
+        "hybrid-mla": HAS_LAYER_CONFIGS or hasattr(specs, "SlidingWindowMLASpec"),
+        "circular": HAS_LAYER_CONFIGS and hasattr(managers, "CircularBufferManager"),
+        "quantised": compat.has_field(specs.AttentionSpec, "state_content_bytes"),
+        "kernel-blocks": compat.LAYS_OUT_BY_HEAD,
+    }
+    return {layout for layout, is_there in has.items() if is_there}
+
+
+class Cache(NamedTuple):
+    number: int
+    """Among those of all stages."""
+    group: Group
+    is_indexer: bool = False
+
+
+def caches_of(setup: EngineSetup, stage: int) -> dict[str, Cache]:
+    """By layer name, in the order of a forward pass."""
+    groups = [group for group in setup.groups for _ in range(setup.layers)]
+    if setup.stages > 1:  # the kinds alternate, as in real models, so that each stage has all
+        groups = [*setup.groups] * setup.layers
+    caches = {}
+    for n in range(*get_pp_indices(len(groups), stage, setup.stages)):
+        module = "mixer" if groups[n].state else "self_attn.attn"
+        caches[f"model.layers.{n}.{module}"] = Cache(n, groups[n])
+        if setup.indexer_bytes:
+            indexer = Cache(len(groups) + n, groups[n], is_indexer=True)
+            caches[f"model.layers.{n}.self_attn.indexer.k_cache"] = indexer
+    return caches
+
+
+def _state_spec(setup: EngineSetup, group: Group, as_in_mamba2: bool) -> Any:
+    size = setup.page_bytes // 2
+    shapes = ((size // 2, 1), (1, 2, size // 4)) if as_in_mamba2 else ((size,),)
+    shape = {"shapes": shapes, "dtypes": (torch.float16,) * len(shapes)}
+    spec = functools.partial(specs.MambaSpec, block_size=group.block_size, **shape)
+    drafts = {"num_speculative_blocks": setup.draft_tokens}
+    if HAS_LAYER_CONFIGS:
+        return managers.MambaManager.layer_config(spec(), enable_prefix_caching=True, **drafts)
+    return spec(mamba_cache_mode="align", **drafts)
+
+
+def _page_shape(setup: EngineSetup, cache: Cache) -> dict[str, Any]:
+    widening = setup.largest_block // cache.group.block_size
+    shape = {"block_size": cache.group.block_size // setup.shards, "num_kv_heads": setup.kv_heads}
+    if cache.is_indexer:
+        return shape | {"head_size": setup.indexer_bytes, "dtype": torch.uint8}
+    if not setup.quantised:
+        dtype = getattr(torch, setup.dtype)
+        return shape | {"head_size": setup.cached_head_size * widening, "dtype": dtype}
+    content = setup.head_bytes * widening
+    return shape | {
+        "head_size": (content - SCALE_BYTES) // 2,
+        "dtype": torch.int8,
+        "kv_quant_mode": specs.KVQuantMode.INT8_PER_TOKEN_HEAD,
+        "state_content_bytes": content,
+    }
+
+
+def layer_spec(setup: EngineSetup, cache: Cache, is_of_a_pair: bool) -> Any:
+    """Between two engines, a state goes as its convolution's part and its recurrent one."""
+    group = cache.group
+    if group.state:
+        return _state_spec(setup, group, as_in_mamba2=is_of_a_pair)
+    kind, parameters = {
+        "full": ("FullAttention", {}),
+        "window": ("SlidingWindow", {"sliding_window": group.window}),
+        "attention_chunk": (
+            "ChunkedLocalAttention",
+            {"attention_chunk_size": group.attention_chunk},
+        ),
+        "circular": ("CircularBuffer", {}),
+    }[group.kind]
+    shape = _page_shape(setup, cache)
+    if HAS_LAYER_CONFIGS:
+        spec = (specs.MLAAttentionSpec if setup.mla else specs.AttentionSpec)(**shape)
+        return getattr(managers, f"{kind}Manager").layer_config(spec, **parameters)
+    if setup.mla:
+        kind = "SlidingWindowMLA" if group.window else "MLAAttention"
+    return getattr(specs, f"{kind}Spec")(**shape, **parameters)
+
+
+def kind_of(group: Any) -> dict[str, Any] | None:
+    """The keys of a `Group` that say how one of vLLM's is managed, unless there are none for it."""
+    if HAS_LAYER_CONFIGS:
+        manager, parameters = group.manager_cls, group.manager_config.params
+        is_state, is_full = (
+            issubclass(manager, base)
+            for base in (managers.MambaManager, managers.FullAttentionManager)
+        )
+        if manager is getattr(managers, "CircularBufferManager", None):
+            return {"circular": True}
+    else:
+        parameters = next(iter(specs_in(group)))
+        is_state = isinstance(parameters, specs.MambaSpec)
+        is_full = isinstance(parameters, specs.FullAttentionSpec)
+    if is_state or is_full:
+        return {"state": True} if is_state else {}
+    if chunk := getattr(parameters, "attention_chunk_size", None):
+        return {"attention_chunk": chunk}
+    # With a multi-module drafter, vLLM allocates and caches some history before the window. A
+    # connector that does not load it leaves those blocks to be hit with whatever they held.
+    if window := getattr(parameters, "sliding_window", None):
+        return {"window": window + getattr(parameters, "extra_retained_tokens", 0)}
+    return None
+
+
+def specs_in(group: Any) -> list[Any]:
+    """One for each of the group's layers."""
+    holder = group if HAS_LAYER_CONFIGS else group.kv_cache_spec
+    if hasattr(holder, "kv_cache_specs"):
+        return list(holder.kv_cache_specs.values())
+    return [holder] * max(1, len(group.layer_names))
+
+
+def block_size_of(group: Any) -> int:
+    return int((group if HAS_LAYER_CONFIGS else group.kv_cache_spec).block_size)
+
+
+def grouped(config: Any, layers: dict[str, Any]) -> list[Any]:
+    """As the engine does when it starts."""
+    if compat.LAYS_OUT_BY_HEAD:
+        config.cache_config.kv_cache_layout = "LBNHC"
+    if HAS_LAYER_CONFIGS:
+        return list(core.get_global_kv_cache_groups(config, [layers]))
+    return list(kv_cache_utils.get_kv_cache_groups(config, layers))
+
+
+def as_pages(cache: Any) -> torch.Tensor:
+    """A state layer may have a tensor for each of its states, which lie end to end in a page."""
+    if isinstance(cache, torch.Tensor):
+        return cache
+    first: torch.Tensor = cache[0]
+    if len(cache) == 1:
+        return first
+    size = sum(state.numel() for state in cache) // len(first)
+    return first.as_strided((len(first), size), (first.stride(0), 1))
+
+
+def allocate(
+    config: Any, kv_cache_config: Any, setup: EngineSetup, layers: dict[str, Any], device: Any
+) -> dict[str, torch.Tensor]:
+    if compat.LAYS_OUT_BY_HEAD:
+        layout = config.cache_config.get_resolved_kv_cache_layout()
+        kernel_sizes = [
+            block_size_of(group) if kind_of(group) == {"state": True} else setup.kernel_block_size
+            for group in kv_cache_config.kv_cache_groups
+        ]
+        sizes = kernel_sizes if setup.kernel_block_size else None
+        return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout, sizes))
+    caches: dict[str, Any] = {}
+    for tensor in kv_cache_config.kv_cache_tensors:
+        raw = torch.zeros(tensor.size, dtype=torch.int8, device=device)
+        for name in tensor.shared_by:
+            spec = layers[name]
+            if isinstance(spec, specs.MambaSpec):
+                pages = raw.view(kv_cache_config.num_blocks, 1, 1, -1)
+                as_states = [pages.view(torch.float16).flatten(1)]
+                caches[name] = pages if hasattr(AttentionLayerBase, "bind_kv_cache") else as_states
+                continue
+            shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
+            caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)
+    return caches

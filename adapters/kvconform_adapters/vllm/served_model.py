@@ -1,0 +1,179 @@
+"""Asks vLLM for a real model's cache groups, by building the model without memory or weights."""
+
+import logging
+import multiprocessing
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import config
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_config
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.attention.backend import AttentionMetadataBuilder, MultipleOf
+from vllm.v1.worker.gpu import attn_utils
+
+from kvconform.core.errors import UsageError, describe
+from kvconform.core.setups import MAX_GROUPS, Group
+from kvconform.core.space import ServedModel
+from kvconform.core.validation import read_text
+from kvconform_adapters.vllm import cache_specs, ranks
+from kvconform_adapters.vllm.attention_layer import FingerprintBackend
+
+_KIND_NAMES = {
+    "full": "full attention",
+    "window": "sliding window of {window} tokens",
+    "attention_chunk": "chunked local attention, in chunks of {attention_chunk} tokens",
+    "state": "recurrent states",
+    "circular": "circular buffer",
+}
+
+
+class NotModelled(Exception):
+    """The model has a cache that no set-up describes."""
+
+
+class _NoKernels:
+    is_sparse, supports_quant_query_input = True, False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+
+class Backend(FingerprintBackend):
+    """Layers ask for a back end as they are built, but their specs do not depend on it."""
+
+    get_impl_cls = staticmethod(lambda: _NoKernels)
+    get_builder_cls = staticmethod(lambda: AttentionMetadataBuilder)
+    get_supported_kernel_block_sizes = staticmethod(lambda *args, **kwargs: [MultipleOf(16)])
+
+
+def _text_config(name: str, folder: Path) -> Any:
+    """Of the language model alone, since a vision tower has no KV cache."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if Path(name).is_file():  # vLLM wants a folder, and this name
+        (folder / "config.json").write_text(read_text(Path(name)), "utf-8")
+        name = str(folder)
+    whole = get_config(name, trust_remote_code=False)
+    text = whole.get_text_config()
+    text.dtype = text.dtype or whole.dtype
+    if set(text.architectures or ()).isdisjoint(ModelRegistry.get_supported_archs()) or any(
+        architecture.endswith("Model") for architecture in text.architectures
+    ):
+        text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
+    vars(text).pop("quantization_config", None)  # of the weights; it would ask for a GPU's kernels
+    return text
+
+
+def _vllm_config(name: str, folder: Path, hybrid: bool) -> Any:
+    text = _text_config(name, folder)
+    text.save_pretrained(folder)
+    for architecture in text.architectures:  # else vLLM would inspect it in a process of its own
+        if architecture in ModelRegistry.models:
+            model = ModelRegistry.models[architecture].load_model_cls()
+            ModelRegistry.register_model(architecture, model)
+    model_config = config.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True)
+    return config.VllmConfig(
+        model_config=model_config,
+        device_config=config.DeviceConfig(torch.device("meta")),
+        cache_config=config.CacheConfig(enable_prefix_caching=True),
+        scheduler_config=config.SchedulerConfig(
+            max_model_len=model_config.max_model_len,
+            is_encoder_decoder=False,
+            disable_hybrid_kv_cache_manager=not hybrid,
+        ),
+    )
+
+
+def _groups_by_vllm(vllm_config: Any) -> list[Any]:
+    platform = type(current_platform)
+    platform.device_type, platform.current_device = "meta", lambda self: torch.device("meta")
+    platform.get_attn_backend_cls = lambda *args, **kwargs: f"{__name__}.{Backend.__name__}"
+    vars(parallel_state).update(dict.fromkeys(("_EP", "_DP", "_EPLB"), ranks.Alone()))
+    with config.set_current_vllm_config(vllm_config):
+        with set_default_torch_dtype(vllm_config.model_config.dtype), torch.device("meta"):
+            initialize_model(vllm_config)
+        current_platform.update_block_size_for_backend(vllm_config)
+        return cache_specs.grouped(vllm_config, _layer_specs(vllm_config))
+
+
+def _layer_specs(vllm_config: Any) -> Any:
+    ask = getattr(attn_utils, "get_kv_cache_layer_configs", None)
+    return (ask or attn_utils.get_kv_cache_spec)(vllm_config)
+
+
+def _shape_of(spec: Any) -> dict[str, Any]:
+    if getattr(spec, "tokens_per_state", 1) != 1 or getattr(spec, "compress_ratio", 1) != 1:
+        raise NotModelled("a cache that compresses several tokens into one entry")
+    if not isinstance(spec, specs.AttentionSpec):
+        raise NotModelled(f"a cache of the kind {type(spec).__name__}")
+    is_mla = isinstance(spec, (specs.MLAAttentionSpec, getattr(specs, "SlidingWindowMLASpec", ())))
+    if is_mla and spec.dtype == torch.uint8:
+        return {"indexer_bytes": -(-spec.head_size // 8) * 8}  # it must hold whole fingerprints
+    if not is_mla and getattr(spec, "head_size_v", spec.head_size) != spec.head_size:
+        raise NotModelled("keys and values of different sizes")
+    dtype = str(spec.dtype).removeprefix("torch.")
+    return {
+        "kv_heads": spec.num_kv_heads,
+        "head_size": spec.head_size,
+        "dtype": dtype,
+        "mla": is_mla,
+    }
+
+
+def _described(group: Group, shape: dict[str, Any], layers: int) -> str:
+    parts = [_KIND_NAMES[group.kind].format(**group.model_dump())]
+    if shape:
+        heads = "MLA, 1 KV head" if shape["mla"] else f"{shape['kv_heads']} KV heads"
+        parts.append(f"{heads} of size {shape['head_size']} in {shape['dtype']}")
+    if "indexer_bytes" in shape:
+        parts.append("with an indexer's keys")
+    return ", ".join([*parts, f"{layers} caches"])
+
+
+def _as_set_up(theirs: list[Any]) -> ServedModel:
+    groups, description, shape = [], [], dict[str, Any]()
+    for number, their_group in enumerate(theirs):
+        if (kind := cache_specs.kind_of(their_group)) is None:
+            raise NotModelled("a group whose blocks are managed in a way of its own")
+        groups.append(group := Group(block_size=cache_specs.block_size_of(their_group), **kind))
+        layers, own = cache_specs.specs_in(their_group), dict[str, Any]()
+        for layer_shape in () if group.state else map(_shape_of, layers):
+            if any(shape.setdefault(key, value) != value for key, value in layer_shape.items()):
+                raise NotModelled("attention layers whose heads differ")
+            own |= layer_shape
+        description.append(f"group {number}: {_described(group, own, len(layers))}")
+    while len(groups) > MAX_GROUPS:
+        groups.remove(Counter(groups).most_common(1)[0][0])
+    return ServedModel(tuple(groups), shape, tuple(description))
+
+
+def _read(name: str, hybrid: bool) -> ServedModel:
+    logging.disable(logging.WARNING)  # of kernels and compilers, which are not used
+    advice = "give kv_heads, head_size and mla under [model] instead"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return _as_set_up(_groups_by_vllm(_vllm_config(name, Path(folder), hybrid)))
+    except UsageError:
+        raise
+    except NotModelled as error:
+        raise UsageError(f"{name}: kvconform does not model {error}; {advice}") from None
+    except Exception as error:
+        cause = describe(error).partition("\n")[0]
+        raise UsageError(f"{name}: vLLM cannot build this model here ({cause}); {advice}") from None
+
+
+def read(name: str, hybrid: bool) -> ServedModel:
+    """Without `hybrid`, vLLM gives local attention the blocks of full attention."""
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UsageError(f"{name}: there is no such file")
+    # In a process of its own, since a model's code registers layers and operators for good.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_read, name, hybrid).result()

@@ -1,0 +1,74 @@
+"""Asks a drained engine for all that was stored, so that a poisoned entry comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from kvconform import trace
+from kvconform.cases.actions import Submit
+from kvconform.model.fingerprints import Tenant
+from kvconform.protocols import Engine
+
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.engine import EngineDriver, Request
+
+
+class Audit:
+    def __init__(self, driver: EngineDriver, engine: Engine) -> None:
+        self._driver, self._engine = driver, engine
+        self._setup, self._bench = driver.setup, driver.bench
+        self._asked: set[int] = set()
+        self._last_hit = 0
+        self._bench.trace.subscribe(self)
+
+    def on_granted(self, event: trace.Granted) -> None:
+        self._last_hit = event.local_tokens + event.external_tokens
+
+    def run(self, requests: Mapping[str, Request]) -> None:
+        # Going past the output also reaches whatever was stored for steps still in flight.
+        beyond, longest = self._setup.alignment + 1, self._setup.max_model_len - 1
+        lengths = {name: min(r.length + beyond, longest) for name, r in requests.items()}
+        for name in sorted(lengths, key=lambda name: -lengths[name]):
+            self._read_back(name, requests[name].submitted.tokens, lengths[name])
+        self._probe_capacity()
+
+    def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
+        tenant = self._bench.model.texts[prefix].tenant if prefix else Tenant()
+        # Built unchecked: these names may be longer than a case's.
+        fields = {"request": name, "tokens": tokens, "max_tokens": max_tokens, "prefix": prefix}
+        self._driver.submit(Submit.model_construct(None, **tenant._asdict(), **fields))
+        self._driver.run_until_idle()
+
+    def _read_back(self, name: str, prompt: int, tokens: int) -> None:
+        """Ask for ever shorter prefixes, until each page that can be hit has been read."""
+        model = self._bench.model
+        hashes, cached = model.texts[name].hashes, [c for c in model.layers if not c.is_circular]
+        while tokens > self._setup.hit_unit and hashes[tokens - 1] not in self._asked:
+            self._last_hit = 0
+            self._engine.reset(external=False, running=False)
+            self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
+            # A hit reads only its window, or its one state, so what lies before is still unread.
+            hit = self._last_hit
+            unread = max(hit if c.is_state else c.first_token_read(hit) for c in cached)
+            shorter = min(tokens - 1, unread)
+            if self._driver.subject.keeps_state and tokens > prompt:
+                shorter = max(shorter, prompt)  # some connectors hit only whole prompts
+            self._asked.update(hashes[shorter:tokens])
+            tokens = shorter
+
+    def _probe_capacity(self) -> None:
+        setup, driver = self._setup, self._driver
+        stores_eagerly = "host-tier" in driver.subject.capabilities and not setup.lazy
+        is_plain = setup.has_a_known_tier and not (
+            setup.has_state or setup.draft_tokens or setup.ranks > 1
+        )
+        if not (stores_eagerly and is_plain and setup.eviction == "lru" and driver.stats["stores"]):
+            return
+        segments = setup.host_blocks // setup.blocks_for(setup.alignment)
+        tokens = segments * setup.alignment + 1
+        # Its few decode steps flush stores that trail compute, and must not fill another block.
+        if segments and tokens + 2 < setup.max_model_len and setup.alignment > 3:
+            began_at = self._bench.trace.now
+            self._probe("(capacity probe)", tokens, max_tokens=2)
+            self._bench.trace.emit(trace.CapacityProbed("(capacity probe)", began_at))

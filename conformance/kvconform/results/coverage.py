@@ -1,0 +1,43 @@
+"""How much of the connector's own code a run has executed."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from kvconform.core.coverage import Measured
+
+
+class FileCoverage(BaseModel):
+    """Of the code within functions, since the rest runs on import."""
+
+    lines: int
+    missed_lines: list[int]
+    branches: int
+    missed_branches: list[str]
+    """Such as `12 true`, for the `if` on that line."""
+    never_entered: list[str]
+    """Functions."""
+
+    @classmethod
+    def of(cls, module: Measured) -> "FileCoverage":
+        return cls(
+            lines=module.total("line"),
+            missed_lines=sorted(module.missed("line")),
+            branches=module.total("branch"),
+            missed_branches=module.missed("branch"),
+            never_entered=module.missed("function"),
+        )
+
+    def with_that_of(self, other: "FileCoverage") -> "FileCoverage":
+        missed = {
+            name: [each for each in getattr(self, name) if each in getattr(other, name)]
+            for name in ("missed_lines", "missed_branches", "never_entered")
+        }
+        return self.model_copy(update=missed)
+
+
+def summary(files: Mapping[str, FileCoverage]) -> str:
+    lines, branches = (sum(getattr(f, n) for f in files.values()) for n in ("lines", "branches"))
+    run = lines - sum(len(file.missed_lines) for file in files.values())
+    taken = branches - sum(len(file.missed_branches) for file in files.values())
+    return f"{run} of {lines} lines and {taken} of {branches} branches of the connector's code"
