@@ -41,7 +41,8 @@ class NotModelled(Exception):
 
 
 class _NoKernels:
-    is_sparse, supports_quant_query_input = True, False
+    is_sparse = True  # which spares an MLA layer the search for a prefill kernel
+    supports_quant_query_input = supports_dense_mha_prefill = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 

@@ -1,0 +1,104 @@
+"""Runs in the subject's process, and says whether a mutant makes any example go differently.
+
+It compares all that the connector answers and does on the device, and asks no rule.
+"""
+
+import dataclasses
+import gc
+import os
+import signal
+from pathlib import Path
+from types import CodeType, FunctionType
+
+from mutations import Mutant
+
+from kvconform import trace
+from kvconform.core import coverage
+from kvconform.search.fuzzer import Fuzzer
+
+_EXAMPLES = {"lifecycle": 200, "stores": 40, "queue": 20}
+_MOST_TRIED = 30
+_SECONDS = 20
+_recorded = []
+"""Each example with what happened in it, and the lines that it ran."""
+
+
+def _happenings(interpreter, case):
+    seen = []
+
+    def note(event):
+        match event:
+            case trace.LookedUp() | trace.Granted() | trace.Finished() | trace.Forwarded():
+                seen.append(repr([v for k, v in vars(event).items() if k != "site"]))
+            case trace.Reported():
+                seen.append((sorted(event.received), sorted(event.sent), sorted(event.failed)))
+            case trace.Stored() | trace.Loaded():
+                seen.append((type(event).__name__, event.block))
+            case trace.Waited() | trace.StepEnded() | trace.WrongKV() | trace.Crashed():
+                seen.append(type(event).__name__)
+
+    def watch(example):
+        example.bench.trace.listen_to_all(note)
+
+    outcome = dataclasses.replace(interpreter, watch=watch).run_once(case)
+    return seen, bool(outcome.refusal), bool(outcome.inconclusive)
+
+
+def _record(interpreter):
+    for suite, count in _EXAMPLES.items():
+        cases = []
+        Fuzzer(interpreter, suite, 12345).run(
+            lambda outcome, cases=cases, count=count: (
+                cases.append(outcome.case) or len(cases) < count
+            )
+        )
+        for case in cases:
+            for module in coverage.measured.values():
+                module.reached[:] = bytes(len(module.reached))
+            happenings = _happenings(interpreter, case)
+            lines = {
+                (path, probe.label)
+                for path, module in coverage.measured.items()
+                for probe, was_reached in zip(*module, strict=True)
+                if was_reached and probe.kind == "line"
+            }
+            _recorded.append((case, happenings, lines))
+
+
+def _code_objects(code):
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        yield inner
+        yield from _code_objects(inner)
+
+
+def _put_in(mutant, file):
+    module = compile(mutant.applied_to(file.read_text()), str(file), "exec")
+    changed = {(c.co_qualname, c.co_firstlineno): c for c in _code_objects(module)}
+    gc.unfreeze()
+    for function in (each for each in gc.get_objects() if type(each) is FunctionType):
+        code = function.__code__
+        if (code.co_filename, code.co_qualname) == (str(file), mutant.function):
+            function.__code__ = changed[code.co_qualname, code.co_firstlineno]
+
+
+def _differs(interpreter, mutant, file, examples):
+    signal.alarm(_SECONDS)
+    _put_in(mutant, file)
+    return any(_happenings(interpreter, case) != before for case, before in examples)
+
+
+def of_a_mutant(interpreter, argument):
+    root, mutant = Path(argument[0]), Mutant(*argument[1])
+    if not _recorded:
+        _record(interpreter)
+    line = mutant.path, mutant.statement_line
+    examples = [(case, before) for case, before, lines in _recorded if line in lines]
+    if not examples:
+        return "not reached"
+    if not (child := os.fork()):  # so that nothing of it stays, and it may hang
+        is_alike = False
+        try:
+            is_alike = not _differs(interpreter, mutant, root / mutant.path, examples[:_MOST_TRIED])
+        finally:
+            os._exit(0 if is_alike else 1)
+    return "differs" if os.waitpid(child, 0)[1] else "no difference seen"
