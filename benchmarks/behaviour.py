@@ -10,17 +10,16 @@ import signal
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from mutations import Mutant
-
 from kvconform import trace
 from kvconform.core import coverage
 from kvconform.search.fuzzer import Fuzzer
+from mutations import Mutant
 
 _EXAMPLES = {"lifecycle": 200, "stores": 40, "queue": 20}
 _MOST_TRIED = 30
 _SECONDS = 20
-_recorded = []
-"""Each example with what happened in it, and the lines that it ran."""
+_recorded = {}
+"""For each subject, its examples with what happened in each, and the lines that it ran."""
 
 
 def _happenings(interpreter, case):
@@ -62,7 +61,7 @@ def _record(interpreter):
                 for probe, was_reached in zip(*module, strict=True)
                 if was_reached and probe.kind == "line"
             }
-            _recorded.append((case, happenings, lines))
+            yield case, happenings, lines
 
 
 def _code_objects(code):
@@ -89,10 +88,10 @@ def _differs(interpreter, mutant, file, examples):
 
 def of_a_mutant(interpreter, argument):
     root, mutant = Path(argument[0]), Mutant(*argument[1])
-    if not _recorded:
-        _record(interpreter)
+    if (subject := interpreter.subject.name) not in _recorded:
+        _recorded[subject] = list(_record(interpreter))
     line = mutant.path, mutant.statement_line
-    examples = [(case, before) for case, before, lines in _recorded if line in lines]
+    examples = [(case, before) for case, before, lines in _recorded[subject] if line in lines]
     if not examples:
         return "not reached"
     if not (child := os.fork()):  # so that nothing of it stays, and it may hang

@@ -20,12 +20,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from mutations import Mutant, mutants_of
-
 from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
 from kvconform.runner.session import Session
 from kvconform_adapters.vllm.releases import import_paths
+from mutations import Mutant, mutants_of
 
 RELEASE = "0.35.0"
 _CONNECTORS = "vllm/distributed/kv_transfer/kv_connector/v1"

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from kvconform.cli.init import write_settings
@@ -34,22 +32,14 @@ def test_init_writes_the_server_of_a_bundled_connector(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "keys"),
-    [
-        (
-            {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096},
-            {"kv_heads": 8, "head_size": 128, "dtype": "float16"},
-        ),
-        (
-            {"text_config": {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, "dtype": "bfloat16"},
-            {"mla": True, "head_size": 576, "dtype": "bfloat16"},
-        ),
-    ],
+    ("given", "is_a_file"),
+    [("config.json", True), ("gone/config.json", True), ("org/Model-3.1", False)],
 )
-def test_the_shape_comes_from_a_models_own_config(tmp_path, config, keys):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "kvconform.toml").write_text('[model]\nconfig = "config.json"\nlayers = 3\n')
-    assert settings.from_file(tmp_path).model.setup_keys() == keys | {"layers": 3}
+def test_a_models_config_is_a_file_beside_the_settings_or_a_name(tmp_path, given, is_a_file):
+    (tmp_path / "kvconform.toml").write_text(f'[model]\nconfig = "{given}"\n')
+    assert str(settings.from_file(tmp_path).model.config) == str(
+        tmp_path / given if is_a_file else given
+    )
 
 
 def test_a_range_of_releases():

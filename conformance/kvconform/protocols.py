@@ -168,8 +168,8 @@ class Subject:
     space: Space = field(default_factory=Space)
     reset: Callable[[], None] | None = None
     """Called before each example."""
-    read_model: Callable[[str], ServedModel] | None = None
-    """Takes a `config.json` or a Hugging Face name."""
+    read_model: Callable[[str], ServedModel | str] | None = None
+    """Takes a `config.json` or a Hugging Face name. A string says why it is not modelled."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
     load_real_worker: Callable[[], object] | None = None

@@ -109,7 +109,7 @@ def connector_subject(
         bench = dataclasses.replace(bench, worker="fast")  # no runner takes part
         return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
 
-    def read_model(config: str) -> ServedModel:
+    def read_model(config: str) -> ServedModel | str:
         with platform.without_triton():
             from kvconform_adapters.vllm import served_model
 

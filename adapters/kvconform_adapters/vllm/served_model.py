@@ -1,5 +1,6 @@
 """Asks vLLM for a real model's cache groups, by building the model without memory or weights."""
 
+import json
 import logging
 import multiprocessing
 import tempfile
@@ -17,7 +18,7 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.attention.backend import AttentionMetadataBuilder, MultipleOf
+from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.worker.gpu import attn_utils
 
 from kvconform.core.errors import UsageError, describe
@@ -40,7 +41,7 @@ class NotModelled(Exception):
     """The model has a cache that no set-up describes."""
 
 
-class _NoKernels:
+class _NoKernels(AttentionImplBase):  # type: ignore[misc]
     is_sparse = True  # which spares an MLA layer the search for a prefill kernel
     supports_quant_query_input = supports_dense_mha_prefill = False
 
@@ -156,25 +157,24 @@ def _as_set_up(theirs: list[Any]) -> ServedModel:
     return ServedModel(tuple(groups), shape, tuple(description))
 
 
-def _read(name: str, hybrid: bool) -> ServedModel:
+def _read(name: str, hybrid: bool) -> ServedModel | str:
     logging.disable(logging.WARNING)  # of kernels and compilers, which are not used
-    advice = "give kv_heads, head_size and mla under [model] instead"
     try:
         with tempfile.TemporaryDirectory() as folder:
             return _as_set_up(_groups_by_vllm(_vllm_config(name, Path(folder), hybrid)))
-    except UsageError:
-        raise
     except NotModelled as error:
-        raise UsageError(f"{name}: kvconform does not model {error}; {advice}") from None
+        return f"kvconform does not model {error}"
     except Exception as error:
-        cause = describe(error).partition("\n")[0]
-        raise UsageError(f"{name}: vLLM cannot build this model here ({cause}); {advice}") from None
+        return f"vLLM cannot build it here ({describe(error).splitlines()[0]})"
 
 
-def read(name: str, hybrid: bool) -> ServedModel:
+def read(name: str, hybrid: bool) -> ServedModel | str:
     """Without `hybrid`, vLLM gives local attention the blocks of full attention."""
-    if Path(name).is_absolute() and not Path(name).exists():
-        raise UsageError(f"{name}: there is no such file")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        try:
+            json.loads(read_text(Path(name)))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{name}: not valid JSON: {error}") from None
     # In a process of its own, since a model's code registers layers and operators for good.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(_read, name, hybrid).result()

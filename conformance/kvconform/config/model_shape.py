@@ -1,6 +1,7 @@
 """The `[model]` table of the settings: the shape of the KV cache that a connector is given."""
 
-import dataclasses
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from kvconform.core.setups import (
     Layers,
     Strict,
 )
+from kvconform.core.space import ServedModel
 from kvconform.core.validation import in_file, validate
 from kvconform.protocols import Capability, Subject
 
@@ -64,29 +66,37 @@ class ModelShape(Strict):
         return self.model_dump(exclude={"config", "block_size"}, exclude_none=True)
 
     def applied_to(self, subject: Subject) -> Subject:
-        space, notes = subject.space, list(subject.notes)
-        if self.config and subject.read_model:
-            space = dataclasses.replace(space, model=subject.read_model(str(self.config)))
-        elif self.config:
-            notes.append(f"{self.config.name} was not read, since only a vLLM connector's run can")
-        shape = dict(space.model.shape) if space.model else {}
+        if not self.config:
+            return self._shaped(subject, None)
+        read = subject.read_model or (lambda config: "only vLLM can read it")
+        if isinstance(model := read(str(self.config)), ServedModel):
+            try:
+                return self._shaped(subject, model)
+            except UsageError as error:
+                model = str(error)
+        problem = (
+            f"the search is not of the model in {self.config.name}: {model}. Its shape can be "
+            "given as kv_heads, head_size and mla under [model]"
+        )
+        return replace(self._shaped(subject, None), problems=[*subject.problems, problem])
+
+    def _shaped(self, subject: Subject, model: ServedModel | None) -> Subject:
+        shape = dict(model.shape) if model else {}
         if "kv_heads" in shape:  # the ranks share them out
             shape["kv_heads"] = max(1, shape["kv_heads"] // (self.ranks or 1))
-        shape |= {"layers": self.stages + 1} if self.stages and self.stages > 1 else {}
-        space = dataclasses.replace(
-            space,
-            fixed={**space.fixed, **shape, **self.setup_keys()},
-            block_sizes=(self.block_size,) if self.block_size else space.block_sizes,
+        if self.stages and self.stages > 1:
+            shape["layers"] = self.stages + 1
+        block_size = self.block_size or (self.kernel_block_size and 2 * self.kernel_block_size)
+        space = replace(
+            subject.space,
+            model=model,
+            fixed={**subject.space.fixed, **shape, **self.setup_keys()},
+            block_sizes=(block_size,) if block_size else subject.space.block_sizes,
         )
-        if self.kernel_block_size and not space.block_sizes:
-            space = dataclasses.replace(space, block_sizes=(2 * self.kernel_block_size,))
-        source = str(self.config or "[model]")
-        setup = validate(
-            EngineSetup, space.defaults(), lambda at: in_file(source, at), lambda _: ()
-        )
+        setup = validate(EngineSetup, space.defaults(), partial(in_file, "[model]"), lambda at: ())
         capabilities = {*subject.capabilities, *(c for c in _GRANTED if c in setup.needs)}
-        if space.model:
+        if model:
             if lacking := sorted(setup.needs - capabilities):
-                raise UsageError(f"{source}: {subject.name} lacks the capability {lacking[0]} here")
+                raise UsageError(f"it needs the capability {lacking[0]}")
             capabilities -= {c for c in _OF_A_MODEL if c not in setup.needs}
-        return dataclasses.replace(subject, space=space, capabilities=capabilities, notes=notes)
+        return replace(subject, space=space, capabilities=capabilities)

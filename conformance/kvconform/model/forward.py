@@ -179,7 +179,7 @@ class Model:
         self._check(f"the attention of layer {layer.number}", layer, reads)
 
     def _rotate(self, layer: CacheLayer, batch: Sequence[Work]) -> None:
-        """Reads the tokens that earlier passes left open, and leaves those of its own last block."""
+        """Reads what earlier passes left of its first block, and leaves its own last block."""
         self._attend(layer, [work._replace(end=work.start) for work in batch])
         last = [w._replace(start=max(w.start, layer.first_token_read(w.end - 1))) for w in batch]
         self._write(layer, last)

@@ -261,7 +261,8 @@ class Supervisor:
         try:
             yield from self._children[launch.key].ask(job, watchdog_seconds)
         except BaseException:  # a child that was left mid-job cannot serve another
-            self._children.pop(launch.key).close()
+            if child := self._children.pop(launch.key, None):  # unless Ctrl-C has closed them all
+                child.close()
             raise
 
     def tell(self, launch: Launch, text: str) -> None:

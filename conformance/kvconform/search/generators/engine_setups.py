@@ -51,6 +51,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
     def _layouts(self, groups: list[Keys]) -> dict[str, Keys]:
         size = groups[0]["block_size"]
         full, chunk = {"block_size": size}, size * self.pick((2, 1, 3))
+        stages = self.pick((3, 2))  # vLLM gives the odd layer to the last stage but one
         return {
             "chunked-local": {"groups": [full, full | {"attention_chunk": chunk}]},
             "circular": {"groups": [*groups, full | {"circular": True}]},
@@ -58,7 +59,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
             "hybrid-mla": {"mla": True},
             "quantised": {"quantised": True},
             "kernel-blocks": {"kernel_block_size": min(g["block_size"] for g in groups) // 2},
-            "stages": {"stages": 2, "layers": self.pick((3, 3, 2))},
+            "stages": {"stages": stages, "layers": stages + 1},
         }
 
     def _features(self, groups: list[Keys]) -> list[Keys]:

@@ -1,0 +1,11 @@
+format: 1
+title: The engine is killed, and its tiers have a file in /dev/shm
+source: https://github.com/vllm-project/vllm/issues/57303
+suite: lifecycle
+setup:
+  disk_tier: true
+actions:
+  - kill
+  - submit: {request: A, tokens: 9}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35", rule: no-leak-at-rest}

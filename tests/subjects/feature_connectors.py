@@ -1,0 +1,109 @@
+"""The reference connector, each time with a fault that only one layout or action brings out."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from kvconform_adapters.vllm import cache_specs
+from kvconform_adapters.vllm.reference_connector import ReferenceConnector
+from kvconform_reference.config import Group
+
+
+class _Copies(ReferenceConnector):
+    def register_kv_caches(self, kv_caches):
+        parts = {name: self.part_of(name, cache) for name, cache in kv_caches.items()}
+        super().register_kv_caches({name: p for name, p in parts.items() if p is not None})
+
+
+class ForgetsTheIndexer(_Copies):
+    def part_of(self, name, cache):
+        return None if "indexer" in name else cache
+
+
+class ForgetsTheScales(_Copies):
+    def part_of(self, name, cache):
+        return cache[..., :-8] if cache.dtype == torch.int8 else cache
+
+
+class TakesKernelBlocksForBlocks(_Copies):
+    def part_of(self, name, cache):
+        return cache[: self.config.device_blocks]
+
+
+class TakesStagesForEqual(_Copies):
+    def part_of(self, name, cache):
+        config = self._vllm_config
+        layers = config.model_config.hf_text_config.num_hidden_layers
+        self.seen = getattr(self, "seen", 0) + 1
+        return (
+            cache if self.seen <= layers // config.parallel_config.pipeline_parallel_size else None
+        )
+
+
+class _Plans(ReferenceConnector):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        object.__setattr__(self.config, "groups", tuple(map(self.instead_of, self.config.groups)))
+
+
+class TakesChunksForOneBlock(_Plans):
+    def instead_of(self, group):
+        return Group(group.block_size, window=group.block_size) if group.attention_chunk else group
+
+
+class HitsTheWholePrompt(ReferenceConnector):
+    """vLLM then computes the last token again, which needs what a circular buffer held."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        ours = self.scheduler.mirror(request)
+        ours.tokens.append(0)
+        answer = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        ours.tokens.pop()
+        return answer
+
+
+class AssertsThatNoGroupIsChunked(ReferenceConnector):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        assert not any(
+            "attention_chunk" in cache_specs.kind_of(g) for g in kv_cache_config.kv_cache_groups
+        )
+
+
+class KeepsASessionsLastToken(ReferenceConnector):
+    def build_connector_meta(self, scheduler_output):
+        for name, ours in self.scheduler.ours.items():
+            ours.num_prompt = self.scheduler.theirs[name].num_prompt_tokens
+        return super().build_connector_meta(scheduler_output)
+
+    def update_connector_output(self, connector_output):
+        for theirs in list(self.scheduler.theirs.values()):
+            self.scheduler.mirror(theirs)
+        super().update_connector_output(connector_output)
+
+
+class ForgetsItsCachesInSleep(ReferenceConnector):
+    def unregister_kv_caches(self):
+        self.worker = None
+
+
+class RemovesItsFileOnlyAtShutdown(ReferenceConnector):
+    file = None
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        self.file = Path("/dev/shm", f"mine-{self._vllm_config.kv_transfer_config.engine_id}")
+        self.file.write_bytes(bytes(64))
+
+    def shutdown(self):
+        super().shutdown()
+        if self.file:
+            self.file.unlink()
+
+
+class RemovesOlderFiles(RemovesItsFileOnlyAtShutdown):
+    def register_kv_caches(self, kv_caches):
+        for older in Path("/dev/shm").glob(f"mine-kvconform-{os.getpid()}-*"):
+            older.unlink()
+        super().register_kv_caches(kv_caches)

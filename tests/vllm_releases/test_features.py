@@ -1,0 +1,130 @@
+"""Each cache layout and each way to control an engine passes a correct connector, and catches a
+fault that nothing else brings out."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kvconform.cases.format import Case
+from kvconform.cases.signature import without
+
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+
+settings_of = runpy.run_path(str(Path(__file__).parents[1] / "subjects" / "everyday_verdicts.py"))[
+    "settings_of"
+]
+PROMPT = "[submit: {request: A, tokens: 16, max_tokens: 2}]"
+SESSION = """[submit: {request: A, tokens: 6, max_tokens: 2, streams: true}, step: {times: 6},
+    append: {request: A, tokens: 7}, step: {times: 6}]"""
+SLEEP = """[submit: {request: A, tokens: 17, max_tokens: 9}, hold: {role: store}, step, sleep, step,
+    release: {role: store}, step: {times: 4}, resume]"""
+KILL = "[submit: {request: A, tokens: 9}, step, kill]"
+WRONG_KV, CRASH = "loaded-kv-correct", "no-crash-on-legal-input"
+CHUNKED = "{groups: [{}, {attention_chunk: 12}]}"
+FAULTS = {
+    "TakesChunksForOneBlock": (CHUNKED, PROMPT, "attention_chunk", WRONG_KV),
+    "AssertsThatNoGroupIsChunked": (CHUNKED, PROMPT, "attention_chunk", CRASH),
+    "HitsTheWholePrompt": (
+        "{groups: [{}, {circular: true}]}",
+        "[submit: {request: A, tokens: 16}, step: {times: 6}, reset,"
+        " submit: {request: B, tokens: 16, prefix: A}]",
+        "circular",
+        WRONG_KV,
+    ),
+    "ForgetsTheIndexer": ("{mla: true, indexer_bytes: 24}", PROMPT, "indexer_bytes", WRONG_KV),
+    "ForgetsTheScales": ("{quantised: true}", PROMPT, "quantised", WRONG_KV),
+    "TakesKernelBlocksForBlocks": (
+        "{kernel_block_size: 2, kv_heads: 2, head_major: true}",
+        PROMPT,
+        "kernel_block_size",
+        "store-only-valid-kv",
+    ),
+    "TakesStagesForEqual": ("{stages: 2, layers: 3}", PROMPT, "stages", WRONG_KV),
+    "KeepsASessionsLastToken": ("{offload_decode: true}", SESSION, "streams", WRONG_KV),
+    "ForgetsItsCachesInSleep": ("{}", SLEEP, "sleep", CRASH),
+    "RemovesItsFileOnlyAtShutdown": ("{}", KILL, "kill", "no-leak-at-rest"),
+}
+
+
+def case_of(setup, actions):
+    data = {"setup": yaml.safe_load(setup), "actions": yaml.safe_load(actions)}
+    return Case.model_validate({"format": 1, "suite": "lifecycle", **data})
+
+
+@pytest.fixture
+def broken_rules(session, tmp_path):
+    def replay(case, connector=None, **settings):
+        if connector:
+            config = {"kv_connector": connector, "kv_connector_module_path": "feature_connectors"}
+            settings["kv_transfer_config"] = config
+        run = session(**{"vllm": "0.35.0"} | settings)
+        result = run.run_case(tmp_path, case, optional=False)
+        assert result.verdict != "inconclusive", result
+        assert run.report.stats.steps or result.verdict == "fail"
+        return {f.rule for f in run.report.findings if f.fails or f.suspect == "engine"}
+
+    return replay
+
+
+@pytest.mark.parametrize("connector", FAULTS)
+def test_the_fault_shows_only_with_its_feature(broken_rules, connector):
+    setup, actions, feature, rule = FAULTS[connector]
+    case = case_of(setup, actions)
+    assert broken_rules(case, connector) == {rule}
+    assert broken_rules(without(case, [feature]), connector) == set()
+
+
+@pytest.mark.parametrize("worker", ["fast", "real"])
+@pytest.mark.parametrize(
+    ("setup", "actions"),
+    [
+        *dict.fromkeys(fault[:2] for fault in FAULTS.values()),
+        ("{mla: true, groups: [{}, {window: 6}, {state: true}]}", PROMPT),
+        ("{}", SLEEP.replace("sleep", "pause")),
+    ],
+)
+def test_a_correct_connector_passes(broken_rules, setup, actions, worker):
+    assert broken_rules(case_of(setup, actions), subject="vllm:reference", worker=worker) == set()
+
+
+def test_a_connector_may_clear_up_after_a_killed_engine(broken_rules):
+    assert broken_rules(case_of("{}", KILL), "RemovesOlderFiles") == set()
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_file_that_was_half_written_at_a_kill_is_not_served(broken_rules, is_faulty):
+    actions = "[hold: {role: file}, submit: {request: A, tokens: 9}, step: {times: 2}, %s]"
+    settings = settings_of("WritesInTheBackground", is_faulty)
+    assert bool(broken_rules(case_of("{}", actions % "kill"), **settings)) == is_faulty
+    assert broken_rules(case_of("{}", actions % "restart"), **settings) == set()
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "stall: {side: decode, seconds: 3}",
+        "stall: {side: prefill, seconds: 45}",
+        "disconnect: {seconds: 45}",
+    ],
+)
+@pytest.mark.parametrize("setup", ["{}", "{groups: [{}, {state: true}], match_unit: 2}"])
+def test_a_pair_gets_over_trouble_on_one_side(broken_rules, setup, trouble):
+    case = case_of(setup, f"[submit: {{request: A, tokens: 14, max_tokens: 3}}, step, {trouble}]")
+    assert broken_rules(case, subject="vllm:NixlConnector") == set()
+
+
+def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
+    config = {
+        "kv_connector": "ForgetsItsCachesInSleep",
+        "kv_connector_module_path": "feature_connectors",
+    }
+    run = session(kv_transfer_config=config, vllm="0.35.0")
+    hook = "ForgetsItsCachesInSleep.unregister_kv_caches"
+    run.run_case(tmp_path, case_of("{}", PROMPT), optional=False)
+    before = run.report.coverage["feature_connectors.py"]
+    run.run_case(tmp_path, case_of("{}", SLEEP), optional=False)
+    after = run.report.coverage["feature_connectors.py"]
+    assert set(before.never_entered) - set(after.never_entered) == {hook}
+    assert len(before.missed_lines) - len(after.missed_lines) == 1
