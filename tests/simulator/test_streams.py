@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvconform.core.errors import Unmodelled
+from kvconform.sim.simulation import DeviceError, active
 
 
 def filled(value, size=4):
@@ -201,3 +202,22 @@ def test_writing_the_same_bytes_again_undoes_no_race(simulate, waits_for_the_rew
         with reader:
             sim.compare("read", run, print)
     assert len(sim.races) == races
+
+
+def test_a_copy_past_the_end_of_pinned_memory_fails_and_a_pageable_one_does_not(simulate):
+    with simulate():
+        device, whole = (
+            torch.ones(64, dtype=torch.uint8, device="cuda"),
+            torch.zeros(128, dtype=torch.uint8),
+        )
+        pinned = torch.zeros(64, dtype=torch.uint8).pin_memory()
+
+        def store(address):
+            active().copy([device.data_ptr()], [address], [64])
+
+        store(pinned.data_ptr())
+        store(whole.data_ptr())
+        torch.cuda.synchronize()
+        assert whole[:64].all()
+        with pytest.raises(DeviceError, match="illegal memory access"):
+            store(pinned.data_ptr() + 32)

@@ -41,13 +41,11 @@ class TakesStagesForEqual(_Copies):
         )
 
 
-class _Plans(ReferenceConnector):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+class TakesChunksForOneBlock(ReferenceConnector):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
         object.__setattr__(self.config, "groups", tuple(map(self.instead_of, self.config.groups)))
 
-
-class TakesChunksForOneBlock(_Plans):
     def instead_of(self, group):
         return Group(group.block_size, window=group.block_size) if group.attention_chunk else group
 
@@ -72,20 +70,25 @@ class AssertsThatNoGroupIsChunked(ReferenceConnector):
 
 
 class KeepsASessionsLastToken(ReferenceConnector):
-    def build_connector_meta(self, scheduler_output):
-        for name, ours in self.scheduler.ours.items():
-            ours.num_prompt = self.scheduler.theirs[name].num_prompt_tokens
-        return super().build_connector_meta(scheduler_output)
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if ours := self.scheduler.ours.get(request.request_id):
+            ours.num_prompt = request.num_prompt_tokens
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def update_connector_output(self, connector_output):
+    def build_connector_meta(self, scheduler_output):
         for theirs in list(self.scheduler.theirs.values()):
             self.scheduler.mirror(theirs)
-        super().update_connector_output(connector_output)
+        return super().build_connector_meta(scheduler_output)
 
 
 class ForgetsItsCachesInSleep(ReferenceConnector):
+    registered = frozenset({"kv"})
+
     def unregister_kv_caches(self):
-        self.worker = None
+        self.registered = frozenset()
+
+    def start_load_kv(self, forward_context, **kwargs):
+        assert "kv" in self.registered
 
 
 class RemovesItsFileOnlyAtShutdown(ReferenceConnector):

@@ -17,7 +17,7 @@ settings_of = runpy.run_path(str(Path(__file__).parents[1] / "subjects" / "every
 ]
 PROMPT = "[submit: {request: A, tokens: 16, max_tokens: 2}]"
 SESSION = """[submit: {request: A, tokens: 6, max_tokens: 2, streams: true}, step: {times: 6},
-    append: {request: A, tokens: 7}, step: {times: 6}]"""
+    submit: {request: B, tokens: 1}, step, append: {request: A, tokens: 7}, step: {times: 6}]"""
 SLEEP = """[submit: {request: A, tokens: 17, max_tokens: 9}, hold: {role: store}, step, sleep, step,
     release: {role: store}, step: {times: 4}, resume]"""
 KILL = "[submit: {request: A, tokens: 9}, step, kill]"
@@ -39,7 +39,7 @@ FAULTS = {
         "{kernel_block_size: 2, kv_heads: 2, head_major: true}",
         PROMPT,
         "kernel_block_size",
-        "store-only-valid-kv",
+        "load-what-was-granted",
     ),
     "TakesStagesForEqual": ("{stages: 2, layers: 3}", PROMPT, "stages", WRONG_KV),
     "KeepsASessionsLastToken": ("{offload_decode: true}", SESSION, "streams", WRONG_KV),
@@ -72,7 +72,8 @@ def broken_rules(session, tmp_path):
 def test_the_fault_shows_only_with_its_feature(broken_rules, connector):
     setup, actions, feature, rule = FAULTS[connector]
     case = case_of(setup, actions)
-    assert broken_rules(case, connector) == {rule}
+    declared = {"model": {"stages": 2}} if feature == "stages" else {}
+    assert broken_rules(case, connector, **declared) == {rule}
     assert broken_rules(without(case, [feature]), connector) == set()
 
 

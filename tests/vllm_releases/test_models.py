@@ -62,7 +62,12 @@ def test_a_connector_for_one_group_gets_full_attention_as_in_vllm(serving):
 
 def test_neither_the_search_nor_a_bundled_case_leaves_the_model(serving, tmp_path):
     run = serving(
-        config_of("qwen3_next"), "vllm:reference", examples=3, corpus=tmp_path, search="walker"
+        config_of("qwen3_next"),
+        "vllm:reference",
+        examples=3,
+        corpus=tmp_path,
+        search="walker",
+        suite="stores",
     )
     run.search("stores")
     path = files.BUNDLED / "found_in_vllm" / "shared-window-block.yaml"

@@ -189,9 +189,6 @@ class Resume(Action):
 
     name = "resume"
 
-    def without(self, conditions: Set[str]) -> Action | None:
-        return None if conditions >= {Pause.name, Sleep.name} else self
-
 
 class Stall(Fault):
     """As `wait`, but one engine of a pair takes no steps, and so sends no heartbeats."""

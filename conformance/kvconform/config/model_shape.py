@@ -95,6 +95,8 @@ class ModelShape(Strict):
         )
         setup = validate(EngineSetup, space.defaults(), partial(in_file, "[model]"), lambda at: ())
         capabilities = {*subject.capabilities, *(c for c in _GRANTED if c in setup.needs)}
+        if setup.stages > 1 or "circular" in setup.kinds:
+            capabilities.discard("drafts")
         if model:
             if lacking := sorted(setup.needs - capabilities):
                 raise UsageError(f"it needs the capability {lacking[0]}")

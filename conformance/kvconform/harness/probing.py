@@ -8,6 +8,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
 from kvconform.cases.actions import Reset, Step
 from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
@@ -172,7 +174,11 @@ class _Prober:
                 self.space = dataclasses.replace(self.space, block_sizes=tuple(sizes))
 
     def _refuses(self, what: str, **changes: Any) -> bool:
-        if refusal := self._start(self.space, **changes).refusal:
+        try:
+            refusal = self._start(self.space, **changes).refusal
+        except ValidationError:  # it does not go with the settings' model
+            return True
+        if refusal:
             self.notes.append(f"left out, since the subject does not start with {what}: {refusal}")
         return bool(refusal)
 

@@ -66,7 +66,7 @@ class Server:
         self._probed: dict[str, Probed] = {}
         self._loaders: set[object] = set()
         self._campaign: dict[str, Campaign] = {}
-        self._last_subject: SubjectChoice | None = None
+        self._run = ""
         self._own_packages: set[str] = set()
         self._reached: dict[str, int] = {}
         """How many probes of each module had been reached when its coverage was last sent."""
@@ -74,8 +74,8 @@ class Server:
         debugger.ignore_breakpoints()
 
     def serve(self, job: Job) -> None:
-        if job.subject != self._last_subject:
-            self._last_subject, self._reached = job.subject, {}
+        if job.run != self._run:
+            self._run, self._reached = job.run, {}
             for module in coverage.measured.values():
                 module.reached[:] = bytes(len(module.reached))
         self._serve(job)

@@ -1,6 +1,7 @@
 """One subject in its child process, as the settings describe it."""
 
 import dataclasses
+import secrets
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +27,7 @@ class SubjectProcess:
         self._changes = launch
         self._settings = with_preset(settings)
         self._supervisor = supervisor
-        self._probes = True
+        self._probes, self._run = True, secrets.token_hex(4)
         self._asked = self
         self._by_block_size: dict[int, SubjectProcess] = {}
 
@@ -83,7 +84,13 @@ class SubjectProcess:
 
     def _ask(self, **work: Any) -> Iterator[Message]:
         job, errors = (
-            Job(subject=self._choice, probe=self._probes, worker=self._settings.worker, **work),
+            Job(
+                subject=self._choice,
+                run=self._run,
+                probe=self._probes,
+                worker=self._settings.worker,
+                **work,
+            ),
             [],
         )
         for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):

@@ -29,10 +29,10 @@ class FileCoverage(BaseModel):
         )
 
     def with_that_of(self, other: "FileCoverage") -> "FileCoverage":
-        missed = {
-            name: [each for each in getattr(self, name) if each in getattr(other, name)]
-            for name in ("missed_lines", "missed_branches", "never_entered")
-        }
+        missed = {}
+        for name in ("missed_lines", "missed_branches", "never_entered"):
+            theirs = set(getattr(other, name))
+            missed[name] = [each for each in getattr(self, name) if each in theirs]
         return self.model_copy(update=missed)
 
 

@@ -109,6 +109,8 @@ class Job(BaseModel):
     """Load a subject, and then replay, search or call if asked to."""
 
     subject: SubjectChoice
+    run: str = ""
+    """Coverage adds up over the jobs of one run."""
     replay: Replay | None = None
     search: Search | None = None
     call: tuple[str, Any] | None = None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import zmq
+from vllm.model_executor.layers.mamba import mamba_utils
 
 from kvconform.core import source
 from kvconform.protocols import Bench
@@ -38,4 +39,6 @@ def embedded(bench: Bench) -> Iterator[None]:
     # The connector asks for this layout of states. The simulated model has no other.
     settings = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port), "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     with mock.patch.dict(os.environ, settings):
+        if layout := getattr(mamba_utils, "get_conv_state_layout", None):
+            layout.cache_clear()  # another connector's engine may have read it in this process
         yield

@@ -316,7 +316,7 @@ class EngineDriver(Driver):
 
     def resume(self, action: Resume) -> None:
         if not self.paused_by:
-            raise NotApplicable("the engine is not paused")
+            return
         if self._is_asleep:
             self._pausable.set_asleep(False)
         self.paused_by, self._is_pausing, self._is_asleep = None, False, False

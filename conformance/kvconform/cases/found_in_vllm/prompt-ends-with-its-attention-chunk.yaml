@@ -1,0 +1,7 @@
+format: 1
+title: A prompt ends where a chunk of local attention does
+suite: lifecycle
+setup:
+  groups: [{block_size: 4}, {block_size: 4, attention_chunk: 8}]
+actions:
+  - submit: {request: A, tokens: 8}

@@ -1,0 +1,9 @@
+format: 1
+title: A session's last output fills a block, and new input takes its place
+suite: lifecycle
+setup:
+  offload_decode: true
+actions:
+  - submit: {request: A, tokens: 6, max_tokens: 2, streams: true}
+  - step: {times: 6}
+  - append: {request: A, tokens: 7}

@@ -1,0 +1,13 @@
+format: 1
+title: An indexer's keys have another dtype, so blocks are zeroed, before their stores have been flushed
+suite: lifecycle
+setup:
+  mla: true
+  head_size: 36
+  indexer_bytes: 16
+  max_model_len: 48
+  spare_blocks: 0
+  chunk_limit: 12
+actions:
+  - submit: {request: A, tokens: 28}
+  - submit: {request: B, tokens: 19, max_tokens: 3}
