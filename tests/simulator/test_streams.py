@@ -205,7 +205,7 @@ def test_writing_the_same_bytes_again_undoes_no_race(simulate, waits_for_the_rew
 
 
 def test_a_copy_past_the_end_of_pinned_memory_fails_and_a_pageable_one_does_not(simulate):
-    with simulate():
+    with simulate() as session:
         device, whole = (
             torch.ones(64, dtype=torch.uint8, device="cuda"),
             torch.zeros(128, dtype=torch.uint8),
@@ -221,3 +221,4 @@ def test_a_copy_past_the_end_of_pinned_memory_fails_and_a_pageable_one_does_not(
         assert whole[:64].all()
         with pytest.raises(DeviceError, match="illegal memory access"):
             store(pinned.data_ptr() + 32)
+        assert len(session.crashes) == 1

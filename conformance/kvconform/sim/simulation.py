@@ -49,6 +49,8 @@ _HOST = -1
 Footprint = Callable[[], tuple[Sequence[Span], Sequence[Span]]]
 """The spans that an operation reads and writes. Asked when it runs: indices may come late."""
 
+_ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
+
 
 class DeviceError(RuntimeError):
     """What a real driver would report."""
@@ -313,10 +315,13 @@ class Simulation:
             return
         on_device = self.device_memory.covers
         # A wild pointer would corrupt this process instead of failing as it does on a device.
-        site = source.caller()
-        is_wild = not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies)
-        if is_wild or self._overruns_pinned_memory(copies, site):
-            raise DeviceError("CUDA error: an illegal memory access was encountered")
+        if not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies):
+            raise DeviceError(_ILLEGAL_ACCESS)
+        if (site := source.caller()) and self._overruns_pinned_memory(copies, site):
+            # Also if the subject catches it, since a device may as well carry the copy out.
+            error = DeviceError(f"{_ILLEGAL_ACCESS}, past the end of pinned memory")
+            self.trace.emit(Crashed(error, site))
+            raise error
         if on_device(copies[0][0]) != on_device(copies[0][1]):
             direction = "store" if on_device(copies[0][0]) else "load"
 

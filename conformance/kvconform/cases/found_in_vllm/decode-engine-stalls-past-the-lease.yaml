@@ -8,3 +8,5 @@ actions:
   - submit: {request: A, tokens: 20}
   - submit: {request: B, tokens: 24}
   - stall: {side: decode, seconds: 45}
+known_failures:
+  - {subject: "vllm:NixlConnector", vllm: "==0.34.0", rule: loaded-kv-correct}

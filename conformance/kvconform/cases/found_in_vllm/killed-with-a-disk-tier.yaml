@@ -8,4 +8,4 @@ actions:
   - kill
   - submit: {request: A, tokens: 9}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35", rule: no-leak-at-rest}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27", rule: no-leak-at-rest}

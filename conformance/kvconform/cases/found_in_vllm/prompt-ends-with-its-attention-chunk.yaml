@@ -5,3 +5,6 @@ setup:
   groups: [{block_size: 4}, {block_size: 4, attention_chunk: 8}]
 actions:
   - submit: {request: A, tokens: 8}
+known_failures:
+  - {subject: "vllm:NixlConnector", vllm: ">=0.34", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.28", rule: no-crash-on-legal-input}

@@ -7,3 +7,8 @@ actions:
   - submit: {request: A, tokens: 6, max_tokens: 2, streams: true}
   - step: {times: 6}
   - append: {request: A, tokens: 7}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: loaded-kv-correct}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.32", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.32", rule: loaded-kv-correct}
+  - {subject: "ascend:simple", vllm: "<0.24", rule: loaded-kv-correct}

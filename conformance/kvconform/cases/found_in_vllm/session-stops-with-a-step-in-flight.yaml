@@ -8,3 +8,8 @@ actions:
   - submit: {request: A, tokens: 1, stops: true, streams: true}
   - step: {times: 2}
   - append: {request: A, tokens: 1}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.26", rule: loaded-kv-correct}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.26", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.26", rule: loaded-kv-correct}

@@ -10,3 +10,8 @@ actions:
   - step: {times: 3}
   - append: {request: A, tokens: 3}
   - append: {request: B, tokens: 3}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.21", rule: eventually-completes}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.21", rule: eventually-completes}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.21", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.21", rule: eventually-completes}

@@ -10,3 +10,6 @@ actions:
   - submit: {request: A, tokens: 17}
   - step: {times: 12}
   - submit: {request: B, tokens: 33}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.28,<0.35", rule: loaded-kv-correct}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.29,<0.33", rule: no-crash-on-legal-input}

@@ -8,3 +8,7 @@ actions:
   - step: {times: 6}
   - reset
   - submit: {request: B, tokens: 8, prefix: A}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.35", rule: loaded-kv-correct}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: loaded-kv-correct}

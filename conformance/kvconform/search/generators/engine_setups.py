@@ -52,6 +52,8 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         size = groups[0]["block_size"]
         full, chunk = {"block_size": size}, size * self.pick((2, 1, 3))
         stages = self.pick((3, 2))  # vLLM gives the odd layer to the last stage but one
+        # Tiers round a block up to a page of memory, which would hide that the stages differ.
+        wide_head = self.pick((None, max(2, 1024 // size // 2 * 2)))
         return {
             "chunked-local": {"groups": [full, full | {"attention_chunk": chunk}]},
             "circular": {"groups": [*groups, full | {"circular": True}]},
@@ -59,7 +61,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
             "hybrid-mla": {"mla": True},
             "quantised": {"quantised": True},
             "kernel-blocks": {"kernel_block_size": min(g["block_size"] for g in groups) // 2},
-            "stages": {"stages": stages, "layers": stages + 1},
+            "stages": {"stages": stages, "layers": stages + 1, "head_size": wide_head},
         }
 
     def _features(self, groups: list[Keys]) -> list[Keys]:

@@ -1,0 +1,15 @@
+format: 1
+title: A stage with more layers has fewer host blocks than the scheduler hands out
+source: https://github.com/vllm-project/vllm/issues/50821
+suite: lifecycle
+setup:
+  stages: 3
+  layers: 4
+  head_size: 256
+  host_blocks: 4
+actions:
+  - submit: {request: A, tokens: 17}
+  - step: {times: 12}
+  - submit: {request: B, tokens: 33}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35", rule: no-crash-on-legal-input}
