@@ -21,6 +21,7 @@ from kvconform.trace import (
     Access,
     Computed,
     CopyFailed,
+    Crashed,
     Executed,
     Inconclusive,
     Operation,
