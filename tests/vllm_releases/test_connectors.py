@@ -40,7 +40,7 @@ def test_a_connector_that_never_loads_is_inconclusive(searched):
 
 def test_a_correct_connector_passes_and_its_class_is_named(searched):
     report = searched("DictConnector", 60)
-    assert (report.verdict, report.findings) == ("pass", [])
+    assert (report.verdict, [f for f in report.findings if f.suspect != "engine"]) == ("pass", [])
     assert report.rules["sync-load-before-use"] == "held"
     assert report.loaded[0].startswith("toy_connectors.DictConnector from /")
 

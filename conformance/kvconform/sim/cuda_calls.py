@@ -102,7 +102,7 @@ def _allocator(placement: tensors.Placement) -> _Call:
 def _host_register(start: int, size: int, flags: int = 0) -> Result | None:
     if active().pinned_memory.overlaps(start, size):
         return Result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
-    active().pinned_memory.add(start, size)
+    active().pinned_memory.register(start, size)
     return None
 
 

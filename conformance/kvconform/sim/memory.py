@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -34,19 +35,56 @@ class AddressRanges:
         index = bisect_right(self._starts, start)
         return index > 0 and start + size <= self._ends[self._starts[index - 1]]
 
-    def end_of(self, address: int) -> int:
-        return self._ends[self._starts[bisect_right(self._starts, address) - 1]]
+    def _start_of(self, address: int) -> int:
+        return self._starts[bisect_right(self._starts, address) - 1]
 
-    def is_just_past_one(self, address: int) -> bool:
-        """Whether it is within a range, or at most that range's length past its end."""
-        return any(s <= address < 2 * end - s for s, end in self._ends.items())
+    def end_of(self, address: int) -> int:
+        return self._ends[self._start_of(address)]
 
     def overlaps(self, start: int, size: int) -> bool:
         index = bisect_left(self._starts, start + size)
         return index > 0 and start < self._ends[self._starts[index - 1]]
 
 
-def is_in_a_tensor(start: int, size: int) -> bool:
+class PinnedMemory(AddressRanges):
+    def __init__(self, current_rank: Callable[[], int]) -> None:
+        super().__init__()
+        self._current_rank = current_rank
+        self._registrars: dict[int, int] = {}
+        """The rank that registered each range. What the allocator pinned may go to any."""
+        self._sites: set[object] = set()
+
+    def register(self, start: int, size: int) -> None:
+        self.add(start, size)
+        self._registrars[start] = self._current_rank()
+
+    def remove(self, start: int) -> bool:
+        self._registrars.pop(start, None)
+        return super().remove(start)
+
+    def _is_own(self, start: int) -> bool:
+        rank = self._current_rank()
+        return self._registrars.get(start, rank) == rank
+
+    def is_overrun(self, batch: Sequence[tuple[int, int]], site: object) -> bool:
+        """Pageable memory has no bounds that are known here. But if a line that copies with its
+        rank's pinned memory names an address just past that, its index is too high, unless the
+        whole batch has gone over to some tensor that lies there."""
+        outside = [
+            (address, size)
+            for address, size in batch
+            if not (self.covers(address, size) and self._is_own(self._start_of(address)))
+        ]
+        if is_mixed := len(outside) < len(batch):
+            self._sites.add(site)
+        return site in self._sites and any(
+            any(s <= address < 2 * end - s for s, end in self._ends.items() if self._is_own(s))
+            and (is_mixed or self.covers(address) or not _is_in_a_tensor(address, size))
+            for address, size in outside
+        )
+
+
+def _is_in_a_tensor(start: int, size: int) -> bool:
     """Slow, since it looks at every object."""
     with torch._C.DisableTorchFunction():
         tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and not t.is_sparse)

@@ -13,7 +13,7 @@ from kvconform.core import source
 from kvconform.core.errors import Unmodelled
 from kvconform.core.source import Site
 from kvconform.sim.allocator import CachingAllocator, Pool
-from kvconform.sim.memory import MEMORY, AddressRanges, is_in_a_tensor
+from kvconform.sim.memory import MEMORY, AddressRanges, PinnedMemory
 from kvconform.sim.races import Clock, RaceDetector, Touch, merge
 from kvconform.sim.scheduler import Scheduler
 from kvconform.sim.streams import Mark, StreamQueue
@@ -82,8 +82,7 @@ class Simulation:
         self.trace = trace
         self.scheduler = Scheduler(schedule, COMPUTE_STREAM, self._join)
         self.device_memory = AddressRanges()
-        self.pinned_memory = AddressRanges()
-        self._sites_with_pinned_memory: set[object] = set()
+        self.pinned_memory = PinnedMemory(lambda: self.scheduler.current.rank)
         self.kv_cache = AddressRanges()
         self.name_runners_operation: Callable[[str, Site], str] = lambda label, site: label
         self.kept: list[Any] = []
@@ -318,7 +317,9 @@ class Simulation:
         # A wild pointer would corrupt this process instead of failing as it does on a device.
         if not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies):
             raise DeviceError(_ILLEGAL_ACCESS)
-        if (site := source.caller()) and self._overruns_pinned_memory(copies, site):
+        site = source.caller()
+        far_ends = [(dst if on_device(src) else src, size) for src, dst, size in copies]
+        if site and self.pinned_memory.is_overrun(far_ends, site):
             # Also if the subject catches it, since a device may as well carry the copy out.
             error = DeviceError(f"{_ILLEGAL_ACCESS}, past the end of pinned memory")
             self.trace.emit(Crashed(error, site))
@@ -342,17 +343,4 @@ class Simulation:
             direction=direction,
             handle=handle,
             reads_early=reads_early,
-        )
-
-    def _overruns_pinned_memory(self, copies: list[tuple[int, int, int]], site: object) -> bool:
-        """Pageable memory has no bounds that are known here. But if a line that copies with pinned
-        memory names an address just past it, which no tensor owns, its index is too high."""
-        ends = [(dst if self.device_memory.covers(src) else src, n) for src, dst, n in copies]
-        unpinned = [end for end in ends if not self.pinned_memory.covers(*end)]
-        if len(unpinned) < len(ends):
-            self._sites_with_pinned_memory.add(site)
-        return site in self._sites_with_pinned_memory and any(
-            self.pinned_memory.is_just_past_one(address)
-            and not (self.device_memory.covers(address) or is_in_a_tensor(address, size))
-            for address, size in unpinned
         )

@@ -5,7 +5,8 @@ suite: lifecycle
 setup:
   disk_tier: true
 actions:
-  - kill
   - submit: {request: A, tokens: 9}
+  - step: {times: 3}
+  - kill
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.27", rule: no-leak-at-rest}
