@@ -27,6 +27,11 @@ class Action(Strict):
         """What is left of it in a case that is run without these."""
         return self if conditions.isdisjoint({self.name, *self.injected_faults}) else None
 
+    @property
+    def plainer(self) -> "Action | None":
+        """An action that does a part of this one, which may be all that a failure needs."""
+        return None
+
     def arguments(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
 
@@ -169,6 +174,10 @@ class Kill(Fault):
 
     name = "kill"
 
+    @property
+    def plainer(self) -> Action:
+        return Restart()
+
 
 class Pause(Fault):
     """Schedules no more requests. The engine goes on stepping while its connector has work."""
@@ -182,6 +191,10 @@ class Sleep(Fault):
 
     name = "sleep"
     external: bool = False
+
+    @property
+    def plainer(self) -> Action:
+        return Reset(external=self.external, running=True)
 
 
 class Resume(Action):
@@ -197,12 +210,20 @@ class Stall(Fault):
     side: Side
     seconds: Times = 1
 
+    @property
+    def plainer(self) -> Action:
+        return Wait(seconds=self.seconds)
+
 
 class Disconnect(Fault):
     """As `wait`, but the engines of a pair can start no transfer and send no message."""
 
     name = "disconnect"
     seconds: Times = 1
+
+    @property
+    def plainer(self) -> Action:
+        return Wait(seconds=self.seconds)
 
 
 class Hold(Action):

@@ -155,6 +155,11 @@ class _Reducer:
             if self.case.setup.keys() & dropped:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
 
+    def use_plainer_actions(self) -> None:
+        for index, action in reversed(list(enumerate(self.case.actions))):
+            if action.plainer and index < len(self.case.actions):
+                self.replace(index, index + 1, action.plainer)
+
     def simplify_setup(self) -> None:
         defaults = resolve_setup(self.retrier.interpreter.subject, self.case.suite, {})
         # Some keys can only go together, such as a ring's group size and the number in it.
@@ -201,6 +206,7 @@ def reduce(
     reducer = _Reducer(retrier, failure, limits, will_do)
     # First what makes each further run cheaper, and what tells this finding from others.
     reducer.drop_schedule()
+    reducer.use_plainer_actions()
     reducer.drop_actions(least=_MANY)
     reducer.drop_features()
     previous = None
