@@ -5,6 +5,7 @@ import torch
 
 from kvconform.core.errors import Unmodelled
 from kvconform.sim.simulation import DeviceError, active
+from kvconform.trace import Restarted
 
 
 def filled(value, size=4):
@@ -222,3 +223,15 @@ def test_a_copy_past_the_end_of_pinned_memory_fails_and_a_pageable_one_does_not(
         with pytest.raises(DeviceError, match="illegal memory access"):
             store(pinned.data_ptr() + 32)
         assert len(session.crashes) == 1
+
+
+def test_memory_that_an_earlier_engine_left_registered_can_be_registered_again(simulate):
+    with simulate():
+        memory = torch.zeros(64, dtype=torch.uint8)
+
+        def register():
+            return int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), 64, 0))
+
+        assert (register(), register()) == (0, 712)
+        active().trace.emit(Restarted())
+        assert (register(), register()) == (0, 712)

@@ -23,11 +23,12 @@ class FingerprintForCausalLM(torch.nn.Module):
     """Has the methods by which vLLM knows a text generator. It is never built or run; without
     it, vLLM would inspect a real architecture in a subprocess."""
 
-    supports_pp, make_empty_intermediate_tensors = True, None
+    supports_pp = True
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
     def embed_input_ids(self, input_ids: Any) -> None: ...
     def forward(self, input_ids: Any, positions: Any, intermediate_tensors: Any) -> None: ...
+    def make_empty_intermediate_tensors(self, *shape: Any) -> None: ...
     def compute_logits(self, hidden_states: Any) -> None: ...
 
 
@@ -62,6 +63,8 @@ def model_config(setup: EngineSetup) -> Any:
         "head_dim": setup.head_size,
         "hidden_size": heads * setup.head_size,
     }
+    # From which some releases learn that they cannot serve this set-up.
+    shape |= {"attention_chunk_size": g.attention_chunk for g in setup.groups if g.attention_chunk}
     mla = {
         "model_type": "deepseek_v3",
         "kv_lora_rank": setup.cached_head_size - 2,

@@ -100,9 +100,8 @@ def _allocator(placement: tensors.Placement) -> _Call:
 
 
 def _host_register(start: int, size: int, flags: int = 0) -> Result | None:
-    if active().pinned_memory.overlaps(start, size):
+    if not active().pinned_memory.register(start, size):
         return Result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
-    active().pinned_memory.register(start, size)
     return None
 
 

@@ -52,14 +52,27 @@ class PinnedMemory(AddressRanges):
         self._current_rank = current_rank
         self._registrars: dict[int, int] = {}
         """The rank that registered each range. What the allocator pinned may go to any."""
+        self._of_an_ended_process: set[int] = set()
         self._sites: set[object] = set()
 
-    def register(self, start: int, size: int) -> None:
+    def note_a_restart(self) -> None:
+        self._of_an_ended_process = set(self._registrars)
+
+    def register(self, start: int, size: int) -> bool:
+        """Unless it is pinned already. What an earlier engine never unregistered would have gone
+        with its process, and its addresses may be in new hands."""
+        for old in list(self._of_an_ended_process):
+            if old < start + size and start < self._ends[old]:
+                self.remove(old)
+        if self.overlaps(start, size):
+            return False
         self.add(start, size)
         self._registrars[start] = self._current_rank()
+        return True
 
     def remove(self, start: int) -> bool:
         self._registrars.pop(start, None)
+        self._of_an_ended_process.discard(start)
         return super().remove(start)
 
     def _is_own(self, start: int) -> bool:

@@ -26,6 +26,7 @@ from kvconform.trace import (
     Inconclusive,
     Operation,
     Race,
+    Restarted,
     Role,
     Span,
     Trace,
@@ -83,6 +84,7 @@ class Simulation:
         self.scheduler = Scheduler(schedule, COMPUTE_STREAM, self._join)
         self.device_memory = AddressRanges()
         self.pinned_memory = PinnedMemory(lambda: self.scheduler.current.rank)
+        trace.listen(Restarted, lambda event: self.pinned_memory.note_a_restart())
         self.kv_cache = AddressRanges()
         self.name_runners_operation: Callable[[str, Site], str] = lambda label, site: label
         self.kept: list[Any] = []

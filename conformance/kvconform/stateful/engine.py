@@ -174,6 +174,7 @@ class LifecycleMachine(_EngineMachine):
     whose loads and stores may fail."""
 
     suite, step_count = "lifecycle", 25
+    _was_killed = False
 
     @precondition(lambda self: "external-reset" in self.generator.subject.capabilities)
     @rule(running=seldom)
@@ -202,9 +203,11 @@ class LifecycleMachine(_EngineMachine):
     def restart(self) -> None:
         self.apply(actions.Restart())
 
-    @precondition(offers("kill"))
+    @precondition(lambda self: offers("kill")(self) and not self._was_killed)
     @rule()
     def kill_and_restart(self) -> None:
+        """Once, since each takes as long as a whole example."""
+        self._was_killed = True
         self.apply(actions.Kill())
 
     @precondition(offers("pause"))
