@@ -132,8 +132,8 @@ def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
 
 
 def test_a_failure_that_needs_only_the_reset_in_a_sleep_is_reduced_to_that(session, tmp_path):
-    actions = """[submit: {request: A, tokens: 9}, step: {times: 6}, sleep: {external: true}, resume,
-        submit: {request: B, tokens: 9, prefix: A}]"""
+    actions = """[submit: {request: A, tokens: 9}, step: {times: 6}, sleep: {external: true},
+        resume, submit: {request: B, tokens: 9, prefix: A}]"""
     run = session(subject="vllm:reference:survives-reset", vllm="0.35.0")
     run.run_case(tmp_path, case_of("{}", actions), optional=False, reduce=True)
     assert [finding.needs for finding in run.report.findings] == [["external reset"]]

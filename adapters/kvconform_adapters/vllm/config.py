@@ -63,8 +63,8 @@ def model_config(setup: EngineSetup) -> Any:
         "head_dim": setup.head_size,
         "hidden_size": heads * setup.head_size,
     }
-    # From which some releases learn that they cannot serve this set-up.
-    shape |= {"attention_chunk_size": g.attention_chunk for g in setup.groups if g.attention_chunk}
+    if chunk := max(group.attention_chunk or 0 for group in setup.groups):
+        shape["attention_chunk_size"] = chunk  # by which some releases refuse a drafter
     mla = {
         "model_type": "deepseek_v3",
         "kv_lora_rank": setup.cached_head_size - 2,
