@@ -17,7 +17,7 @@ import vllm
 from kvconform.config.environment import TMP
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Capability
-from kvconform_adapters.vllm import compat, hf3fs, lmcache, mooncake, mori, nixl
+from kvconform_adapters.vllm import cache_specs, compat, hf3fs, lmcache, mooncake, mori, nixl
 from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
 
 Extra = Mapping[str, Any]
@@ -165,9 +165,11 @@ def _mooncake_transfer(extra: Extra) -> Profile:
 
 
 def _nixl(extra: Extra) -> Profile:
+    # Older releases allocate a state's two parts in ways that the imitation does not follow.
+    no_states: list[Capability] = [] if cache_specs.HAS_LAYER_CONFIGS else ["state", "match-unit"]
     return Profile(
         capabilities=("prefill-decode", "load-failure"),
-        lacks=("drafts", "context-parallel"),  # it needs a drafter's own KV on both sides
+        lacks=["drafts", "context-parallel", *no_states],  # it needs a drafter's own KV
         claims=("prompt-release",),
         stand_ins=nixl.embedded,
         keeps_state=False,
