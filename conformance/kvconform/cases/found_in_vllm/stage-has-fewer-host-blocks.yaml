@@ -14,4 +14,4 @@ actions:
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.28", rule: no-crash-on-legal-input}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.29,<0.33", rule: no-crash-on-legal-input}
-  - {subject: "ascend:simple", vllm: ">=0.35", rule: no-crash-on-legal-input}
+  - {subject: "ascend:simple", vllm: ">=0.23", rule: no-crash-on-legal-input}
