@@ -1,6 +1,7 @@
 """One subject in its child process, as the settings describe it."""
 
 import dataclasses
+import os
 import secrets
 from collections.abc import Iterator
 from functools import cached_property
@@ -37,7 +38,9 @@ class SubjectProcess:
         paths: list[Path] = []
         if settings.family != "reference":
             paths = plugins.import_paths(settings.subject_name, settings.vllm)
-        around = Environment(env=settings.env, files=settings.files, service=settings.service)
+        is_on_the_hub = settings.model.config and not settings.model.config.is_absolute()
+        env = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")} if is_on_the_hub else {}
+        around = Environment(env=env | settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
         launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
         return dataclasses.replace(launch, twins=tuple(settings.twins.items()), **self._changes)
