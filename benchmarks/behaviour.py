@@ -52,8 +52,7 @@ def _record(interpreter):
             )
         )
         for case in cases:
-            for module in coverage.measured.values():
-                module.reached[:] = bytes(len(module.reached))
+            coverage.start_afresh()
             happenings = _happenings(interpreter, case)
             lines = {
                 (path, probe.label)

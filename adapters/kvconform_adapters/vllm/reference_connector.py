@@ -58,9 +58,8 @@ class SchedulerSide:
             self.ours[name].tenant = request.cache_salt, adapter, *images
             self.ours[name].skips_cache = bool(request.sampling_params.skip_reading_prefix_cache)
         ours = self.ours[name]
-        if (
-            request.num_prompt_tokens != ours.num_prompt
-        ):  # new input replaces a session's last token
+        # New input replaces a session's last token.
+        if request.num_prompt_tokens != ours.num_prompt:
             ours.tokens, ours.num_prompt = [], request.num_prompt_tokens
         ours.tokens += request.all_token_ids[len(ours.tokens) :]
         return ours

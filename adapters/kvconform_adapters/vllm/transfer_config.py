@@ -68,13 +68,12 @@ class TransferConfig:
         own.update(("streaming", "pause"))
         if self.profile.ranks_can_share_a_process:
             own.update(("ranks", "stages"))
-        # Others may never have been meant for these, and get them only from the settings.
-        if supports_hma(self.cls):
-            own |= cache_specs.layouts_of_this_release()
         if not self.profile.stand_ins:
             own.add("kill")
         if supports_hma(self.cls):
             own.update(("hybrid", "state", "match-unit") if compat.HAS_MATCH_UNIT else ["hybrid"])
+            # Others may never have been meant for these, and get them only from the settings.
+            own |= cache_specs.layouts_of_this_release()
         if self.cls.reset_cache is not KVConnectorBase_V1.reset_cache:
             own.add("external-reset")
         if self.children:

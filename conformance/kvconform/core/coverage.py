@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import Any, Literal, NamedTuple
 
+from kvconform.core import source
+
 _ARRAY = "__kvconform_reached__"
 # Such a function's source or bytecode is compiled for a device.
 _COMPILERS = ("jit", "compile", "script")
@@ -38,6 +40,11 @@ class Measured(NamedTuple):
 
 measured: dict[str, Measured] = {}
 """By the path of each module, from its package on."""
+
+
+def start_afresh() -> None:
+    for module in measured.values():
+        module.reached[:] = bytes(len(module.reached))
 
 
 class _Instrumenter:
@@ -87,9 +94,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         tree, instrumenter = ast.parse(self.get_data(self.path), self.path), _Instrumenter()
         tree.body = list(instrumenter.block(tree.body, "", False))
-        file = "/__init__.py" if self.is_package(self.name) else ".py"
         own = Measured(instrumenter.probes, bytearray(len(instrumenter.probes)))
-        measured[self.name.replace(".", "/") + file] = own
+        measured[source.path_of(self.name, self.path)] = own
         vars(module)[_ARRAY] = own.reached
         code: CodeType = compile(tree, self.path, "exec", dont_inherit=True)
         exec(code, vars(module))

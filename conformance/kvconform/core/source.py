@@ -57,14 +57,14 @@ def _owner(module: str) -> _Owner:
 
 
 @functools.cache
-def _path(module: str, filename: str) -> str:
+def path_of(module: str, filename: str) -> str:
     return module.replace(".", "/") + (
         "/__init__.py" if filename.endswith("__init__.py") else ".py"
     )
 
 
 def _site(module: str, code: CodeType, line: int) -> Site:
-    return Site(_path(module, code.co_filename), code.co_name, line)
+    return Site(path_of(module, code.co_filename), code.co_name, line)
 
 
 def caller(frame: FrameType | None = None) -> Site | None:

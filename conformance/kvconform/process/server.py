@@ -76,8 +76,7 @@ class Server:
     def serve(self, job: Job) -> None:
         if job.run != self._run:
             self._run, self._reached = job.run, {}
-            for module in coverage.measured.values():
-                module.reached[:] = bytes(len(module.reached))
+            coverage.start_afresh()
         self._serve(job)
         if job.search or job.replay:
             self._send_new_coverage()

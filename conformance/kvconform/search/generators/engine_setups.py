@@ -10,9 +10,6 @@ from kvconform.core.setups import MAX_TOKENS, SMALLEST_SERVING_BLOCK, EngineSetu
 from kvconform.search.generators.generator import Generator
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver
 
 _ONE_AS_SERVED_IN = 10

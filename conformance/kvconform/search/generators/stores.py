@@ -14,7 +14,7 @@ class StoresGenerator(LifecycleGenerator):
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
 
     def groups(self) -> list[dict[str, Any]]:
-        if "hybrid" not in self.subject.capabilities or self.chance(3):
+        if not self.can("hybrid") or self.chance(3):
             return super().groups()
         # Only a window that is shorter than the larger block leaves chunks not worth storing.
         return [{"block_size": self.pick((16, 32, 8))}, self.window_group()]
