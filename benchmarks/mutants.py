@@ -1,9 +1,10 @@
 """The share of machine-made faults in vLLM's offloading code that a plain search catches.
 
-    python benchmarks/mutants.py [--count 60] [--seconds 60] [--seed 0] [--shard I/N]
+    python benchmarks/mutants.py [--count 60] [--seconds 60] [--seed 0] [--shard I/N] [--only RE]
 
 Mutants are drawn until `--count` of them have changed what the connector does in some example.
-Each of those gets `kvconform run --no-cases --against 0.35.0`, and is caught if that fails.
+Each of those gets `kvconform run --no-cases --strict --against 0.35.0`, and is caught if that
+fails. Without `--strict`, one that only wastes the tier would get a warning.
 """
 
 import argparse
@@ -43,7 +44,8 @@ FILES = {
 def _verdict(subject: str, tree: Path, seconds: int) -> str:
     """The rule of the first new failure, at which the run is stopped."""
     command = [sys.executable, "-u", "-m", "kvconform", "run", subject, "--no-cases", "--seed=0"]
-    command += ["--vllm", tree, "--against", RELEASE, f"--seconds={seconds}", "--out", tree / "out"]
+    command += ["--vllm", tree, "--against", RELEASE, "--strict"]
+    command += [f"--seconds={seconds}", "--out", tree / "out"]
     with subprocess.Popen(command, cwd=tree.parent, stdout=subprocess.PIPE, text=True) as run:
         failure = next((line for line in run.stdout if line.startswith("FAIL ")), None)
         if failure:
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shard", default="1/1")
+    parser.add_argument("--only", default="", help="a pattern for `file:line kind`")
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])
     root, (index, shards) = import_paths(RELEASE)[0], Settings(shard=arguments.shard).shard
@@ -78,6 +81,7 @@ def main() -> None:
         for subject, paths in FILES.items()
         for path in paths
         for mutant in mutants_of(path, (root / path).read_text())
+        if re.search(arguments.only, f"{path}:{mutant.span[0]} {mutant.kind}")
     ]
     random.Random(arguments.seed).shuffle(drawn)
     results = Counter()

@@ -423,6 +423,8 @@ class Submitted(Event):
     prompt_tokens: int
     max_tokens: int
     skips_cache: bool
+    to_an_idle_engine: bool = False
+    """Whether all earlier requests and their transfers are over."""
 
 
 @dataclass

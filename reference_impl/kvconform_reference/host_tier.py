@@ -31,8 +31,13 @@ class HostTier:
         self.entries[key] = Entry(key, self.free_slots.pop())
         return self.entries[key]
 
+    def touch(self, key: BlockKey) -> None:
+        if key in self.entries:
+            self.entries[key] = self.entries.pop(key)
+
     def pin(self, key: BlockKey) -> Entry:
-        entry = self.entries[key] = self.entries.pop(key)
+        self.touch(key)
+        entry = self.entries[key]
         entry.pins += 1
         return entry
 

@@ -117,6 +117,7 @@ class OffloadPlanner:
         if is_loading:  # the load's report frees it, and a second report would find it gone
             return False
         self.store_tail(request)
+        self.mark_used(request)
         if not any(t.is_store and t.request == request.id for t, _ in self.in_flight.values()):
             return False
         self.plan.held.append(request.id)
@@ -126,6 +127,11 @@ class OffloadPlanner:
         """The frontier has turned out to be final, so the window before it is worth keeping."""
         end = self.storable(request, request.num_computed)
         self.store(request, request.block_tables, self.worth_storing(0, end, horizon=end))
+
+    def mark_used(self, request: Request) -> None:
+        """Its first block last, since no later one can be hit without it."""
+        for group, index in reversed([*self.config.blocks_to_resume(0, len(request.tokens))]):
+            self.tier.touch(request.block_key(self.config, group, index))
 
     def update(self, report: Report) -> None:
         self.failed.update(request for request in report.failed if request in self.requests)

@@ -132,7 +132,7 @@ def simple(extra: Extra) -> Profile:
         # And a null block.
         sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * setup.block_bytes},
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
-        always={"offload_decode": True},
+        always={"offload_decode": True, "eviction": "lru"},
         capabilities=("host-tier",),
         claims=("distinct-event-per-store",),
         queue=SimpleQueue,
@@ -168,7 +168,7 @@ def _nixl(extra: Extra) -> Profile:
     # Older releases allocate a state's two parts in ways that the imitation does not follow.
     no_states: list[Capability] = [] if cache_specs.HAS_LAYER_CONFIGS else ["state", "match-unit"]
     return Profile(
-        capabilities=("prefill-decode", "load-failure"),
+        capabilities=("prefill-decode", "load-failure", "window-only"),
         lacks=["drafts", "context-parallel", *no_states],  # it needs a drafter's own KV
         claims=("prompt-release",),
         stand_ins=nixl.embedded,
@@ -228,6 +228,7 @@ def _reference(extra: Extra) -> Profile:
             "offload_decode": Option("offload_decode", {False: False, True: True}),
             "sync_load": Option("sync_load", {False: False, True: True}),
         },
+        always={"eviction": "lru"},
         capabilities=("host-tier", "window-only", "load-failure", "sync-load-failure"),
         lacks=("context-parallel",),
         keeps_state=False,

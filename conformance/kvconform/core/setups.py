@@ -186,6 +186,22 @@ class EngineSetup(Strict):
         return is_usual and not self.disk_tier
 
     @property
+    def stores_each_block_once(self) -> bool:
+        """At once, and in one place, so that a prompt takes a known part of the host tier."""
+        is_special = self.lazy or self.has_state or self.draft_tokens or self.ranks > 1
+        return self.has_a_known_tier and not is_special
+
+    @property
+    def is_plain_lru(self) -> bool:
+        is_one_chain = self.kinds == {"full"} and len(self.groups) == 1
+        return self.stores_each_block_once and self.eviction == "lru" and is_one_chain
+
+    @property
+    def host_segments(self) -> int:
+        """How many stretches of `alignment` tokens the host tier has room for."""
+        return self.host_blocks // self.blocks_for(self.alignment)
+
+    @property
     def longest_chunk(self) -> int:
         return min(self.token_budget, self.chunk_limit or MAX_TOKENS)
 

@@ -4,6 +4,7 @@ from kvconform.rules import (
     contents,
     copy_queue,
     engine_health,
+    eviction,
     hits,
     ordering,
     progress,
@@ -48,6 +49,8 @@ _CHECKERS: tuple[type[Checker], ...] = (
     store_set.TailStoredOnce,
     hits.StoresAreReusable,
     hits.ComputedIsStored,
+    hits.MatchesLocalHits,
+    eviction.EvictsLeastRecent,
     reports.PromptRelease,
 )
 RULES = {checker.name: checker for checker in _CHECKERS}

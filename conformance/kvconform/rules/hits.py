@@ -169,3 +169,58 @@ class ComputedIsStored(Checker):
                     f"after {when} they had not been stored{again}"
                 )
                 self.fail(message, None, detail="evicted" if again else "")
+
+
+class MatchesLocalHits(Checker):
+    """Where the device's prefix cache has served a prompt, so does an eager tier with room, once
+    the device has lost it. That takes the window or the state there, and a last partial block."""
+
+    name, consequence = "matches-local-hits", "waste"
+    takes = "a host tier of known size, and a local hit"
+    _is_auditing = False
+
+    def setup(self) -> None:
+        self._served: set[tuple[int, int]] = set()
+        """The length and the prefix hash of each local hit."""
+        self._cut_short: set[str] = set()
+
+    def on_preempted(self, event: trace.Preempted) -> None:
+        self._cut_short.add(event.request)
+
+    def on_finished(self, event: trace.Finished) -> None:
+        record = self.ledger.requests.get(event.request)
+        if record and event.num_tokens <= record.prompt_tokens:
+            self._cut_short.add(event.request)
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        self._is_auditing = True
+
+    def _was_due(self, end: int, prefix_hash: int) -> bool:
+        """Whether all who may have computed it did so in a prompt, and undisturbed."""
+        return all(
+            name not in self._cut_short and end <= record.prompt_tokens
+            for name, record in self.ledger.requests.items()
+            if record.text.hashes[end - 1] == prefix_hash
+            and end <= record.prompt_tokens + record.max_tokens
+        )
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        setup, record = self.ledger.tier_with_room(), self.ledger.requests.get(event.request)
+        if not (setup and record) or setup.lazy or setup.draft_tokens:
+            return
+        hashes, hit = record.text.hashes, event.hit_tokens
+        if local := event.local_tokens:
+            unit = setup.hit_unit if setup.blocks_per_chunk == 1 else setup.alignment
+            if not self._is_auditing and local % unit == 0:
+                self._served.add((local, hashes[local - 1]))
+        elif self._is_auditing and isinstance(hit, int):
+            for end, key in sorted(self._served, reverse=True):
+                if end < event.num_tokens and hashes[end - 1] == key and self._was_due(end, key):
+                    self.exercised = True
+                    if hit < end:
+                        message = (
+                            f"the device had served the first {end} tokens of {event.request}, "
+                            f"but the tier then hit {hit}"
+                        )
+                        is_partial = end % setup.largest_block
+                        self.fail(message, event.site, detail="partial" if is_partial else "")

@@ -65,6 +65,8 @@ class Ledger:
         is_known = engine and self.stores_whole_pages and engine.has_a_known_tier
         self.tiered = engine if is_known else None
         """The set-up, if it tells how the subject's host tier works."""
+        self._sized = engine if engine and is_tier and engine.has_a_known_tier else None
+        """The same, also if pages may be stored in part."""
         self.requests: dict[str, RequestRecord] = {}
         self.unfinished: dict[str, RequestRecord] = {}
         self.open_grants: dict[str, Grant] = {}
@@ -105,6 +107,12 @@ class Ledger:
         in_flight = setup.max_running * setup.blocks_for(setup.max_model_len)
         return setup if min(self._blocks_wanted, used + in_flight) <= setup.host_blocks else None
 
+    def tier_with_room(self) -> EngineSetup | None:
+        """As `intact_tier`, but also where a block may be stored both in part and whole."""
+        setup = self._sized
+        has_room = setup and not self.had_fault and 2 * self._blocks_wanted <= setup.host_blocks
+        return setup if has_room else self.intact_tier()
+
     def steps_ago(self, steps: int) -> int:
         return self._step_ends[-steps] if len(self._step_ends) >= steps else 0
 
@@ -141,13 +149,14 @@ class Ledger:
     def on_submitted(self, event: trace.Submitted) -> None:
         record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens, event.skips_cache)
         self.requests[event.request] = self.unfinished[event.request] = record
-        if self.tiered:
-            self._blocks_wanted += self.tiered.blocks_for(event.prompt_tokens + event.max_tokens)
+        if self._sized:
+            self._blocks_wanted += self._sized.blocks_for(event.prompt_tokens + event.max_tokens)
 
     def on_appended(self, event: trace.Appended) -> None:
         record = self.requests[event.request]
         record.text, record.prompt_tokens = event.text, event.prompt_tokens
-        self.tiered = None  # each turn's end is a prompt's end, whose tail a tier may keep or not
+        # Each turn's end is a prompt's end, whose tail a tier may keep or not.
+        self.tiered = self._sized = None
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.unused_hits += bool(event.hit_tokens)

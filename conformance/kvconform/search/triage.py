@@ -81,13 +81,19 @@ class Triage:
     def _on_base(self, failure: Failure) -> OnBase:
         return self._ask_base(failure.case, failure.violation) if self._search.has_base else "other"
 
+    def _needs_no_test(self, failure: Failure) -> bool:
+        """Even with no time left, one that lacks what each finding there needs is another bug."""
+        failed = self._known_at(failure.violation, "fails")
+        if failed and self.fails_the_test(failure.violation):
+            return True
+        may_be_known = any(known.signature.is_met_by(failure.signature) for known in failed)
+        return may_be_known and self._allowance.is_out_of_time
+
     def _judge(self, failure: Failure) -> None:
         violation, self._retrier.accepts = failure.violation, lambda failure: True
         if not violation.fails(self._interpreter.subject.claims, self._search.strict):
             self._show_once(failure, "warning")
-        elif self._known_at(violation, "fails") and (
-            self._allowance.is_out_of_time or self.fails_the_test(violation)
-        ):
+        elif self._needs_no_test(failure):
             self._tally.failing.add(violation.place)  # as the run has already, in this very place
         elif (on_base := self._on_base(failure)) == "alike":
             self._tally.suppressed[BY_THE_BASE] += 1

@@ -61,6 +61,10 @@ VARIANTS = {
     ),
     "ignores-opt-out": Variant(planners.IgnoresOptOut, "honours-cache-opt-out", "lifecycle"),
     "skips-split-blocks": Variant(planners.SkipsSplitBlocks, "computed-is-stored", "lifecycle"),
+    "evicts-head-first": Variant(planners.EvictsHeadFirst, "evicts-least-recent", "lifecycle"),
+    "stores-only-last-window": Variant(
+        planners.StoresOnlyLastWindow, "matches-local-hits", "stores"
+    ),
     "never-sleeps": Variant(planners.NeverSleeps, "keeps-engine-awake", "lifecycle"),
     "leaks-aborted-load": Variant(schedulers.LeaksAbortedLoad, "no-leak-at-rest", "lifecycle"),
 }

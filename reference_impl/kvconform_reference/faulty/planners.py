@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -187,3 +188,19 @@ class NeverSleeps(OffloadPlanner):
 
     def has_pending_work(self) -> bool:
         return bool(self.tier.entries)
+
+
+class EvictsHeadFirst(OffloadPlanner):
+    """Gives up a prompt's first block first, which makes all its others useless."""
+
+    def mark_used(self, request: Request) -> None:
+        pass
+
+
+class StoresOnlyLastWindow(OffloadPlanner):
+    """Keeps the window at a prompt's end alone, so that no shorter prefix can be hit."""
+
+    def worth_storing(self, start: int, end: int, horizon: int) -> Iterator[tuple[int, int]]:
+        for number, index in super().worth_storing(start, end, horizon):
+            if index >= self.config.groups[number].first_live_block(horizon):
+                yield number, index

@@ -59,13 +59,10 @@ class Audit:
 
     def _probe_capacity(self) -> None:
         setup, driver = self._setup, self._driver
-        stores_eagerly = "host-tier" in driver.subject.capabilities and not setup.lazy
-        is_plain = setup.has_a_known_tier and not (
-            setup.has_state or setup.draft_tokens or setup.ranks > 1
-        )
-        if not (stores_eagerly and is_plain and setup.eviction == "lru" and driver.stats["stores"]):
+        is_tier = "host-tier" in driver.subject.capabilities and driver.stats["stores"]
+        if not (is_tier and setup.stores_each_block_once and setup.eviction == "lru"):
             return
-        segments = setup.host_blocks // setup.blocks_for(setup.alignment)
+        segments = setup.host_segments
         tokens = segments * setup.alignment + 1
         # Its few decode steps flush stores that trail compute, and must not fill another block.
         if segments and tokens + 2 < setup.max_model_len and setup.alignment > 3:

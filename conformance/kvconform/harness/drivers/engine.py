@@ -160,9 +160,10 @@ class EngineDriver(Driver):
         text = self._text_of(action)
         self.bench.model.add_text(text)
         prompt = self._prompt(action, text)
+        is_idle = not (self.live or self.waiting_sessions or self.held or self._has_work())
         self.requests[action.request] = Request(action, is_open=action.streams)
-        counts = action.tokens, prompt.max_tokens
-        self.bench.trace.emit(trace.Submitted(action.request, text, *counts, action.skips_cache))
+        asks = action.tokens, prompt.max_tokens, action.skips_cache
+        self.bench.trace.emit(trace.Submitted(action.request, text, *asks, is_idle))
         self._engine.submit(prompt)
 
     def append(self, action: Append) -> None:

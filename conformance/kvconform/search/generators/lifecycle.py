@@ -37,6 +37,7 @@ STEPS_TO_STORE = 40
 WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
+_SMALL_TIER = 16
 SIDES: tuple[Side, ...] = ("decode", "prefill")
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
@@ -97,13 +98,32 @@ class LifecycleGenerator(EngineSetupGenerator):
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
-        if prompts := self.pick((1, 0, 2, 0, 1)):
+        setup = self.driver.setup
+        may_fill = "eviction" in self.subject.options and setup.host_blocks <= _SMALL_TIER
+        if may_fill and setup.is_plain_lru and setup.host_segments > 1 and self.chance(2):
+            yield from self._one_at_a_time(setup)
+        elif prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
             yield Step(times=STEPS_TO_STORE)
             yield Reset()
             if self.driver.requests and self.chance(4):
                 yield from self._hit_in_both_tiers()
+
+    def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
+        """Prompts of which a few fill the host tier, so that it shows what it evicts."""
+        longest = min(setup.max_model_len - 2, setup.host_segments * setup.alignment)
+        for _ in range(self.rng.integer(4, 8)):
+            earlier = [r.submitted for r in self.driver.requests.values()][-3:]
+            again = self.pick(earlier) if earlier and self.chance(2) else None
+            tokens = max(setup.alignment, self.rng.integer(1, longest // self.pick((1, 2)))) + 1
+            tokens = min(tokens, setup.max_model_len - 1)
+            if again and self.chance(2):
+                tokens = again.tokens
+            name, prefix = self.new_name(), again.request if again else None
+            yield Submit(request=name, tokens=tokens, prefix=prefix, max_tokens=self.pick((1, 3)))
+            yield Step(times=STEPS_TO_STORE)
+            yield Reset(external=self._can_reset_both_tiers and self.chance(12))
 
     def _hit_in_both_tiers(self) -> Iterator[Action]:
         """The device gets back the start of a stored prompt, and then the whole is asked for."""
