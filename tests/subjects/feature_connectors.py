@@ -1,9 +1,10 @@
-"""The reference connector, each time with a fault that only one layout or action brings out."""
+"""Connectors that each have a fault which only one layout or action brings out."""
 
 import os
 from pathlib import Path
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 
 from kvconform_adapters.vllm import cache_specs
 from kvconform_adapters.vllm.reference_connector import ReferenceConnector
@@ -110,3 +111,20 @@ class RemovesOlderFiles(RemovesItsFileOnlyAtShutdown):
         for older in Path("/dev/shm").glob(f"mine-kvconform-{os.getpid()}-*"):
             older.unlink()
         super().register_kv_caches(kv_caches)
+
+
+class ReadsPastTheLease(NixlConnector):
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        self.connector_worker._is_remote_read_expired = lambda meta: False
+
+
+class HidesFailedReads(NixlConnector):
+    def get_transfer_results(self, finished_req_ids):
+        results = super().get_transfer_results(finished_req_ids)
+        results.failed_recving.clear()
+        return results
+
+    def get_block_ids_with_load_errors(self):
+        super().get_block_ids_with_load_errors()
+        return set()

@@ -116,6 +116,21 @@ def test_a_pair_gets_over_trouble_on_one_side(broken_rules, setup, trouble):
     assert broken_rules(case, subject="vllm:NixlConnector") == set()
 
 
+@pytest.mark.parametrize(
+    ("connector", "trouble", "feature"),
+    [
+        ("ReadsPastTheLease", "stall: {side: decode, seconds: 45}", "stall"),
+        ("HidesFailedReads", "disconnect: {seconds: 5}", "disconnect"),
+    ],
+)
+def test_a_pairs_fault_shows_only_with_its_trouble(broken_rules, connector, trouble, feature):
+    prompts = "submit: {request: A, tokens: 20}, submit: {request: B, tokens: 24}"
+    case = case_of("{max_model_len: 32, spare_blocks: 0}", f"[{prompts}, {trouble}]")
+    assert broken_rules(case, connector) & {WRONG_KV, "failure-in-time"}
+    assert broken_rules(without(case, [feature]), connector) == set()
+    assert broken_rules(case, subject="vllm:NixlConnector") == set()
+
+
 def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
     config = {
         "kv_connector": "ForgetsItsCachesInSleep",

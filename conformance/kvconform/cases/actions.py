@@ -193,7 +193,7 @@ class Sleep(Fault):
     external: bool = False
 
     @property
-    def plainer(self) -> Action:
+    def plainer(self) -> Reset:
         return Reset(external=self.external, running=True)
 
 

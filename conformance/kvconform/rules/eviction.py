@@ -100,7 +100,7 @@ class EvictsLeastRecent(Checker):
                 if event.hit_tokens < (expected := len(kept) * tier.alignment):
                     message = (
                         f"{event.request} hit {event.hit_tokens} tokens, although the first "
-                        f"{expected} of {use.request} fit in the tier beside all that was used since"
+                        f"{expected} of {use.request} fit in the tier beside all used since"
                     )
                     self.fail(message, event.site)
 

@@ -29,6 +29,19 @@ def _was_cut_off(line: bytes) -> bool:
     return False
 
 
+def _read(path: Path, suite: str) -> list[CorpusEntry]:
+    lines = list(enumerate(path.read_bytes().splitlines(), 1))[-MAX_CASES:]
+    kept = [
+        validate_json(CorpusEntry, line, f"{path}:{number}")
+        for number, line in lines
+        if not _was_cut_off(line)
+    ]
+    try:
+        return [entry for entry in kept if Case.model_validate(entry.case).suite == suite]
+    except ValidationError:
+        raise UsageError(f"{path}: it holds something that is not a case; delete it") from None
+
+
 class CorpusFile:
     def __init__(self, settings: Settings) -> None:
         # A seed or a number of examples promises the same search every time.
@@ -39,24 +52,15 @@ class CorpusFile:
         shape += model.config.name if model.config else ""
         name = re.sub(r"\W+", "-", settings.subject_name)[:100]
         self._stem = f"{name}-{hashlib.sha256(shape.encode()).hexdigest()[:6]}"
+        # The first release hashed its own reading of a model's config, which cannot be had now.
+        self._stems_to_read = f"{name}-??????" if model.config else self._stem
 
     def _path(self, suite: str) -> Path | None:
         return self._folder and self._folder / f"{self._stem}-{suite}.jsonl"
 
     def read(self, suite: str) -> list[CorpusEntry]:
-        path = self._path(suite)
-        if not (path and path.is_file()):
-            return []
-        lines = list(enumerate(path.read_bytes().splitlines(), 1))[-MAX_CASES:]
-        kept = [
-            validate_json(CorpusEntry, line, f"{path}:{number}")
-            for number, line in lines
-            if not _was_cut_off(line)
-        ]
-        try:
-            return [entry for entry in kept if Case.model_validate(entry.case).suite == suite]
-        except ValidationError:
-            raise UsageError(f"{path}: it holds something that is not a case; delete it") from None
+        paths = self._folder.glob(f"{self._stems_to_read}-{suite}.jsonl") if self._folder else ()
+        return [entry for path in sorted(paths) if path.is_file() for entry in _read(path, suite)]
 
     def add(self, suite: str, kept: CorpusEntry) -> None:
         if path := self._path(suite):

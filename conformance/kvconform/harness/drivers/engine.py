@@ -27,13 +27,13 @@ from kvconform.cases.actions import (
 from kvconform.core.setups import EngineSetup
 from kvconform.harness.drivers.audit import Audit
 from kvconform.harness.drivers.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
+from kvconform.harness.drivers.pausing import Pausing
 from kvconform.harness.unclean_exit import UncleanExit
 from kvconform.model.fingerprints import Tenant, Text, own_tokens
 from kvconform.protocols import (
     Bench,
     Capability,
     PairOfEngines,
-    PausableEngine,
     Prompt,
     StreamingEngine,
     Subject,
@@ -67,8 +67,7 @@ class EngineDriver(Driver):
         self.requests: dict[str, Request] = {}
         self.loading: list[str] = []
         self.load_will_fail = False
-        self.paused_by: Pause | Sleep | None = None
-        self._is_pausing = self._is_asleep = False
+        self.pausing: Pausing | None = None
         self._earlier_turns: dict[str, Request] = {}
         self._salt = bench.prompt_salt
         self._outputs_seen = 0
@@ -259,7 +258,8 @@ class EngineDriver(Driver):
             self._saw_failure = False
             self._end_hooked_failures()
         self.settle(polled=not is_hindered, seconds=seconds)
-        self._complete_the_pause()
+        if self.pausing:
+            self.pausing.complete_if_idle()
 
     def abort(self, action: Abort) -> None:
         if action.request not in (*self.live, *self.waiting_sessions):
@@ -286,42 +286,21 @@ class EngineDriver(Driver):
             self.bench.model.epoch += 1
         return succeeded
 
-    @property
-    def _pausable(self) -> PausableEngine:
-        return cast(PausableEngine, self._engine)
-
     def pause(self, action: Pause | Sleep) -> None:
         self._require("pause")
-        if self.paused_by:
+        if self.pausing:
             raise NotApplicable("the engine is paused already")
         if isinstance(action, Sleep) and action.external:
             self._require_an_external_reset()
-        self.paused_by, self._is_pausing = action, True
-        self._pausable.set_paused(True)
-        self._complete_the_pause()
+        self.pausing = Pausing(self._engine, action, self.reset)
+        self.pausing.complete_if_idle()
 
     sleep = pause
 
-    def _complete_the_pause(self) -> None:
-        """As vLLM's server does when its engine has become idle."""
-        if not self._is_pausing or self._engine.has_work():
-            return
-        self._is_pausing = False
-        self._pausable.synchronize()
-        # vLLM stays awake if it cannot reset, as while a load or a session has blocks.
-        if isinstance(sleep := self.paused_by, Sleep) and self.reset(
-            Reset(external=sleep.external, running=True)
-        ):
-            self._is_asleep = True
-            self._pausable.set_asleep(True)
-
     def resume(self, action: Resume) -> None:
-        if not self.paused_by:
-            return
-        if self._is_asleep:
-            self._pausable.set_asleep(False)
-        self.paused_by, self._is_pausing, self._is_asleep = None, False, False
-        self._pausable.set_paused(False)
+        pausing, self.pausing = self.pausing, None
+        if pausing:
+            pausing.end()
 
     def fail_load(self, action: FailLoad) -> None:
         if not self.can_fail_loads:
@@ -381,9 +360,10 @@ class EngineDriver(Driver):
         """Ends sessions and a completed pause, and says whether the engine then has work."""
         for session in self.waiting_sessions:
             self.abort(Abort(request=session))
-        self._complete_the_pause()
-        if self.paused_by and not self._is_pausing:
-            self.resume(Resume())
+        if self.pausing:
+            self.pausing.complete_if_idle()
+            if self.pausing.is_complete:
+                self.resume(Resume())
         return self._engine.has_work()
 
     def run_until_idle(self) -> None:

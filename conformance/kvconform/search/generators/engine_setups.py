@@ -47,12 +47,14 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
 
     def _layouts(self, groups: list[Keys]) -> dict[str, Keys]:
         size = groups[0]["block_size"]
-        full, chunk = {"block_size": size}, size * self.pick((2, 1, 3))
+        full = {"block_size": size}
+        chunked = full | {"attention_chunk": size * self.pick((2, 1, 3))}
+        beside_it = [] if self.can("window-only") and self.chance(3) else [full]
         stages = self.pick((3, 2))  # vLLM gives the odd layer to the last stage but one
         # Tiers round a block up to a page of memory, which would hide that the stages differ.
         wide_head = self.pick((None, max(2, 1024 // size // 2 * 2)))
         return {
-            "chunked-local": {"groups": [full, full | {"attention_chunk": chunk}]},
+            "chunked-local": {"groups": [*beside_it, chunked]},
             "circular": {"groups": [*groups, full | {"circular": True}]},
             "indexer": {"groups": [full], "mla": True, "indexer_bytes": 24},
             "hybrid-mla": {"mla": True},
@@ -100,8 +102,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
             needs = EngineSetup.model_validate(changed | {"token_budget": MAX_TOKENS}).needs
         except ValidationError:
             return setup
-        is_modelled = not (changed.get("single_decoder") and needs & {"state", "kernel-blocks"})
-        return changed if is_modelled and needs <= set(self.subject.capabilities) else setup
+        return changed if needs <= set(self.subject.capabilities) else setup
 
     def whole_setup(self) -> Keys:
         space, options = self.subject.space, self.subject.options
@@ -113,13 +114,13 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         if is_plain and not space.model:
             setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
         has_states = any("state" in group for group in setup["groups"])
-        if has_states or "kernel_block_size" in setup:
-            setup.pop("single_decoder", None)
         for capability, layout in self._layouts(setup["groups"]).items():
             if self.can(capability) and self.chance(_LAYOUT_RARITY):
                 setup = self._with(setup, layout)
         for feature in self._features(setup["groups"]):
             setup = self._with(setup, feature)
+        if has_states or "kernel_block_size" in setup:
+            setup.pop("single_decoder", None)  # which a pair would refuse
         largest = max(group["block_size"] for group in setup["groups"])
         # With states, a step must be able to reach the end of a block.
         least = largest + 4 if has_states else 5

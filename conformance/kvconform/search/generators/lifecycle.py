@@ -12,6 +12,7 @@ from kvconform.cases.actions import (
     Evict,
     FailLoad,
     FailStore,
+    Hold,
     Kill,
     Pause,
     Reset,
@@ -38,6 +39,7 @@ WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
 _SMALL_TIER = 16
+_FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
 SIDES: tuple[Side, ...] = ("decode", "prefill")
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
@@ -107,8 +109,8 @@ class LifecycleGenerator(EngineSetupGenerator):
                 yield self.submit()
             yield Step(times=STEPS_TO_STORE)
             yield Reset()
-            if self.driver.requests and self.chance(4):
-                yield from self._hit_in_both_tiers()
+            if self.driver.requests and self.chance(2):
+                yield from self.pick((self._hit_in_both_tiers, self._troubled_load))()
 
     def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
         """Prompts of which a few fill the host tier, so that it shows what it evicts."""
@@ -133,6 +135,23 @@ class LifecycleGenerator(EngineSetupGenerator):
         yield whole.model_copy(update=again | {"request": self.new_name(), "shared": shared})
         yield Step(times=STEPS_TO_STORE)
         yield whole.model_copy(update=again | {"request": self.new_name(), "shared": None})
+
+    def _troubled_load(self) -> Iterator[Action]:
+        """Left to chance, most faults would meet no load."""
+        stored = self.pick(list(self.driver.requests.values())).submitted
+        faults = [f for f in _FAULTS_OF_A_LOAD if self.possible(f)]
+        fault = self.pick(faults) if faults else None
+        if fault in ("evict", "damage") and self.driver.setup.disk_tier:
+            yield Reset(external=self._can_reset_both_tiers)  # or the host tier would serve it
+        if not fault or self.chance(2):
+            yield Hold(role="load")
+        if fault:
+            yield self.draw(fault)
+        again = {"request": self.new_name(), "prefix": stored.request, "shared": None}
+        yield stored.model_copy(update=again | {"max_tokens": self.output_length()})
+        yield self.step()
+        if self.driver.held and self.chance(2):
+            yield self.release()
 
     def offers(self, name: str) -> bool:
         stores = self.driver.bench.stores
@@ -181,9 +200,9 @@ class LifecycleGenerator(EngineSetupGenerator):
             case "kill":
                 return bool(driver.requests)
             case "pause" | "sleep":
-                return bool(driver.requests and not driver.paused_by)
+                return bool(driver.requests and not driver.pausing)
             case "resume":
-                return bool(driver.paused_by)
+                return bool(driver.pausing)
             case "append":
                 return any(self._room_in(name) > 0 for name in driver.waiting_sessions)
             case "restart":

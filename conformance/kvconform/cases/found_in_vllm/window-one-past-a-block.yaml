@@ -1,0 +1,9 @@
+format: 1
+title: A sliding window is one token longer than a whole number of blocks
+suite: stores
+setup:
+  groups: [{block_size: 8}, {block_size: 4, window: 5}]
+actions:
+  - submit: {request: A, tokens: 9}
+  - step: {times: 4}
+  - submit: {request: B, tokens: 9, prefix: A}
