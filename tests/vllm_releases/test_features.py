@@ -90,6 +90,11 @@ def test_a_correct_connector_passes(broken_rules, setup, actions, worker):
     assert broken_rules(case_of(setup, actions), subject="vllm:reference", worker=worker) == set()
 
 
+def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(broken_rules):
+    case = case_of("{groups: [{}, {}], host_blocks: 8}", "[submit: {request: A, tokens: 9}]")
+    assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector") == set()
+
+
 def test_a_connector_may_clear_up_after_a_killed_engine(broken_rules):
     assert broken_rules(case_of("{}", KILL), "RemovesOlderFiles") == set()
 

@@ -183,7 +183,9 @@ class EngineSetup(Strict):
     def has_a_known_tier(self) -> bool:
         """Whether it follows from the set-up what a host tier must store, and what fits there."""
         is_usual = self.kinds <= {"full", "window", "state"} and self.stages == 1
-        return is_usual and not self.disk_tier
+        # vLLM makes one group of them if all are alike, whose blocks are then larger.
+        are_merged = len(self.groups) > 1 and len(set(self.groups)) == 1
+        return is_usual and not (self.disk_tier or are_merged)
 
     @property
     def stores_each_block_once(self) -> bool:

@@ -26,14 +26,21 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         return capability in self.subject.capabilities
 
     def groups(self) -> list[Keys]:
-        full = {"block_size": self.pick((4, 4, 8, 16))}
         if self.can("window-only") and self.chance(12):
             return [self.window_group()]
         if self.can("state") and self.chance(6):
-            return [full, full | {"state": True}]
+            return self.state_groups()
+        full = self.full_group()
         if not self.can("hybrid") or not self.chance(2):
             return [full]
         return [full, *(self.window_group() for _ in range(2 if self.chance(8) else 1))]
+
+    def full_group(self) -> Keys:
+        return {"block_size": self.pick((4, 4, 8, 16))}
+
+    def state_groups(self) -> list[Keys]:
+        full = self.full_group()
+        return [full, full | {"state": True}]
 
     def window_group(self) -> Keys:
         return {"block_size": self.pick((4, 4, 4, 8)), "window": self.pick((8, 4, 5, 6, 12))}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from kvconform.cases.actions import Action, Reset, Step
-from kvconform.search.generators.lifecycle import LifecycleGenerator
+from kvconform.search.generators.lifecycle import STEPS_TO_STORE, LifecycleGenerator
 
 
 class StoresGenerator(LifecycleGenerator):
@@ -14,6 +14,8 @@ class StoresGenerator(LifecycleGenerator):
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
 
     def groups(self) -> list[dict[str, Any]]:
+        if self.can("state") and self.chance(5):
+            return self.state_groups()
         if not self.can("hybrid") or self.chance(3):
             return super().groups()
         # Only a window that is shorter than the larger block leaves chunks not worth storing.
@@ -29,7 +31,13 @@ class StoresGenerator(LifecycleGenerator):
         }
 
     def opening(self) -> Iterator[Action]:
-        yield self.submit()
+        yield (first := self.submit())
+        if self.driver.setup.kinds != {"full"} and self.chance(2):
+            # Its local hit shows which window or state the tier should have got.
+            yield Step(times=STEPS_TO_STORE)
+            tokens = min(first.tokens + 1, self.driver.setup.max_model_len - 1)
+            again = {"request": self.new_name(), "prefix": first.request, "tokens": tokens}
+            yield first.model_copy(update=again)
 
     def step(self) -> Step:
         return Step(times=self.pick((1, 1, 2, 3, 8)))

@@ -1,0 +1,23 @@
+format: 1
+title: A state's block is offered for storing in the step that gives it to another request
+suite: lifecycle
+setup:
+  groups: [{block_size: 16}, {block_size: 16, state: true}]
+  max_model_len: 48
+  spare_blocks: 6
+  host_blocks: 4
+  token_budget: 20
+  draft_tokens: 2
+  multi_module_draft: true
+  match_unit: 8
+actions:
+  - submit: {request: A, tokens: 1}
+  - step: {}
+  - reset: {}
+  - submit: {request: B, tokens: 1}
+  - step: {}
+  - submit: {request: C, tokens: 26}
+  - submit: {request: D, tokens: 16, max_tokens: 4}
+  - step: {times: 4}
+  - submit: {request: E, tokens: 1, max_tokens: 2}
+  - submit: {request: F, tokens: 18, max_tokens: 2, prefix: C}
