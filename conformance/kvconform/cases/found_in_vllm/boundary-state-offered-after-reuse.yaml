@@ -11,13 +11,13 @@ setup:
   multi_module_draft: true
   match_unit: 8
 actions:
-  - submit: {request: A, tokens: 1}
+  - submit: {request: B, tokens: 1, prefix: A}
   - step: {}
   - reset: {}
-  - submit: {request: B, tokens: 1}
+  - submit: {request: C, tokens: 1}
   - step: {}
-  - submit: {request: C, tokens: 26}
-  - submit: {request: D, tokens: 16, max_tokens: 4}
+  - submit: {request: D, tokens: 26, prefix: B}
+  - submit: {request: E, tokens: 16, max_tokens: 4}
   - step: {times: 4}
-  - submit: {request: E, tokens: 1, max_tokens: 2}
-  - submit: {request: F, tokens: 18, max_tokens: 2, prefix: C}
+  - submit: {request: F, tokens: 1, max_tokens: 2}
+  - submit: {request: G, tokens: 18, max_tokens: 2, prefix: A}
