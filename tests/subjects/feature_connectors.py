@@ -70,6 +70,14 @@ class AssertsThatNoGroupIsChunked(ReferenceConnector):
         )
 
 
+class AssertsNoDrafts(ReferenceConnector):
+    """Only with several groups, so that probing does not learn of it."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        assert len(kv_cache_config.kv_cache_groups) == 1 or not vllm_config.speculative_config
+
+
 class KeepsASessionsLastToken(ReferenceConnector):
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
         if ours := self.scheduler.ours.get(request.request_id):

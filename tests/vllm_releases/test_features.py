@@ -95,6 +95,15 @@ def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(brok
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector") == set()
 
 
+def test_a_bare_assertion_about_an_undeclared_feature_is_a_refusal(session, tmp_path):
+    config = {"kv_connector": "AssertsNoDrafts", "kv_connector_module_path": "feature_connectors"}
+    run = session(kv_transfer_config=config, vllm="0.35.0", worker="fast")
+    case = case_of("{groups: [{}, {window: 6}], retention: true}", PROMPT)
+    assert run.run_case(tmp_path, case, optional=True).verdict == "pass"
+    case = case_of("{groups: [{}, {window: 6}], draft_tokens: 1}", PROMPT)
+    assert run.run_case(tmp_path, case, optional=True).verdict == "skipped"
+
+
 def test_a_connector_may_clear_up_after_a_killed_engine(broken_rules):
     assert broken_rules(case_of("{}", KILL), "RemovesOlderFiles") == set()
 

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 from vllm import config as vllm_config
@@ -35,6 +36,14 @@ HAS_V1_RUNNER = bool(importlib.util.find_spec("vllm.v1.worker.kv_connector_model
 LAYS_OUT_BY_HEAD = hasattr(worker_utils, "allocate_kv_cache")
 HAS_RETENTION = has_field(vllm_config.CacheConfig, "prefix_cache_retention_interval")
 HAS_MATCH_UNIT = has_field(vllm_config.CacheConfig, "prefix_match_unit")
+
+
+@functools.cache
+def keeps_prefills_out_of_graphs() -> bool:
+    """Even one of a single token. Its runner's source is read, since importing it may fail."""
+    runner = Path(worker_utils.__file__).with_name("gpu").joinpath("model_runner.py")
+    source = runner.read_text("utf-8")
+    return "has_prefill" in source and "decode_graph_eligible" not in source
 
 
 def prepare() -> None:

@@ -133,8 +133,10 @@ def _is_refusal(error: Exception, setup: Strict) -> bool:
     # Only a subject that has declared that it takes such models is given one. An assertion with
     # no message then tells its user nothing, and is a crash.
     is_bare = isinstance(error, AssertionError) and not error.args
-    if is_bare and isinstance(setup, EngineSetup) and setup.needs & _DECLARED_LAYOUTS:
-        return False
+    if is_bare and isinstance(setup, EngineSetup):
+        needs = setup.needs - ({"mla"} if setup.indexer_bytes else set())
+        if needs and needs <= _DECLARED_LAYOUTS:  # or it may be about one of the others
+            return False
     says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
     return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
 

@@ -156,9 +156,10 @@ class _Reducer:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
 
     def use_plainer_actions(self) -> None:
-        for index, action in reversed(list(enumerate(self.case.actions))):
-            if action.plainer and index < len(self.case.actions):
-                self.replace(index, index + 1, action.plainer)
+        """All of a kind at once, or one that is left would make a finding of its own."""
+        for name in sorted({action.name for action in self.case.actions if action.plainer}):
+            plainer = ((a.name == name and a.plainer) or a for a in self.case.actions)
+            self.attempt(actions=tuple(plainer))
 
     def simplify_setup(self) -> None:
         defaults = resolve_setup(self.retrier.interpreter.subject, self.case.suite, {})
@@ -205,8 +206,8 @@ def reduce(
     """The smallest failure found, and whether the reducer ran out of ideas before its limits."""
     reducer = _Reducer(retrier, failure, limits, will_do)
     # First what makes each further run cheaper, and what tells this finding from others.
-    reducer.drop_schedule()
     reducer.use_plainer_actions()
+    reducer.drop_schedule()
     reducer.drop_actions(least=_MANY)
     reducer.drop_features()
     previous = None

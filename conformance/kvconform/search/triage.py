@@ -197,7 +197,7 @@ class Triage:
         )
         calmest = self._retrier.with_only_what_it_needs(failure)
         failure, signature = failure if is_reduced else calmest, calmest.signature
-        if self._is_explained(calmest, upheld):
+        if self._is_explained(calmest, [*upheld, *self._known_at(failure.violation, "fails")]):
             return
         if not (confirmed := self._confirmed(failure, example)):
             return

@@ -48,7 +48,7 @@ class _Transfer:
     notification: bytes
     done: Mark | None = None
     has_failed: bool = False
-    """Part of it may still be landing, until `done`."""
+    """It shows at `done`, when the part that got through has landed."""
 
 
 def _pieces(rows: Iterable[Sequence[Any]]) -> list[Piece]:
@@ -151,6 +151,8 @@ class Agent:
         try:
             self._simulation.copy(sources, targets, sizes, stream, direction="load")
         except DeviceError:  # as on a network, midway, and it shows when the state is asked for
+            if "load" in self._simulation.scheduler.holds:  # or at once, while others still wait
+                return "PROC"
             half = len(sizes) // 2
             self._simulation.copy(
                 sources[:half], targets[:half], sizes[:half], stream, False, "load"
@@ -164,9 +166,12 @@ class Agent:
         return "PROC"
 
     def check_xfer_state(self, handle: _Transfer) -> str:
+        # NIXL refuses a release only while it says "PROC", and never once it has given an error.
+        if handle.done and not self._simulation.query(handle.done):
+            return "PROC"
         if handle.has_failed or handle.done is None:
             raise NixlError("NIXL_ERR_BACKEND")
-        return "DONE" if self._simulation.query(handle.done) else "PROC"
+        return "DONE"
 
     def get_xfer_telemetry(self, handle: _Transfer) -> Any:
         total = sum(size for _, size in handle.targets)
