@@ -21,3 +21,8 @@ actions:
   - step: {times: 4}
   - submit: {request: F, tokens: 1, max_tokens: 2}
   - submit: {request: G, tokens: 18, max_tokens: 2, prefix: A}
+known_failures:
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: source-kept-until-read}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.35", rule: source-kept-until-read}
+  - {subject: "ascend:simple", vllm: ">=0.35", rule: source-kept-until-read}

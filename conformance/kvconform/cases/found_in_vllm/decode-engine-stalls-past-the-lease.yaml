@@ -9,4 +9,4 @@ actions:
   - submit: {request: B, tokens: 24}
   - stall: {side: decode, seconds: 45}
 known_failures:
-  - {subject: "vllm:NixlConnector", vllm: "==0.34.0", rule: loaded-kv-correct}
+  - {subject: "vllm:NixlConnector", vllm: "<0.35", rule: loaded-kv-correct}

@@ -6,3 +6,7 @@ setup:
   groups: [{block_size: 4, attention_chunk: 8}]
 actions:
   - submit: {request: A, tokens: 8}
+known_failures:
+  - {subject: "vllm:NixlConnector", vllm: "<0.29", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: ">=0.29,<0.30", rule: recv-exactly-once}
+  - {subject: "vllm:NixlConnector", vllm: ">=0.30", rule: loaded-kv-correct}

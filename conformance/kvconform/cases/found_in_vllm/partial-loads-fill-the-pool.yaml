@@ -17,3 +17,4 @@ known_failures:
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:MultiConnector", vllm: ">=0.30,<0.31", rule: keeps-engine-awake}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.30", rule: eventually-completes}
+  - {subject: "vllm:NixlConnector", vllm: ">=0.35", rule: eventually-completes}

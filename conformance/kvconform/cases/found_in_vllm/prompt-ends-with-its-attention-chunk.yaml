@@ -6,5 +6,5 @@ setup:
 actions:
   - submit: {request: A, tokens: 8}
 known_failures:
-  - {subject: "vllm:NixlConnector", vllm: ">=0.34", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", rule: no-crash-on-legal-input}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.28", rule: no-crash-on-legal-input}
