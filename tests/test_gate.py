@@ -1,6 +1,8 @@
 """A new bug never passes, and an old one never fails."""
 
 import contextlib
+import dataclasses
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,10 @@ from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
 from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
+from kvconform.results.messages import Search
 from kvconform.runner.session import Session
+from kvconform.search.allowance import Allowance
+from kvconform.search.triage import Triage
 from kvconform.verdict.baseline import Entry
 
 SWITCHES = ["priority", "offload_decode", "async_scheduling"]
@@ -71,6 +76,20 @@ def test_a_run_fails_exactly_if_a_bug_struck_that_no_entry_lists(
     assert all(report.rules[rule] == "broken" for rule in report.violations)
     if report.verdict != "fail":
         assert report.violations.total() == report.suppressed.total()
+
+
+def test_with_no_time_left_to_reduce_a_second_bug_in_one_place_is_still_reported(
+    interpreter, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PLANTED", str(tmp_path))
+    with_bugs = runpy.run_path(str(Path(__file__).parent / "subjects" / "planted.py"))["with_bugs"]
+    faulty = dataclasses.replace(interpreter(), subject=with_bugs(lambda: SWITCHES))
+    search = Search(campaign="", suite="lifecycle", method="walker", seed=0, known=[])
+    monkeypatch.setattr(Allowance, "is_out_of_time", True)
+    triage = Triage(faulty, lambda message: None, None, search)
+    for switch in ("priority", "priority", "offload_decode"):
+        triage.take(faulty.run(Case(**case_with(switch))))
+    assert [k.signature.features for k in triage.known] == [{"priority"}, {"offload_decode"}]
 
 
 def test_a_baseline_made_from_a_run_lets_that_run_pass_also_after_a_rename(kvconform, user_folder):

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from kvconform.config.settings import Settings
+from kvconform.runner.corpus_file import CorpusFile
+
 STORED = Path(__file__).parent / "stored" / "format-1"
 
 
@@ -41,3 +44,10 @@ def test_a_report_merges_whole_and_its_case_replays(kvconform, user_folder):
     assert 'class="copy conflict"' in (user_folder / "kvconform-out" / "report.html").read_text()
     again = kvconform("replay", Path("old-out", finding["case"]), "--out=old-out")
     assert again.status == 1
+
+
+def test_a_corpus_that_was_kept_under_a_models_config(user_folder):
+    """Its name came from a reading of the config that is no longer made."""
+    settings = Settings(subject="planted:subject", corpus="corpus", model={"config": "config.json"})
+    [stored] = (user_folder / "corpus").iterdir()
+    assert len(CorpusFile(settings).read("lifecycle")) == len(stored.read_text().splitlines())

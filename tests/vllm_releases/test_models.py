@@ -48,6 +48,11 @@ def test_the_groups_are_vllms(serving, model_type):
     assert ("indexer_bytes" in model.shape) == model.shape["mla"] == (model_type == "deepseek_v32")
 
 
+def test_a_model_is_read_after_a_weight_offloader_has_run(serving, session, tmp_path):
+    session(subject="vllm:prefetch", vllm="0.35.0", examples=1).search("ring")
+    assert serving(config_of("llama"), "vllm:reference").subject.space.model
+
+
 def test_the_doctor_describes_each_group(serving):
     said = []
     assert examine(serving(config_of("gemma3")), said.append) == 0
