@@ -190,7 +190,6 @@ def subject(variant: str, config: object = None) -> Subject:
             "blocks_per_chunk": (1, 2, 3),
             "offload_decode": (False, True),
             "sync_load": (False, True),
-            "eviction": ("lru",),
         },
         claims=tuple(RULES),
     )

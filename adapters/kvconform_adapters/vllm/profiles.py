@@ -132,7 +132,7 @@ def simple(extra: Extra) -> Profile:
         # And a null block.
         sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * setup.block_bytes},
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
-        always={"offload_decode": True, "eviction": "lru"},
+        always={"offload_decode": True},
         capabilities=("host-tier",),
         claims=("distinct-event-per-store",),
         queue=SimpleQueue,
@@ -228,7 +228,6 @@ def _reference(extra: Extra) -> Profile:
             "offload_decode": Option("offload_decode", {False: False, True: True}),
             "sync_load": Option("sync_load", {False: False, True: True}),
         },
-        always={"eviction": "lru"},
         capabilities=("host-tier", "window-only", "load-failure", "sync-load-failure"),
         lacks=("context-parallel",),
         keeps_state=False,

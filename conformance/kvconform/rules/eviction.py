@@ -31,11 +31,11 @@ class EvictsLeastRecent(Checker):
     much of a prompt is hit as fits in the tier beside all that was used after it."""
 
     name, consequence = "evicts-least-recent", "waste"
-    takes = "a full host tier that is known to be LRU"
+    takes = "a host tier of known size"
 
     def setup(self) -> None:
-        setup, says_how = self.ledger.tiered, "eviction" in self.ledger.subject.options
-        self._tier = setup if setup and says_how and setup.is_plain_lru else None
+        setup = self.ledger.tiered
+        self._tier = setup if setup and setup.is_plain_lru else None
         self._uses: list[_Use] = []
         self._alone: _Use | None = None
         self._newest: tuple[str, set[Hashable]] = "", set()

@@ -176,7 +176,7 @@ class MatchesLocalHits(Checker):
     the device has lost it. That takes the window or the state there, and a last partial block."""
 
     name, consequence = "matches-local-hits", "waste"
-    takes = "a host tier of known size, and a local hit"
+    takes = "a host tier of known size"
     _is_auditing = False
 
     def setup(self) -> None:

@@ -101,7 +101,7 @@ class LifecycleGenerator(EngineSetupGenerator):
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
         setup = self.driver.setup
-        may_fill = "eviction" in self.subject.options and setup.host_blocks <= _SMALL_TIER
+        may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
         if may_fill and setup.is_plain_lru and setup.host_segments > 1 and self.chance(2):
             yield from self._one_at_a_time(setup)
         elif prompts := self.pick((1, 0, 2, 0, 1)):
