@@ -13,7 +13,6 @@ import os
 import random
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -49,7 +48,7 @@ def _verdict(subject: str, tree: Path, seconds: int) -> str:
     with subprocess.Popen(command, cwd=tree.parent, stdout=subprocess.PIPE, text=True) as run:
         failure = next((line for line in run.stdout if line.startswith("FAIL ")), None)
         if failure:
-            run.send_signal(signal.SIGINT)
+            run.terminate()
         run.communicate()
     if failure:
         return f"caught by {failure.split()[1]}"
