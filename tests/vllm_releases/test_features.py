@@ -145,6 +145,14 @@ def test_a_pairs_fault_shows_only_with_its_trouble(broken_rules, connector, trou
     assert broken_rules(case, subject="vllm:NixlConnector") == set()
 
 
+@pytest.mark.parametrize("mla", ["false", "true"])
+def test_one_decode_rank_really_reads_from_two_prefill_ranks(session, tmp_path, mla):
+    run = session(subject="vllm:NixlConnector", vllm="0.35.0")
+    case = case_of(f"{{ranks: 2, single_decoder: true, mla: {mla}}}", PROMPT)
+    assert run.run_case(tmp_path, case, optional=False).verdict == "pass"
+    assert run.report.stats.stores  # a failed handshake would only have it computed again
+
+
 def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
     config = {
         "kv_connector": "ForgetsItsCachesInSleep",

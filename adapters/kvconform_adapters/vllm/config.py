@@ -67,6 +67,7 @@ def model_config(setup: EngineSetup) -> Any:
         shape["attention_chunk_size"] = chunk  # by which some releases refuse a drafter
     mla = {
         "model_type": "deepseek_v3",
+        "num_key_value_heads": 1,  # on any number of ranks, or a pair would have two models
         "kv_lora_rank": setup.cached_head_size - 2,
         "qk_rope_head_dim": 2,
     }
