@@ -4,6 +4,7 @@ It compares all that the connector answers and does on the device, and asks no r
 """
 
 import dataclasses
+import functools
 import gc
 import os
 import signal
@@ -79,10 +80,23 @@ def _put_in(mutant, file):
             function.__code__ = changed[code.co_qualname, code.co_firstlineno]
 
 
-def _differs(interpreter, mutant, file, examples):
-    signal.alarm(_SECONDS)
-    _put_in(mutant, file)
-    return any(_happenings(interpreter, case) != before for case, before in examples)
+def _first_to_differ(interpreter, examples, prepare=lambda: None):
+    """Its number from 1 on, or 0. In a fork, so that nothing of a mutant stays, and it may hang."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            prepare()
+            for case, before in examples:
+                signal.alarm(_SECONDS)
+                if _happenings(interpreter, case) != before:
+                    break
+                os.write(writer, b".")
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
+    with open(reader, "rb") as alike:
+        return (len(alike.read()) + 1) % (len(examples) + 1)
 
 
 def of_a_mutant(interpreter, argument):
@@ -93,10 +107,13 @@ def of_a_mutant(interpreter, argument):
     examples = [(case, before) for case, before, lines in _recorded[subject] if line in lines]
     if not examples:
         return "not reached"
-    if not (child := os.fork()):  # so that nothing of it stays, and it may hang
-        is_alike = False
-        try:
-            is_alike = not _differs(interpreter, mutant, root / mutant.path, examples[:_MOST_TRIED])
-        finally:
-            os._exit(0 if is_alike else 1)
-    return "differs" if os.waitpid(child, 0)[1] else "no difference seen"
+    del examples[_MOST_TRIED:]
+    put_in = functools.partial(_put_in, mutant, root / mutant.path)
+    while number := _first_to_differ(interpreter, examples, put_in):
+        # Some examples vary by themselves, so the difference must come back, and need the mutant.
+        so_far = examples[:number]
+        comes_back = _first_to_differ(interpreter, so_far, put_in) == number
+        if comes_back and not _first_to_differ(interpreter, so_far):
+            return "differs"
+        del examples[number - 1]
+    return "no difference seen"
