@@ -154,7 +154,8 @@ def test_what_fails_alike_on_the_base_passes(kvconform, checkouts):
 
 def test_a_new_bug_in_the_place_of_an_old_one_stays_new_through_reducing(kvconform, checkouts):
     checkouts("long", "long async_scheduling")
-    run = kvconform("run", "mine:subject", "--against=base", *SEARCH)
+    # Few examples stay short throughout, and the base fails on all others.
+    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, "--examples=60")
     [new] = [finding for finding in run.report["findings"] if not finding["baselined"]]
     assert (run.status, new["features"]) == (1, ["async_scheduling"])
 

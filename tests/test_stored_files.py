@@ -38,6 +38,7 @@ def test_a_report_merges_whole_and_its_case_replays(kvconform, user_folder):
     old = json.loads((user_folder / "old-out" / "report.json").read_text())
     new = kvconform("merge", "old-out").report
     [finding], [old_finding] = new.pop("findings"), old.pop("findings")
+    assert new["rules"] == dict.fromkeys(new["rules"], "not exercised") | old.pop("rules")
     assert old.pop("stats").items() <= new["stats"].items() and old.items() <= new.items()
     assert finding.pop("replay").split()[2] == f"kvconform-out/{finding['case']}"
     assert {**finding, "replay": old_finding["replay"]}.items() >= old_finding.items()

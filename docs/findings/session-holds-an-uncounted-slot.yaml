@@ -6,15 +6,17 @@ suite: lifecycle
 setup:
   groups: [{block_size: 16}]
   max_running: 2
+  max_model_len: 48
+  token_budget: 20
 actions:
   - submit: {request: A, tokens: 17}
-  - step: {times: 8}
+  - step: {times: 40}
   - reset: {}
   - hold: {role: load}
-  - submit: {request: B, tokens: 17, max_tokens: 4, prefix: A}
-  - submit: {request: C, tokens: 4, streams: true}
-  - submit: {request: D, tokens: 4, streams: true}
-  - step: {times: 3}
+  - submit: {request: B, tokens: 17, prefix: A}
+  - step: {times: 5}
+  - submit: {request: C, tokens: 47, prefix: A, streams: true}
+  - submit: {request: D, tokens: 6, prefix: C, streams: true}
   - release: {role: load}
-  - step: {times: 2}
+  - step: {}
   - append: {request: D, tokens: 4}

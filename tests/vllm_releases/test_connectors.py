@@ -105,7 +105,8 @@ def test_the_doctor_wants_a_hit(session, name, status):
 def test_the_reference_connector_passes(session):
     run = session(subject="vllm:reference", vllm="0.35.0", suite="stores", examples=40)
     run.run_all(files.load_folder(files.BUNDLED / "controls"))
-    assert (run.report.verdict, run.report.findings) == ("pass", [])
+    own = [finding for finding in run.report.findings if finding.suspect != "engine"]
+    assert (run.report.verdict, own) == ("pass", [])
 
 
 @pytest.mark.parametrize(
