@@ -6,8 +6,6 @@ suite: lifecycle
 setup:
   groups: [{block_size: 16}]
   max_running: 2
-  max_model_len: 48
-  token_budget: 20
 actions:
   - submit: {request: A, tokens: 17}
   - step: {times: 40}
@@ -15,8 +13,8 @@ actions:
   - hold: {role: load}
   - submit: {request: B, tokens: 17, prefix: A}
   - step: {times: 5}
-  - submit: {request: C, tokens: 47, prefix: A, streams: true}
-  - submit: {request: D, tokens: 6, prefix: C, streams: true}
+  - submit: {request: C, tokens: 6, streams: true}
+  - submit: {request: D, tokens: 4, max_tokens: 4}
   - release: {role: load}
   - step: {}
-  - append: {request: D, tokens: 4}
+  - append: {request: C, tokens: 4}
