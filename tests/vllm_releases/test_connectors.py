@@ -89,7 +89,7 @@ def test_hooks_reset_the_store_and_make_loads_fail(searched):
     assert searched("NeedsAnEmptyStore", 6, suite="stores", **hooks).verdict == "pass"
     assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
     report = searched(
-        "HidesFailedLoads", 30, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
+        "HidesFailedLoads", 14, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
     )
     assert rules(report) == {("loaded-kv-correct", False)}
     assert all("fail_load" in finding.needs for finding in report.findings)

@@ -27,7 +27,7 @@ def on(release, *values):
     ("release", "subject"),
     [on(release, subject) for release in RELEASES for subject in (OFFLOADING, SIMPLE, PREFETCH)]
     + [on(release, MOONCAKE) for release in ("0.21.0", *RELEASES)]
-    + [on("0.29.0", "vllm:NixlConnector")]
+    + [on("0.29.0", "vllm:NixlConnector")]  # its stand-in can hide the bugs that it should show
     + [on(release, subject) for release in ("0.23.0", "0.35.0") for subject in ASCEND],
 )
 def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):

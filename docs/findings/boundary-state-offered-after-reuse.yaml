@@ -1,5 +1,7 @@
 format: 1
 title: A state's block is offered for storing in the step that gives it to another request
+subject: vllm:OffloadingConnector
+vllm: 0.35.0
 suite: lifecycle
 setup:
   groups: [{block_size: 16}, {block_size: 16, state: true}]
@@ -21,8 +23,3 @@ actions:
   - step: {times: 4}
   - submit: {request: F, tokens: 1, max_tokens: 2}
   - submit: {request: G, tokens: 18, max_tokens: 2, prefix: A}
-known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "<0.27", rule: loaded-kv-correct}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: source-kept-until-read}
-  - {subject: "vllm:MultiConnector", vllm: ">=0.35", rule: source-kept-until-read}
-  - {subject: "ascend:simple", vllm: ">=0.35", rule: source-kept-until-read}
