@@ -95,7 +95,7 @@ def _first_to_differ(interpreter, examples, prepare=lambda: None):
             os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
-    with open(reader, "rb") as alike:
+    with os.fdopen(reader, "rb") as alike:
         return (len(alike.read()) + 1) % (len(examples) + 1)
 
 
