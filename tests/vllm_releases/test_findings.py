@@ -42,7 +42,8 @@ def test_the_case_at_serving_sizes_fails_on_vllms_own_worker(session, link):
     case = files.load(DOCS / link)
     run = session(subject=case.subject, vllm=case.vllm, worker="real")
     run.run_case(DOCS / link, case, optional=False)
-    assert {f.consequence for f in run.report.findings} & {"corruption", "hang", "crash"}
+    expected = {"crash"} if "uncounted-slot" in link else {"corruption", "hang"}
+    assert {f.consequence for f in run.report.findings} & expected
     assert all(group["block_size"] % 16 == 0 for group in case.setup["groups"])
 
 
