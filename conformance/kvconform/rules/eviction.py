@@ -55,8 +55,8 @@ class EvictsLeastRecent(Checker):
         tokens = event.prompt_tokens + event.max_tokens * tier.offload_decode
         segments = self._segments_of(event.text, tokens)
         # Requests that compute one block side by side may each store it.
-        room = {key if is_alone else (event.request, key) for key in segments}
-        self._newest = event.request, {*room}
+        room: set[Hashable] = {key if is_alone else (event.request, key) for key in segments}
+        self._newest = event.request, room
         fits = len(segments) <= tier.host_segments
         self._alone = _Use(event.request, self.ledger.trace.now) if is_alone and fits else None
 
@@ -111,8 +111,7 @@ class EvictsLeastRecent(Checker):
             self._alone = None
 
     def on_finished(self, event: trace.Finished) -> None:
-        record = self.ledger.requests.get(event.request)
-        if record and event.num_tokens <= record.prompt_tokens:  # it was aborted
+        if self.ledger.ended_in_prefill(event):
             self._alone = None
 
     def on_restarted(self, event: trace.Restarted) -> None:

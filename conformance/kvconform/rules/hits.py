@@ -182,23 +182,18 @@ class MatchesLocalHits(Checker):
     def setup(self) -> None:
         self._served: set[tuple[int, int]] = set()
         """The length and the prefix hash of each local hit."""
-        self._cut_short: set[str] = set()
-
-    def on_preempted(self, event: trace.Preempted) -> None:
-        self._cut_short.add(event.request)
-
-    def on_finished(self, event: trace.Finished) -> None:
-        record = self.ledger.requests.get(event.request)
-        if record and event.num_tokens <= record.prompt_tokens:
-            self._cut_short.add(event.request)
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         self._is_auditing = True
 
+    def _was_cut_short(self, request: str) -> bool:
+        record, finished = self.ledger.requests[request], self.ledger.finished.get(request)
+        return bool(record.preempted_at or (finished and self.ledger.ended_in_prefill(finished)))
+
     def _was_due(self, end: int, prefix_hash: int) -> bool:
         """Whether all who may have computed it did so in a prompt, and undisturbed."""
         return all(
-            name not in self._cut_short and end <= record.prompt_tokens
+            not self._was_cut_short(name) and end <= record.prompt_tokens
             for name, record in self.ledger.requests.items()
             if record.text.hashes[end - 1] == prefix_hash
             and end <= record.prompt_tokens + record.max_tokens

@@ -62,11 +62,10 @@ class Ledger:
         # On a stage where one group has fewer layers than another, its blocks have unused pages.
         has_gaps = engine and (engine.match_unit or min(engine.stages, len(engine.groups)) > 1)
         self.stores_whole_pages = is_tier and not has_gaps
-        is_known = engine and self.stores_whole_pages and engine.has_a_known_tier
-        self.tiered = engine if is_known else None
-        """The set-up, if it tells how the subject's host tier works."""
         self._sized = engine if engine and is_tier and engine.has_a_known_tier else None
-        """The same, also if pages may be stored in part."""
+        """The set-up, if it tells how the subject's host tier works."""
+        self.tiered = self._sized if self.stores_whole_pages else None
+        """The same, unless pages may be stored in part."""
         self.requests: dict[str, RequestRecord] = {}
         self.unfinished: dict[str, RequestRecord] = {}
         self.open_grants: dict[str, Grant] = {}
@@ -112,6 +111,10 @@ class Ledger:
         setup = self._sized
         has_room = setup and not self.had_fault and 2 * self._blocks_wanted <= setup.host_blocks
         return setup if has_room else self.intact_tier()
+
+    def ended_in_prefill(self, finished: trace.Finished) -> bool:
+        record = self.requests.get(finished.request)
+        return record is not None and finished.num_tokens <= record.prompt_tokens
 
     def steps_ago(self, steps: int) -> int:
         return self._step_ends[-steps] if len(self._step_ends) >= steps else 0

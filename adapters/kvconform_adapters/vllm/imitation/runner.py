@@ -99,8 +99,8 @@ class Runner:
 
     def is_a_decode(self, batch: list[Work]) -> bool:
         """Whether it has the one shape for which vLLM captures full CUDA graphs."""
-        has_prefill = any(work.start < self._requests[work.request].num_known for work in batch)
-        if has_prefill and compat.keeps_prefills_out_of_graphs():
+        prefills = (work.start < self._requests[work.request].num_known for work in batch)
+        if compat.keeps_prefills_out_of_graphs() and any(prefills):
             return False
         return all(
             work.start and work.end - work.start == 1 + work.drafts == 1 + self._setup.draft_tokens
