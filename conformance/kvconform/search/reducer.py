@@ -48,7 +48,8 @@ def _simpler_settings(value: Any, default: Any) -> list[Any]:
     if isinstance(value, list):
         return [value[:i] + value[i + 1 :] for i in range(len(value))]
     # A size below its default is there to make pressure; another would be no simpler to read.
-    return _towards(value, default)[1:] if type(value) is int and value > default else []
+    is_larger = type(value) is int and default is not None and value > default
+    return _towards(value, default)[1:] if is_larger else []
 
 
 class Limits(NamedTuple):
@@ -166,7 +167,7 @@ class _Reducer:
         # Some keys can only go together, such as a ring's group size and the number in it.
         for pair in itertools.pairwise(self.case.setup) if self.case.suite == "ring" else ():
             self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in pair})
-        for key, default in defaults.model_dump(mode="json", exclude_none=True).items():
+        for key, default in defaults.model_dump(mode="json").items():
             if key not in self.case.setup:
                 continue
             rest = {k: v for k, v in self.case.setup.items() if k != key}
