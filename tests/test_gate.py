@@ -175,6 +175,22 @@ def test_only_a_deliberate_error_at_start_up_is_a_refusal(kvconform):
     assert (refusal.status, "two groups at most" in refusal.stdout) == (0, True)
 
 
+@pytest.mark.parametrize("strict", [(), ("--strict",)], ids=["plain", "strict"])
+def test_a_refusal_that_the_base_does_not_make_is_a_warning(kvconform, checkouts, strict):
+    checkouts("", "refuses-priority")
+    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, *strict)
+    [finding] = run.report["findings"]
+    assert (run.status, finding["setup"]) == (len(strict), {"priority": True})
+    assert "ValueError: no priority" in finding["message"]
+
+
+def test_a_refusal_that_the_base_makes_too_is_no_finding(kvconform, checkouts):
+    checkouts("refuses-priority", "refuses-priority")
+    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, "--strict")
+    assert (run.status, run.report["findings"]) == (0, [])
+    assert "ValueError: no priority" in run.stdout
+
+
 def test_an_old_verdict_does_not_outlive_a_run_that_broke_off(kvconform):
     for broken in (["--seconds=-1"], ["absent:subject"]):
         assert kvconform("run", "--suite=ring", "--seconds=0").report["verdict"] == "pass"

@@ -220,6 +220,15 @@ class Crashed(Event):
 
 
 @dataclass
+class NewlyRefused(Event):
+    """The subject does not take this set-up, and the code before the change did."""
+
+    reason: str
+    error: BaseException | None = None
+    """None if it was not even started."""
+
+
+@dataclass
 class Inconclusive(Event):
     """The harness cannot follow the subject, so nothing that comes after this is judged."""
 

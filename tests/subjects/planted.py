@@ -1,7 +1,8 @@
 """The reference engine, with faults that all show in one place and that the file `bugs` turns on.
 
 Each bug is named for what it needs: a switch of the set-up, or a `long` prompt. One that strikes
-adds its name to the file `struck`. `bugs` may also hold `stall`, `renamed` and `version=...`.
+adds its name to the file `struck`. `bugs` may also hold `stall`, `renamed`, `version=...`,
+and `refuses-` before a switch.
 """
 
 import dataclasses
@@ -22,6 +23,10 @@ class Engine:
         self._real, self._bugs = real, bugs
         self._struck = [bug for bug in SWITCHES if bug in bugs and getattr(setup, bug)]
         self._has_noted = False
+        for switch in SWITCHES:
+            if getattr(setup, switch) and f"refuses-{switch}" in bugs:
+                real.shutdown()
+                raise ValueError(f"no {switch}")
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -59,7 +64,7 @@ def with_bugs(bugs):
 
 def _around(engine, **changes):
     base = load_subject("reference", None)
-    alone = {"name": "planted", "queue": None, "ring": None, "control": None}
+    alone = {"name": "planted", "queue": None, "ring": None, "control": None, "claims": ()}
     return dataclasses.replace(base, engine=engine, **alone, **changes)
 
 

@@ -162,6 +162,7 @@ class Example:
         self._actions: list[Action] = []
         self._outcome = Outcome(case, worker=interpreter.worker)
         self.violations: list[Violation] = []
+        self._refused_with: Exception | None = None
 
         events = trace.Trace()
         events.listen(trace.Inconclusive, self._stop_judging)
@@ -216,7 +217,7 @@ class Example:
                 if _may_be_the_machines_fault(error) or not_the_subjects_fault(error):
                     events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
                 elif _is_refusal(error, setup):
-                    self._outcome.refusal = cause
+                    self._outcome.refusal, self._refused_with = cause, error
                 else:
                     raise
 
@@ -225,6 +226,8 @@ class Example:
             self._outcome.refusal = f"the settings leave out {feature}"
         if not self.decided:
             self._attempt(start)
+        if (refusal := self._outcome.refusal) and interpreter.base_starts_with(case):
+            events.emit(trace.NewlyRefused(refusal, self._refused_with))
 
     def _observers(self, ledger: Ledger) -> Sequence[object]:
         """The ledger comes after those that ask it about the state before an event."""
@@ -364,6 +367,7 @@ class Interpreter:
     worker: WorkerKind = "fast"
     may_imitate: bool = True
     """Whether the imitation may run what the real worker cannot."""
+    base_starts_with: Callable[[Case], bool] = lambda case: False
 
     @property
     def fast(self) -> "Interpreter":

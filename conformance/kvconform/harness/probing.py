@@ -14,7 +14,7 @@ from kvconform.cases.actions import Reset, Step
 from kvconform.cases.format import Case
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter, Outcome, resolve_setup
 from kvconform.protocols import NOT_FOR_A_PAIR, Capability, Subject
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
@@ -37,6 +37,7 @@ class Probed:
     """Why not even the plainest example can be judged."""
     logged_errors: list[str] = field(default_factory=list)
     other_block_sizes: list[int] = field(default_factory=list)
+    refused: list[Case] = field(default_factory=list)
 
 
 def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
@@ -74,10 +75,17 @@ class _Prober:
         self.capabilities = set(interpreter.subject.capabilities)
         self.notes: list[str] = []
         self.other_block_sizes: list[int] = []
+        self.refused: dict[str, Case] = {}
+        """The first case for each reason."""
 
     def _start(self, space: Space, **changes: Any) -> Outcome:
-        example = self.interpreter.start(round_trip(space, _SPANS[0], **changes))
-        return example.finish(audit=False)
+        case = round_trip(space, _SPANS[0], **changes)
+        outcome = self.interpreter.start(case).finish(audit=False)
+        if outcome.refusal:
+            # In full, since what is learnt here changes the defaults.
+            setup = resolve_setup(self.interpreter.subject, case.suite, case.setup).model_dump()
+            self.refused.setdefault(outcome.refusal, case.model_copy(update={"setup": setup}))
+        return outcome
 
     def _with(self, **fixed: Any) -> Space:
         return dataclasses.replace(self.space, fixed={**fixed, **self.space.fixed})
@@ -247,4 +255,5 @@ def probe(interpreter: Interpreter) -> Probed:
     )
     refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
     problem = outcome.inconclusive or refusal
-    return Probed(probed, prober.notes, problem, outcome.logged_errors, prober.other_block_sizes)
+    sizes, refused = prober.other_block_sizes, list(prober.refused.values())
+    return Probed(probed, prober.notes, problem, outcome.logged_errors, sizes, refused)

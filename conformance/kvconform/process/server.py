@@ -115,11 +115,14 @@ class Server:
             interpreter = dataclasses.replace(
                 interpreter, worker="real", may_imitate=job.worker == "auto"
             )
+        ask_base = self._ask_base if job.has_base else None
+        if ask_base:
+            interpreter = dataclasses.replace(interpreter, base_starts_with=self._base_starts_with)
         if job.search:
             self._warm_up(interpreter, job.search.suite)
             if job.search.campaign not in self._campaign:
                 campaign = Campaign(
-                    interpreter, self._send, self._ask_base, self._ask_machine, job.search
+                    interpreter, self._send, ask_base, self._ask_machine, job.search
                 )
                 self._campaign = {job.search.campaign: campaign}
             self._campaign[job.search.campaign].take_turn(job.search)
@@ -129,9 +132,12 @@ class Server:
             function, argument = job.call
             self._send(Message(returned=pkgutil.resolve_name(function)(interpreter, argument)))
 
-    def _ask_base(self, case: Case, violation: Violation) -> OnBase:
+    def _ask_base(self, case: Case, violation: Violation | None) -> OnBase:
         self._send(Message(for_the_base=(case.to_data(), violation)))
         return cast(OnBase, self._receive().decode())
+
+    def _base_starts_with(self, case: Case) -> bool:
+        return self._ask_base(case, None) == "passes"
 
     def _ask_machine(self, view: View) -> Command:
         self._send(Message(view=view))
@@ -210,6 +216,7 @@ def _describe(probed: Probed, device: Device) -> SubjectInfo:
         notes=[*subject.notes, *probed.notes],
         problems=list(subject.problems),
         other_block_sizes=probed.other_block_sizes,
+        refused=[case.to_data() for case in probed.refused],
         out_of_reach=probed.out_of_reach,
         logged_errors=probed.logged_errors,
         files=[

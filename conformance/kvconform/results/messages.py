@@ -89,7 +89,6 @@ class Search(BaseModel):
     examples_in_all: int | None = None
     known: list[Known]
     strict: bool = False
-    has_base: bool = False
     kept: list[CorpusEntry] = Field(default_factory=list)
     start: Start | None = None
     """Of a machine's example."""
@@ -116,6 +115,7 @@ class Job(BaseModel):
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
     probe: bool = True
+    has_base: bool = False
     worker: Literal["real", "fast", "auto"] = "auto"
 
 
@@ -136,6 +136,8 @@ class SubjectInfo(BaseModel):
     problems: list[str] = []
     other_block_sizes: list[int] = []
     """Those to try on a fresh server, since this one keeps the first page size that it saw."""
+    refused: list[dict[str, Any]] = []
+    """A case for each set-up that probing found it to refuse."""
     out_of_reach: str | None
     logged_errors: list[str]
     files: list[str]
@@ -207,8 +209,8 @@ class Message(BaseModel):
     reducing: Found | None = None
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
-    for_the_base: tuple[dict[str, Any], Violation] | None = None
-    """The child waits for the answer, an `OnBase`."""
+    for_the_base: tuple[dict[str, Any], Violation | None] | None = None
+    """The child waits for the answer, an `OnBase`. No violation means a refusal to start."""
     view: View | None = None
     """The child waits for a `Command`."""
     kept: CorpusEntry | None = None

@@ -154,7 +154,8 @@ class DevicePortable(Checker):
 
 
 class NoCrashOnLegalInput(Checker):
-    """Nothing that the engine may legally do makes the subject raise or die."""
+    """Nothing that the engine may legally do makes the subject raise or die. To refuse a set-up
+    that the base of `--against` starts with is a warning, since that may be meant."""
 
     name, consequence = "no-crash-on-legal-input", "crash"
 
@@ -166,3 +167,13 @@ class NoCrashOnLegalInput(Checker):
         detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"
         message = f"the subject raised {describe(error)}"
         self.fail(message, event.site, source.stack_of(error), detail=detail)
+
+    def on_newly_refused(self, event: trace.NewlyRefused) -> None:
+        error = event.error
+        self.fail(
+            f"the base starts with this set-up, and the subject does not: {event.reason}",
+            source.blame(error) if error else None,
+            source.stack_of(error) if error else "",
+            latent=True,
+            detail=f"refusal{AT}{source.statement_of(error) if error else event.reason}",
+        )

@@ -143,7 +143,6 @@ class Session:
                 examples_in_all=settings.examples,
                 known=collector.known,
                 strict=settings.strict,
-                has_base=bool(settings.against),
                 kept=self._corpus_file.read(part.suite) if resumes else [],
             )
             turn = Collected(

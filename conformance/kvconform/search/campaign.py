@@ -40,7 +40,7 @@ class Campaign:
         self,
         interpreter: Interpreter,
         send: Callable[[Message], None],
-        ask_base: AskBase,
+        ask_base: AskBase | None,
         ask_machine: AskMachine,
         first: Search,
     ) -> None:

@@ -38,7 +38,7 @@ class Triage:
         self,
         interpreter: Interpreter,
         send: Callable[[Message], None],
-        ask_base: AskBase,
+        ask_base: AskBase | None,
         search: Search,
     ) -> None:
         self._interpreter, self._send, self._search = interpreter, send, search
@@ -71,7 +71,7 @@ class Triage:
         return (
             search.is_a_test
             and violation.fails(self._interpreter.subject.claims, search.strict)
-            and not (search.has_base or self._known_at(violation, "baseline", "engine"))
+            and not (self._ask_base or self._known_at(violation, "baseline", "engine"))
         )
 
     def _known_at(self, violation: Violation, *standings: Standing) -> list[Known]:
@@ -79,7 +79,7 @@ class Triage:
         return [k for k in self.known if k.signature.place == place and k.standing in standings]
 
     def _on_base(self, failure: Failure) -> OnBase:
-        return self._ask_base(failure.case, failure.violation) if self._search.has_base else "other"
+        return self._ask_base(failure.case, failure.violation) if self._ask_base else "other"
 
     def _needs_no_test(self, failure: Failure) -> bool:
         """Even with no time left, one that lacks what each finding there needs is another bug."""

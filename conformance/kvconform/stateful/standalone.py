@@ -59,7 +59,6 @@ class Runs:
             seed=settings.seed,
             known=[],
             strict=settings.strict,
-            has_base=bool(settings.against),
             is_a_test=True,
         )
         return Run(collector, job)

@@ -33,6 +33,13 @@ def how_it_fails(interpreter: Interpreter, case: dict[str, Any]) -> list[dict[st
     return [vars(violation) for violation in violations]
 
 
+def starts_with(interpreter: Interpreter, case: dict[str, Any]) -> bool:
+    """Runs in the base's child."""
+    example = interpreter.start(Case.model_validate(case))
+    example.abandon()
+    return example.driver is not None
+
+
 class Base:
     def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
         assert settings.against
@@ -72,7 +79,16 @@ class Base:
             return ["the base is the very code that is tested, so nothing can be new"]
         return []
 
-    def answer(self, case: dict[str, Any], violation: Violation) -> OnBase:
+    def _starts_with(self, case: dict[str, Any]) -> bool:
+        try:
+            messages = list(self._process.ask(call=(f"{__name__}:starts_with", case)))
+        except ChildLost:
+            return False
+        return any(message.returned for message in messages)
+
+    def answer(self, case: dict[str, Any], violation: Violation | None) -> OnBase:
+        if violation is None:
+            return "passes" if self._starts_with(case) else "alike"
         try:
             messages = list(self._process.ask(call=(f"{__name__}:how_it_fails", case)))
             theirs = [Violation(**fields) for m in messages for fields in m.returned or ()]

@@ -142,7 +142,7 @@ class Collector:
         return [*map(_as_known, reported), *self._matches.known]
 
     def ask(self, **work: Any) -> Iterator[Message]:
-        for message in self._process.ask(**work):
+        for message in self._process.ask(has_base=bool(self._base), **work):
             if message.harness_error:
                 self.mark_inconclusive(f"an error in the harness:\n{message.harness_error}")
             if message.for_the_base and self._base:
@@ -184,6 +184,9 @@ class Collector:
             self._has_begun = True
             for case in matches.changed.values():  # even if no regression case is to run
                 self.replay(case)
+            # The search leaves these out, so it would not show that the change has lost them.
+            for data in subject.refused if self._base else ():
+                self.replay(Case.model_validate(data), reduce=True)
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
         self.begin(case.suite)
