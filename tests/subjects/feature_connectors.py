@@ -1,10 +1,14 @@
 """Connectors that each have a fault which only one layout or action brings out."""
 
+import dataclasses
 import os
 from pathlib import Path
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
+    SimpleCPUOffloadConnector,
+)
 
 from kvconform_adapters.vllm import cache_specs
 from kvconform_adapters.vllm.reference_connector import ReferenceConnector
@@ -119,6 +123,20 @@ class RemovesOlderFiles(RemovesItsFileOnlyAtShutdown):
         for older in Path("/dev/shm").glob(f"mine-kvconform-{os.getpid()}-*"):
             older.unlink()
         super().register_kv_caches(kv_caches)
+
+
+class KeepsAStateWithoutItsPartialBlock(SimpleCPUOffloadConnector):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if self.scheduler_manager:
+            self.scheduler_manager._find_partial_tail_source = lambda *args: None
+
+
+class CopiesEachBlockTwice(SimpleCPUOffloadConnector):
+    def build_connector_meta(self, scheduler_output):
+        plan = super().build_connector_meta(scheduler_output)
+        twice = {key: getattr(plan, key) * 2 for key in ("store_gpu_blocks", "store_cpu_blocks")}
+        return dataclasses.replace(plan, **twice)
 
 
 class ReadsPastTheLease(NixlConnector):

@@ -20,9 +20,12 @@ SESSION = """[submit: {request: A, tokens: 6, max_tokens: 2, streams: true}, ste
     submit: {request: B, tokens: 1}, step, append: {request: A, tokens: 7}, step: {times: 6}]"""
 SLEEP = """[submit: {request: A, tokens: 17, max_tokens: 9}, hold: {role: store}, step, sleep, step,
     release: {role: store}, step: {times: 4}, resume]"""
+PARTIAL_HIT = """[submit: {request: A, tokens: 11}, step: {times: 9},
+    submit: {request: B, tokens: 11, prefix: A}]"""
 KILL = "[submit: {request: A, tokens: 9}, step, kill]"
 WRONG_KV, CRASH = "loaded-kv-correct", "no-crash-on-legal-input"
 CHUNKED = "{groups: [{}, {attention_chunk: 12}]}"
+WITHIN_A_BLOCK = "{groups: [{}, {state: true}], match_unit: 2}"
 FAULTS = {
     "TakesChunksForOneBlock": (CHUNKED, PROMPT, "attention_chunk", WRONG_KV),
     "AssertsThatNoGroupIsChunked": (CHUNKED, PROMPT, "attention_chunk", CRASH),
@@ -88,6 +91,20 @@ def test_the_fault_shows_only_with_its_feature(broken_rules, connector):
 )
 def test_a_correct_connector_passes(broken_rules, setup, actions, worker):
     assert broken_rules(case_of(setup, actions), subject="vllm:reference", worker=worker) == set()
+
+
+@pytest.mark.parametrize(
+    ("connector", "setup", "rule"),
+    [
+        ("KeepsAStateWithoutItsPartialBlock", WITHIN_A_BLOCK, "matches-local-hits"),
+        ("CopiesEachBlockTwice", "{}", "stores-are-reachable"),
+    ],
+)
+def test_waste_within_a_block_or_within_a_copy_is_seen(broken_rules, connector, setup, rule):
+    case = case_of(setup, PARTIAL_HIT)
+    assert broken_rules(case, connector, claims=[rule]) == {rule}
+    for correct in ("vllm:SimpleCPUOffloadConnector", "vllm:reference"):
+        assert broken_rules(case, subject=correct, claims=[rule]) == set()
 
 
 def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(broken_rules):

@@ -1,5 +1,7 @@
 """Restates what the device says about addresses in terms of KV cache blocks."""
 
+from collections import Counter
+
 from kvconform.protocols import Bench
 from kvconform.trace import NULL_BLOCK, BufferRace, CacheRace, Executed, Loaded, Race, Stored
 
@@ -13,8 +15,12 @@ class CacheWatcher:
 
     def on_executed(self, event: Executed) -> None:
         model = self._model
-        read = dict(page for span in event.reads for page in model.pages_in(span))
-        for address, block in read.items():
+        # A page may be read in several pieces. Only the same piece again is another store of it.
+        read: Counter[tuple[int, int]] = Counter()
+        for span, times in Counter(event.reads).items():
+            for place in model.pages_in(span):
+                read[place] = max(read[place], times)
+        for address, block in read.elements():
             if block != NULL_BLOCK:
                 data = model.peek(address, model.page_bytes_at(address))
                 page = model.identify(data, address)

@@ -173,7 +173,8 @@ class ComputedIsStored(Checker):
 
 class MatchesLocalHits(Checker):
     """Where the device's prefix cache has served a prompt, so does an eager tier with room, once
-    the device has lost it. That takes the window or the state there, and a last partial block."""
+    the device has lost it. That takes the window or the state there. A tier need not store a
+    state from within a block, but if it does, it needs that partial block's KV too."""
 
     name, consequence = "matches-local-hits", "waste"
     takes = "a host tier of known size"
@@ -182,6 +183,8 @@ class MatchesLocalHits(Checker):
     def setup(self) -> None:
         self._served: set[tuple[int, int]] = set()
         """The length and the prefix hash of each local hit."""
+        self._not_yet_run: set[str] = set()
+        """Requests that have had neither a load nor a pass."""
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         self._is_auditing = True
@@ -199,23 +202,50 @@ class MatchesLocalHits(Checker):
             and end <= record.prompt_tokens + record.max_tokens
         )
 
-    def on_looked_up(self, event: trace.LookedUp) -> None:
-        setup, record = self.ledger.tier_with_room(), self.ledger.requests.get(event.request)
-        if not (setup and record) or setup.lazy or setup.draft_tokens:
-            return
-        hashes, hit = record.text.hashes, event.hit_tokens
-        if local := event.local_tokens:
+    def _has_the_state(self, record: RequestRecord, end: int) -> bool:
+        states = (layer for layer in self.ledger.model.layers if layer.is_state)
+        return any(self.ledger.was_stored(record, layer, end) for layer in states)
+
+    @property
+    def _setup(self) -> EngineSetup | None:
+        setup = self.ledger.tier_with_room()
+        return None if setup is None or setup.lazy or setup.draft_tokens else setup
+
+    def _note_a_local_hit(self, request: str, tokens: int) -> None:
+        setup, record = self._setup, self.ledger.requests.get(request)
+        if setup and record and tokens and not self._is_auditing:
             unit = setup.hit_unit if setup.blocks_per_chunk == 1 else setup.alignment
-            if not self._is_auditing and local % unit == 0:
-                self._served.add((local, hashes[local - 1]))
-        elif self._is_auditing and isinstance(hit, int):
-            for end, key in sorted(self._served, reverse=True):
-                if end < event.num_tokens and hashes[end - 1] == key and self._was_due(end, key):
-                    self.exercised = True
-                    if hit < end:
-                        message = (
-                            f"the device had served the first {end} tokens of {event.request}, "
-                            f"but the tier then hit {hit}"
-                        )
-                        is_partial = end % setup.largest_block
-                        self.fail(message, event.site, detail="partial" if is_partial else "")
+            if tokens % unit == 0:
+                self._served.add((tokens, record.text.hashes[tokens - 1]))
+
+    def on_granted(self, event: trace.Granted) -> None:
+        if event.external_tokens:
+            self._not_yet_run.discard(event.request)
+
+    def on_forwarded(self, event: trace.Forwarded) -> None:
+        # A connector is told of whole blocks only, so a partial one shows in where the pass starts.
+        if event.request in self._not_yet_run:
+            self._not_yet_run.remove(event.request)
+            self._note_a_local_hit(event.request, event.start)
+
+    def on_submitted(self, event: trace.Submitted) -> None:
+        self._not_yet_run.add(event.request)
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        self._note_a_local_hit(event.request, event.local_tokens)
+        setup, record = self._setup, self.ledger.requests.get(event.request)
+        hit = event.hit_tokens
+        if not (setup and record and self._is_auditing and isinstance(hit, int)):
+            return
+        for end, key in () if event.local_tokens else sorted(self._served, reverse=True):
+            is_asked_for = end < event.num_tokens and record.text.hashes[end - 1] == key
+            is_partial = end % setup.largest_block
+            is_taken_on = is_asked_for and (not is_partial or self._has_the_state(record, end))
+            if is_taken_on and self._was_due(end, key):
+                self.exercised = True
+                if hit < end:
+                    message = (
+                        f"the device had served the first {end} tokens of {event.request}, "
+                        f"but the tier then hit {hit}"
+                    )
+                    self.fail(message, event.site, detail="partial" if is_partial else "")
