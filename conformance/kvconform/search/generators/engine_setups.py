@@ -1,7 +1,7 @@
 """Draws an engine's set-up: its cache layout, its parallelism and the connector's options."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError
 
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver
 
 _ONE_AS_SERVED_IN = 10
-_OPTION_RARITY = {"disk_tier": 6, "v1_runner": 4, "full_graphs": 2}
 # Most bugs that a layout has show in its first few examples, so each gets a small share.
 _LAYOUT_RARITY = 24
 Keys = dict[str, Any]
@@ -21,6 +20,13 @@ Keys = dict[str, Any]
 
 class EngineSetupGenerator(Generator["EngineDriver"]):
     driver: "EngineDriver"
+    rarity: ClassVar[dict[str, int]] = {
+        "disk_tier": 6,
+        "v1_runner": 4,
+        "full_graphs": 2,
+        "drafts with match_unit": 2,
+    }
+    """One set-up in so many has it. For other options that is three."""
 
     def can(self, capability: str) -> bool:
         return capability in self.subject.capabilities
@@ -49,7 +55,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         return {
             key: self.pick(values[1:])
             for key, values in self.subject.options.items()
-            if values[1:] and self.chance(_OPTION_RARITY.get(key, 3))
+            if values[1:] and self.chance(self.rarity.get(key, 3))
         }
 
     def _layouts(self, groups: list[Keys]) -> dict[str, Keys]:
@@ -74,9 +80,11 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         """Each in few examples, and tried in this order."""
         has_states, features = any("state" in group for group in groups), list[Keys]()
         # Hits that end within a state's block, and drafts, each complicate what the other does.
-        if self.can("match-unit") and has_states and self.chance(3):
+        if self.can("match-unit") and has_states and self.chance(2):
             features.append({"match_unit": groups[0]["block_size"] // 2})
-        if self.can("drafts") and self.chance(2 if features else 5):
+        if self.can("drafts") and self.chance(
+            self.rarity["drafts with match_unit"] if features else 5
+        ):
             drafts = self.pick((1, 2, 3))
             features.append(
                 {"draft_tokens": drafts, "multi_module_draft": drafts > 1 and self.chance(2)}

@@ -39,6 +39,7 @@ WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
 _SMALL_TIER = 16
+_FEW_SPARE = 2
 _FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
 SIDES: tuple[Side, ...] = ("decode", "prefill")
 # One name serves as both, since keys that merely join the two would confuse them.
@@ -111,6 +112,16 @@ class LifecycleGenerator(EngineSetupGenerator):
             yield Reset()
             if self.driver.requests and self.chance(2):
                 yield from self.pick((self._hit_in_both_tiers, self._troubled_load))()
+        elif setup.spare_blocks <= _FEW_SPARE and self.chance(2):
+            yield from self._back_to_back(setup)
+
+    def _back_to_back(self, setup: EngineSetup) -> Iterator[Action]:
+        """Each waits for the blocks of the one before, whose last store is then still to come."""
+        for _ in range(self.rng.integer(2, 3)):
+            blocks = (setup.max_model_len - 1) // setup.alignment
+            end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
+            output = self.rng.integer(1, min(self.pick((2, 6)), end - 1))
+            yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
 
     def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
         """Prompts of which a few fill the host tier, so that it shows what it evicts."""

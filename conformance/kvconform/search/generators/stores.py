@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from kvconform.cases.actions import Action, Reset, Step
+from kvconform.core.setups import EngineSetup
 from kvconform.search.generators.lifecycle import STEPS_TO_STORE, LifecycleGenerator
 
 
@@ -12,9 +13,14 @@ class StoresGenerator(LifecycleGenerator):
     length = 14
     always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5, "append": 8}
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
+    # With either, few rules can say what the tier should have got.
+    rarity: ClassVar[dict[str, int]] = LifecycleGenerator.rarity | {
+        "lazy": 8,
+        "drafts with match_unit": 5,
+    }
 
     def groups(self) -> list[dict[str, Any]]:
-        if self.can("state") and self.chance(5):
+        if self.can("state") and self.chance(4):
             return self.state_groups()
         if not self.can("hybrid") or self.chance(3):
             return super().groups()
@@ -22,22 +28,34 @@ class StoresGenerator(LifecycleGenerator):
         return [{"block_size": self.pick((16, 32, 8))}, self.window_group()]
 
     def setup(self) -> dict[str, Any]:
+        groups = self.groups()
         return {
-            "groups": self.groups(),
+            "groups": groups,
+            # A block beside states may be stored twice: in part, and then whole.
+            "host_blocks": 1024 if any("state" in group for group in groups) else None,
             "max_model_len": self.pick((64, 96)),
             "token_budget": self.rng.integer(6, 48),
             "async_scheduling": self.chance(2),
             **self.options(),
         }
 
+    def prompt_length(self, setup: EngineSetup) -> int:
+        tokens = super().prompt_length(setup)
+        if setup.match_unit and not self.chance(4):  # so that its last hit ends within a block
+            tokens += setup.match_unit + 1 - tokens % setup.largest_block
+        return min(tokens, setup.max_model_len - 1)
+
     def opening(self) -> Iterator[Action]:
         yield (first := self.submit())
-        if self.driver.setup.kinds != {"full"} and self.chance(2):
-            # Its local hit shows which window or state the tier should have got.
+        setup = self.driver.setup
+        if setup.has_state or (setup.kinds != {"full"} and self.chance(2)):
+            # Its local hit shows which window, state or partial block the tier should have got.
             yield Step(times=STEPS_TO_STORE)
-            tokens = min(first.tokens + 1, self.driver.setup.max_model_len - 1)
+            # A hit leaves a token to compute. Any more might fill a partial block, and store it.
+            tokens = first.tokens + (first.tokens % setup.hit_unit == 0)
+            tokens = min(tokens, setup.max_model_len - 1)
             again = {"request": self.new_name(), "prefix": first.request, "tokens": tokens}
-            yield first.model_copy(update=again)
+            yield first.model_copy(update=again | {"max_tokens": 1})
 
     def step(self) -> Step:
         return Step(times=self.pick((1, 1, 2, 3, 8)))
