@@ -84,6 +84,7 @@ class _Prober:
         if outcome.refusal:
             # In full, since what is learnt here changes the defaults.
             setup = resolve_setup(self.interpreter.subject, case.suite, case.setup).model_dump()
+            setup["groups"] = case.setup.get("groups", [{"block_size": _SMALL_SIZES[0]}])
             self.refused.setdefault(outcome.refusal, case.model_copy(update={"setup": setup}))
         return outcome
 

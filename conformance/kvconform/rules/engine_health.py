@@ -57,21 +57,31 @@ class _HostCapacity(Checker):
 
     def setup(self) -> None:
         self._writes: list[trace.Executed] = []
+        self._if_not_hit: tuple[str, str] | None = None
 
     def on_executed(self, event: trace.Executed) -> None:
         self._writes.append(event)
 
-    def _lost_capacity(self, event: trace.CapacityProbed) -> bool:
+    def _require_capacity(self, event: trace.CapacityProbed, message: str, detail: str) -> None:
         self.exercised = True
         record = self.ledger.requests[event.request]
         probe = [e for e in self._writes if e.operation.launched_at > event.began_at]
         targets = [start for executed in probe for start, _ in executed.writes]
         last = record.prompt_tokens - 2  # the end of its last whole block
-        reached_end = any(
+        if not any(
             page.last.position == last and page.last.belongs_to(record.text)
             for page in self.ledger.stored
-        )
-        return not reached_end or len(set(targets)) < len(targets)
+        ):
+            self.fail(message, None, detail=detail)
+        elif len(set(targets)) < len(targets):
+            # Either it has displaced itself, or that was a staging buffer. Its replay will tell.
+            self._if_not_hit = message, detail
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        if self._if_not_hit and isinstance(event.hit_tokens, int):
+            (message, detail), self._if_not_hit = self._if_not_hit, None
+            if event.local_tokens + event.hit_tokens < event.num_tokens - 1:
+                self.fail(message, None, detail=detail)
 
 
 class LookupRepeatable(_HostCapacity):
@@ -81,8 +91,9 @@ class LookupRepeatable(_HostCapacity):
     takes = "a host tier of known size"
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
-        if self.ledger.unused_hits and self._lost_capacity(event):
-            self.fail("after hits that were never loaded, part of the host tier stays pinned", None)
+        if self.ledger.unused_hits:
+            message = "after hits that were never loaded, part of the host tier stays pinned"
+            self._require_capacity(event, message, "")
 
 
 class NoLeakAtRest(_HostCapacity):
@@ -106,10 +117,9 @@ class NoLeakAtRest(_HostCapacity):
             )
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
-        if not self.ledger.unused_hits and self._lost_capacity(event):
-            self.fail(
-                "with nothing in flight, part of the host tier stays pinned", None, detail="pins"
-            )
+        if not self.ledger.unused_hits:
+            message = "with nothing in flight, part of the host tier stays pinned"
+            self._require_capacity(event, message, "pins")
 
     def on_left_behind(self, event: trace.LeftBehind) -> None:
         if event.sizes:

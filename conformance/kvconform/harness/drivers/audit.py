@@ -66,6 +66,8 @@ class Audit:
         tokens = segments * setup.alignment + 1
         # Its few decode steps flush stores that trail compute, and must not fill another block.
         if segments and tokens + 2 < setup.max_model_len and setup.alignment > 3:
-            began_at = self._bench.trace.now
-            self._probe("(capacity probe)", tokens, max_tokens=2)
-            self._bench.trace.emit(trace.CapacityProbed("(capacity probe)", began_at))
+            name, began_at = "(capacity probe)", self._bench.trace.now
+            self._probe(name, tokens, max_tokens=2)
+            self._bench.trace.emit(trace.CapacityProbed(name, began_at))
+            self._engine.reset(external=False, running=False)
+            self._probe("(replay of the capacity probe)", tokens, 1, prefix=name)
