@@ -303,6 +303,8 @@ class Stored(Event):
     """None unless the bytes are one whole page of some request."""
     invalid_content: str
     """What the bytes are instead."""
+    copies_begun: int = 1
+    """How often it read the page's first byte: 0 for a later piece of a copy."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
+from kvconform.cases.format import Case
 from kvconform.core.errors import UsageError
 from kvconform.report.text import summarise
 from kvconform.runner.doctor import examine
@@ -93,6 +94,27 @@ def test_a_declared_host_tier_is_sized_and_judged(session):
     run = offloading(session, {}, "TierOfItsOwn", "own_offloader", capabilities=tier, examples=8)
     run.run_all({})
     assert run.report.rules["store-only-valid-kv"] == "held"
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"),
+    [
+        ("HostDict", set()),
+        ("ReadsKeysAndValuesApart", set()),
+        ("NeverGivesUpItsFirstBlock", {"no-leak-at-rest"}),
+    ],
+)
+def test_a_host_tier_is_judged_by_what_it_keeps_and_not_by_how_it_copies(
+    session, tmp_path, name, broken
+):
+    tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
+    run = offloading(session, {}, name, "host_dict", capabilities=tier, worker="fast")
+    actions = [{"submit": {"request": "A", "tokens": 13}}]
+    for blocks in (4, 64):
+        case = Case(format=1, suite="stores", setup={"host_blocks": blocks}, actions=actions)
+        run.run_case(tmp_path, case, optional=False)
+    assert {finding.rule for finding in run.report.findings} == broken
+    assert run.report.rules["stores-are-reachable"] == "held"
 
 
 def test_the_doctor_does_not_accept_a_config_that_vllm_would_refuse(session):

@@ -1,7 +1,5 @@
 """Restates what the device says about addresses in terms of KV cache blocks."""
 
-from collections import Counter
-
 from kvconform.protocols import Bench
 from kvconform.trace import NULL_BLOCK, BufferRace, CacheRace, Executed, Loaded, Race, Stored
 
@@ -15,17 +13,17 @@ class CacheWatcher:
 
     def on_executed(self, event: Executed) -> None:
         model = self._model
-        # A page may be read in several pieces. Only the same piece again is another store of it.
-        read: Counter[tuple[int, int]] = Counter()
-        for span, times in Counter(event.reads).items():
-            for place in model.pages_in(span):
-                read[place] = max(read[place], times)
-        for address, block in read.elements():
+        # For each page, how often its first byte is read. Other bytes may come in other pieces.
+        starts: dict[tuple[int, int], int] = {}
+        for span in event.reads:
+            for address, block in model.pages_in(span):
+                starts[address, block] = starts.get((address, block), 0) + (span[0] <= address)
+        for (address, block), times in starts.items():
             if block != NULL_BLOCK:
                 data = model.peek(address, model.page_bytes_at(address))
                 page = model.identify(data, address)
                 content = "" if page else model.describe_page(data)
-                self._trace.emit(Stored(event.operation, block, page, content))
+                self._trace.emit(Stored(event.operation, block, page, content, times))
         for span, changed in zip(event.writes, event.changed, strict=True):
             for address, block in model.pages_in(span):
                 if block != NULL_BLOCK:

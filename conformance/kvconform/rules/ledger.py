@@ -214,8 +214,9 @@ class Ledger:
         if event.page is None:
             return
         page = event.page
-        self.stored[page].append(event.operation)
-        self._stores_in_order.append((self.trace.now, event.operation.launched_at, page))
+        for _ in range(event.copies_begun):
+            self.stored[page].append(event.operation)
+            self._stores_in_order.append((self.trace.now, event.operation.launched_at, page))
         self._stored_at[page.last.layer, page.end, page.last.prefix_hash].append(self.trace.now)
         for record in self._just_finished(event.operation.launched_at):
             for table in record.block_tables:
