@@ -132,6 +132,13 @@ class KeepsAStateWithoutItsPartialBlock(SimpleCPUOffloadConnector):
             self.scheduler_manager._find_partial_tail_source = lambda *args: None
 
 
+class LooksAtNoFreeBlock(SimpleCPUOffloadConnector):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if self.scheduler_manager:
+            self.scheduler_manager._target_free = 0
+
+
 class CopiesEachBlockTwice(SimpleCPUOffloadConnector):
     def build_connector_meta(self, scheduler_output):
         plan = super().build_connector_meta(scheduler_output)

@@ -107,6 +107,16 @@ def test_waste_within_a_block_or_within_a_copy_is_seen(broken_rules, connector, 
         assert broken_rules(case, subject=correct, claims=[rule]) == set()
 
 
+def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
+    case = case_of(
+        "{lazy: true, max_model_len: 32, spare_blocks: 0}",
+        "[submit: {request: A, tokens: 29}, step: {times: 9}, submit: {request: B, tokens: 29}]",
+    )
+    claims = {"claims": ["computed-is-stored"]}
+    assert broken_rules(case, "LooksAtNoFreeBlock", **claims) == {"computed-is-stored"}
+    assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector", **claims) == set()
+
+
 def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(broken_rules):
     case = case_of("{groups: [{}, {}], host_blocks: 8}", "[submit: {request: A, tokens: 9}]")
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector") == set()

@@ -194,9 +194,13 @@ class EngineSetup(Strict):
         return self.has_a_known_tier and not is_special
 
     @property
+    def is_one_chain(self) -> bool:
+        """A prompt's blocks are a single list, of which a hit needs all up to its end."""
+        return self.kinds == {"full"} and len(self.groups) == 1
+
+    @property
     def is_plain_lru(self) -> bool:
-        is_one_chain = self.kinds == {"full"} and len(self.groups) == 1
-        return self.stores_each_block_once and self.eviction == "lru" and is_one_chain
+        return self.stores_each_block_once and self.eviction == "lru" and self.is_one_chain
 
     @property
     def host_segments(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import Checker
+from kvconform.rules.lazy_tier import LazyTier
 from kvconform.rules.ledger import RequestRecord
 
 
@@ -71,7 +72,8 @@ class _Due:
 class ComputedIsStored(Checker):
     """A tier that stores eagerly, and has room, stores each aligned full-attention segment that a
     request computes: within six of its steps, or when it completes. So what a finished request has
-    stored does not depend on the token budget, and what was evicted is stored again."""
+    stored does not depend on the token budget, and what was evicted is stored again. A lazy tier
+    stores a finished prompt's block before the device evicts it, given a step in which to."""
 
     name, consequence = "computed-is-stored", "waste"
     takes = "a host tier of known size"
@@ -86,6 +88,9 @@ class ComputedIsStored(Checker):
         of it could have been under way."""
         self._ran_in_step: dict[str, RequestRecord] = {}
         """These need room in the tier even if the step finished them."""
+        setup = self.ledger.tiered
+        if setup and setup.lazy and setup.is_one_chain and not setup.draft_tokens:
+            self.ledger.trace.subscribe(LazyTier(self, setup))
 
     @property
     def _setup(self) -> EngineSetup | None:

@@ -138,14 +138,17 @@ class LifecycleGenerator(EngineSetupGenerator):
             yield Step(times=STEPS_TO_STORE)
             yield Reset(external=self._can_reset_both_tiers and self.chance(12))
 
+    def _again(self, earlier: Submit, **changes: Any) -> Submit:
+        same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}
+        return earlier.model_copy(update=same | {"differs_for": None} | changes)
+
     def _hit_in_both_tiers(self) -> Iterator[Action]:
         """The device gets back the start of a stored prompt, and then the whole is asked for."""
         whole = self.pick(list(self.driver.requests.values())).submitted
-        again = {"prefix": whole.request, "streams": False}
         shared = self._length(self.driver.setup, whole.tokens)
-        yield whole.model_copy(update=again | {"request": self.new_name(), "shared": shared})
+        yield self._again(whole, streams=False, shared=shared)
         yield Step(times=STEPS_TO_STORE)
-        yield whole.model_copy(update=again | {"request": self.new_name(), "shared": None})
+        yield self._again(whole, streams=False)
 
     def _troubled_load(self) -> Iterator[Action]:
         """Left to chance, most faults would meet no load."""
@@ -158,8 +161,7 @@ class LifecycleGenerator(EngineSetupGenerator):
             yield Hold(role="load")
         if fault:
             yield self.draw(fault)
-        again = {"request": self.new_name(), "prefix": stored.request, "shared": None}
-        yield stored.model_copy(update=again | {"max_tokens": self.output_length()})
+        yield self._again(stored, max_tokens=self.output_length())
         yield self.step()
         if self.driver.held and self.chance(2):
             yield self.release()

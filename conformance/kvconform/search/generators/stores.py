@@ -13,9 +13,9 @@ class StoresGenerator(LifecycleGenerator):
     length = 14
     always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5, "append": 8}
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
-    # With either, few rules can say what the tier should have got.
+    # With drafts, few rules can say what the tier should have got.
     rarity: ClassVar[dict[str, int]] = LifecycleGenerator.rarity | {
-        "lazy": 8,
+        "lazy": 6,
         "drafts with match_unit": 5,
     }
 
@@ -28,16 +28,18 @@ class StoresGenerator(LifecycleGenerator):
         return [{"block_size": self.pick((16, 32, 8))}, self.window_group()]
 
     def setup(self) -> dict[str, Any]:
-        groups = self.groups()
-        return {
-            "groups": groups,
-            # A block beside states may be stored twice: in part, and then whole.
-            "host_blocks": 1024 if any("state" in group for group in groups) else None,
+        setup: dict[str, Any] = {
+            "groups": self.groups(),
             "max_model_len": self.pick((64, 96)),
             "token_budget": self.rng.integer(6, 48),
             "async_scheduling": self.chance(2),
             **self.options(),
         }
+        if setup.get("lazy"):  # it stores nothing until the device runs out of blocks
+            return setup | {"groups": [self.full_group()], "spare_blocks": 0}
+        # A block beside states may be stored twice: in part, and then whole.
+        has_states = any("state" in group for group in setup["groups"])
+        return setup | {"host_blocks": 1024} if has_states else setup
 
     def prompt_length(self, setup: EngineSetup) -> int:
         tokens = super().prompt_length(setup)
@@ -46,16 +48,17 @@ class StoresGenerator(LifecycleGenerator):
         return min(tokens, setup.max_model_len - 1)
 
     def opening(self) -> Iterator[Action]:
-        yield (first := self.submit())
         setup = self.driver.setup
+        for submit in self._back_to_back(setup) if setup.lazy else ():
+            yield from (submit, Step(times=STEPS_TO_STORE))
+        yield (first := self.submit())
         if setup.has_state or (setup.kinds != {"full"} and self.chance(2)):
             # Its local hit shows which window, state or partial block the tier should have got.
             yield Step(times=STEPS_TO_STORE)
             # A hit leaves a token to compute. Any more might fill a partial block, and store it.
             tokens = first.tokens + (first.tokens % setup.hit_unit == 0)
             tokens = min(tokens, setup.max_model_len - 1)
-            again = {"request": self.new_name(), "prefix": first.request, "tokens": tokens}
-            yield first.model_copy(update=again | {"max_tokens": 1})
+            yield self._again(first, tokens=tokens, max_tokens=1)
 
     def step(self) -> Step:
         return Step(times=self.pick((1, 1, 2, 3, 8)))
