@@ -77,6 +77,12 @@ class ReadsKeysAndValuesApart(HostDict):
         return torch.cat([half.clone() for half in page.chunk(2, dim=-1)], dim=-1)
 
 
+class ForgetsWhoStillRuns(HostDict):
+    def use(self, name, blocks):
+        if any(key not in self.resident for key in self.keys[name][:blocks]):
+            super().use(name, blocks)
+
+
 class NeverGivesUpItsFirstBlock(HostDict):
     def use(self, name, blocks):
         first = next(iter(self.resident), None)

@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import yaml
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
@@ -115,6 +116,20 @@ def test_a_host_tier_is_judged_by_what_it_keeps_and_not_by_how_it_copies(
         run.run_case(tmp_path, case, optional=False)
     assert {finding.rule for finding in run.report.findings} == broken
     assert run.report.rules["stores-are-reachable"] == "held"
+
+
+@pytest.mark.parametrize("name", ["HostDict", "ForgetsWhoStillRuns"])
+def test_a_prompt_is_in_use_until_its_request_ends(session, tmp_path, name):
+    tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
+    run = offloading(session, {}, name, "host_dict", capabilities=tier, worker="fast")
+    actions = yaml.safe_load(
+        """[submit: {request: A, tokens: 5, max_tokens: 14}, step, submit: {request: B, tokens: 5},
+        step: {times: 20}, submit: {request: C, tokens: 13}, step: {times: 9}, reset,
+        submit: {request: D, tokens: 5, prefix: A}]"""
+    )
+    case = Case(format=1, suite="lifecycle", setup={"host_blocks": 4}, actions=actions)
+    run.run_case(tmp_path, case, optional=False)
+    assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
 def test_the_doctor_does_not_accept_a_config_that_vllm_would_refuse(session):

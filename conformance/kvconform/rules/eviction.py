@@ -13,22 +13,33 @@ if TYPE_CHECKING:
     from kvconform.model.fingerprints import Text
 
 
+# By then a finished request's last stores have been planned, launched and reported.
+_STEPS_TO_SETTLE = 4
+
+
 @dataclass
 class _Use:
-    """Of the tier, by a request that had the engine to itself."""
+    """Of the tier, by one request."""
 
     request: str
     began_at: int
+    room: set[Hashable]
+    """All that it may put in the tier."""
+    beside: set[Hashable]
+    """The same for the requests that overlap it."""
+    is_undisturbed: bool
     loaded: int = 0
+    steps_since_its_end: int = 0
     segments: list[int] = field(default_factory=list)
     """The prefix hash of each that it loaded or stored, from its first on."""
     newer: set[Hashable] = field(default_factory=set)
-    """All that later requests may have put before those."""
+    """All that other requests may have put before those since it ended."""
 
 
 class EvictsLeastRecent(Checker):
-    """An LRU tier gives up what was used longest ago, and a prompt's end before its start. So as
-    much of a prompt is hit as fits in the tier beside all that was used after it."""
+    """An LRU tier gives up what was used longest ago, and a prompt's end before its start. A
+    request uses its prompt until it ends. So as much of a prompt is hit as fits in the tier beside
+    all that was used after it."""
 
     name, consequence = "evicts-least-recent", "waste"
     takes = "a host tier of known size"
@@ -36,8 +47,9 @@ class EvictsLeastRecent(Checker):
     def setup(self) -> None:
         setup = self.ledger.tiered
         self._tier = setup if setup and setup.is_plain_lru else None
+        self._active: dict[str, _Use] = {}
         self._uses: list[_Use] = []
-        self._alone: _Use | None = None
+        """Those that have settled, and whose prompts must then have been in the tier."""
         self._newest: tuple[str, set[Hashable]] = "", set()
         """The last request, while it has not run, and the room that it will take."""
 
@@ -49,29 +61,66 @@ class EvictsLeastRecent(Checker):
         if not (tier := self._tier):
             return
         self._count_the_newest()
-        if self._alone and event.to_an_idle_engine:
-            self._remember(self._alone)
-        is_alone = event.to_an_idle_engine and not event.skips_cache
+        for use in list(self._active.values()) if event.to_an_idle_engine else ():
+            self._settle(use)
         tokens = event.prompt_tokens + event.max_tokens * tier.offload_decode
-        segments = self._segments_of(event.text, tokens)
         # Requests that compute one block side by side may each store it.
-        room: set[Hashable] = {key if is_alone else (event.request, key) for key in segments}
+        is_alone = not (self._active or event.skips_cache)
+        room: set[Hashable] = {
+            key if is_alone else (event.request, key)
+            for key in self._segments_of(event.text, tokens)
+        }
         self._newest = event.request, room
-        fits = len(segments) <= tier.host_segments
-        self._alone = _Use(event.request, self.ledger.trace.now) if is_alone and fits else None
+        new = _Use(event.request, self.ledger.trace.now, room, set(), not event.skips_cache)
+        for other in self._active.values():
+            other.beside |= room
+            other.newer |= room
+            new.beside |= other.room
+        self._active[event.request] = new
 
     def _count_the_newest(self) -> None:
         for use in self._uses:
             use.newer |= self._newest[1]
         self._newest = "", set()
 
-    def _remember(self, use: _Use) -> None:
+    def on_finished(self, event: trace.Finished) -> None:
+        if not (self._tier and (use := self._active.get(event.request))):
+            return
+        use.is_undisturbed &= not self.ledger.ended_in_prefill(event)
+        use.newer = set().union(*(u.room for u in self._active.values() if u is not use))
+        # It may also mark as used what others have stored of its output, or of its last segment.
+        record, layer = self.ledger.requests[event.request], self.ledger.model.layers[0]
+        size, keys = self._tier.alignment, self._segments_of(record.text, len(record.text.hashes))
+        marked = {
+            key
+            for n, key in enumerate(keys[: -(-event.num_tokens // size)], 1)
+            if use.room.isdisjoint([key, (use.request, key)])
+            and self.ledger.was_stored(record, layer, n * size)
+        }
+        use.room |= marked
+        for other in (*self._active.values(), *self._uses):
+            other.newer |= marked
+            other.beside |= marked
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        for use in [u for u in self._active.values() if u.request in self.ledger.finished]:
+            use.steps_since_its_end = 0 if event.holding else use.steps_since_its_end + 1
+            if use.steps_since_its_end > _STEPS_TO_SETTLE:
+                self._settle(use)
+
+    def _settle(self, use: _Use) -> None:
         ledger, record = self.ledger, self.ledger.requests[use.request]
-        assert self._tier
+        del self._active[use.request]
+        if not (self._tier and use.is_undisturbed) or record.preempted_at:
+            return
+        if len(use.room | use.beside) > self._tier.host_segments:
+            return
         for key in self._segments_of(record.text, record.prompt_tokens):
             end = (len(use.segments) + 1) * self._tier.alignment
-            if end > use.loaded and not ledger.was_stored(
-                record, ledger.model.layers[0], end, after=use.began_at
+            layer = ledger.model.layers[0]
+            blocks = range(end, end - self._tier.alignment, -layer.block_size)
+            if end > use.loaded and not all(
+                ledger.was_stored(record, layer, last, after=use.began_at) for last in blocks
             ):
                 break
             use.segments.append(key)
@@ -79,8 +128,8 @@ class EvictsLeastRecent(Checker):
 
     def on_granted(self, event: trace.Granted) -> None:
         self._count_the_newest()
-        if self._alone and not event.local_tokens:
-            self._alone.loaded = event.external_tokens
+        if (use := self._active.get(event.request)) and not event.local_tokens:
+            use.loaded = event.external_tokens
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         tier, record = self._tier, self.ledger.requests.get(event.request)
@@ -104,20 +153,15 @@ class EvictsLeastRecent(Checker):
                     )
                     self.fail(message, event.site)
 
-    def on_cache_reset(self, event: trace.CacheReset) -> None:
-        if event.external:
+    def on_cache_reset(self, event: trace.CacheReset | trace.Restarted) -> None:
+        if isinstance(event, trace.Restarted) or event.external:
             self._uses = []
-        if event.external or self.ledger.unfinished:
-            self._alone = None
+            for use in self._active.values():
+                use.is_undisturbed = False
 
-    def on_finished(self, event: trace.Finished) -> None:
-        if self.ledger.ended_in_prefill(event):
-            self._alone = None
-
-    def on_restarted(self, event: trace.Restarted) -> None:
-        self._uses, self._alone = [], None
+    on_restarted = on_cache_reset
 
     def on_copy_failed(self, event: trace.CopyFailed | trace.Appended) -> None:
-        self._tier = self._alone = None
+        self._tier = None
 
     on_appended = on_copy_failed

@@ -10,7 +10,7 @@ from kvconform.cases.actions import (
     Step,
     Submit,
 )
-from kvconform.core.setups import EngineSetup
+from kvconform.core.setups import OPTIONS, EngineSetup
 from kvconform.search.generators.engine_actions import EngineActionGenerator
 
 STEPS_TO_STORE = 40
@@ -41,7 +41,7 @@ class LifecycleGenerator(EngineActionGenerator):
     }
 
     def setup(self) -> dict[str, Any]:
-        return {
+        setup: dict[str, Any] = {
             "groups": self.groups(),
             "max_model_len": self.pick((48, 32)),
             "spare_blocks": self.pick((0, 0, 2, 6, 32)),
@@ -53,13 +53,17 @@ class LifecycleGenerator(EngineActionGenerator):
             "on_load_failure": self.pick(("recompute", "recompute", "fail")),
             **self.options(),
         }
+        if self.can("host-tier") and self.chance(12):  # one in which the order of eviction shows
+            plain = {"groups": [{"block_size": 4}], "host_blocks": 8, "max_model_len": 48}
+            return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
+        return setup
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
         setup = self.driver.setup
         may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
-        if may_fill and setup.is_plain_lru and setup.host_segments > 1 and self.chance(2):
-            yield from self._one_at_a_time(setup)
+        if may_fill and setup.is_plain_lru and setup.host_segments > 1 and not self.chance(3):
+            yield from (self._one_at_a_time if self.chance(4) else self._pushed_to_the_edge)(setup)
         elif prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
@@ -92,6 +96,36 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Submit(request=name, tokens=tokens, prefix=prefix, max_tokens=self.pick((1, 3)))
             yield Step(times=STEPS_TO_STORE)
             yield Reset(external=self._can_reset_both_tiers and self.chance(12))
+
+    def _filling(self, setup: EngineSetup, segments: int) -> Iterator[Action]:
+        """New prompts, one at a time, that take so much of the host tier."""
+        most = (setup.max_model_len - 2) // setup.alignment
+        for left in range(segments, 0, -most) if most else ():
+            yield Submit(request=self.new_name(), tokens=min(left, most) * setup.alignment + 1)
+            yield from (Step(times=STEPS_TO_STORE), Reset())
+
+    def _pushed_to_the_edge(self, setup: EngineSetup) -> Iterator[Action]:
+        """A prompt is used, often beside a shorter request. Others then leave it just room."""
+        segments = self.rng.integer(1, max(1, min(3, setup.host_segments // 2)))
+        tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
+        used, rest = Submit(request=self.new_name(), tokens=tokens), setup.host_segments - segments
+        if self.chance(2):  # it is the oldest in a full tier
+            yield from (used, Step(times=STEPS_TO_STORE), Reset())
+            yield from self._filling(setup, rest)
+            used = self._again(used)
+            if self.chance(3):  # and all else is stored while it loads
+                yield from (Hold(role="load"), used, Step(times=2))
+                yield from self._filling(setup, setup.host_segments)
+                return
+        outlasts = not self.chance(3)
+        output = self.pick((13, 14, 15)) if outlasts else self.pick((1, 4, 6))
+        yield used.model_copy(update={"max_tokens": output})
+        if outlasts:
+            yield Step(times=3)
+            yield Submit(request=self.new_name(), tokens=min(setup.alignment + 1, tokens))
+        yield from (Step(times=STEPS_TO_STORE), Reset())
+        yield from self._filling(setup, rest + self.rng.integer(0, segments - 1))
+        yield from (self._again(used), Step(times=STEPS_TO_STORE))
 
     def _again(self, earlier: Submit, **changes: Any) -> Submit:
         same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}
