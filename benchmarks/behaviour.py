@@ -82,6 +82,9 @@ def _put_in(mutant, file):
 
 def _first_to_differ(interpreter, examples, prepare=lambda: None):
     """Its number from 1 on, or 0. In a fork, so that nothing of a mutant stays, and it may hang."""
+    # vLLM keeps its host buffers out of a fork. One that was collected there would unmap whatever
+    # had taken its address since.
+    gc.collect()
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
@@ -116,4 +119,4 @@ def of_a_mutant(interpreter, argument):
         if comes_back and not _first_to_differ(interpreter, so_far):
             return "differs"
         del examples[number - 1]
-    return "no difference seen"
+    return "no difference seen" if examples else "no example repeats"
