@@ -16,9 +16,11 @@ sketches; each *faulty variant* is real code that a test sees the rule catch, an
 `kvconform run reference:<variant>`. The references are subject to every rule.
 """
 _OFFLOADERS = "OffloadingConnector, SimpleCPUOffloadConnector, `ascend:simple`"
+_HOST_TIERS = f"{_OFFLOADERS}, and a `Subject` with the capability `host-tier`"
 _SUBJECTS = {
     "a copy queue": f"{_OFFLOADERS}, and a `Subject` with a `queue`",
-    "a host tier of known size": f"{_OFFLOADERS}, and a `Subject` with the capability `host-tier`",
+    "a host tier of known size": _HOST_TIERS,
+    "asynchronous copies to a host tier, on the simulator": f"{_HOST_TIERS}; not on hardware",
     "a prefetch ring": "`vllm:prefetch`, `ascend:prefetch`, and a `Subject` with a `ring`",
     "a claim": "a subject with a copy queue that lists the rule in `claims`",
     "an engine": "every connector",

@@ -25,6 +25,21 @@ def test_output_logged_errors_and_causes_are_kept_however_large_or_odd(kvconform
     assert kvconform(*shlex.split(finding["replay"])[1:]).status == 1
 
 
+def test_a_bug_that_is_logged_and_swallowed_is_a_warning_that_replays(kvconform):
+    run = kvconform("run", "planted:logs_a_bug", "--no-cases", "--examples=8")
+    [finding] = run.report["findings"]
+    assert (run.status, finding["rule"]) == (0, "no-crash-on-legal-input")
+    assert "TypeError" in finding["message"] and "len(None)" in finding["evidence"]
+    assert kvconform(*shlex.split(finding["replay"])[1:], "--strict").status == 1
+
+
+@pytest.mark.parametrize("subject", ["logs_a_miss", "logs_its_own_check"])
+def test_an_exception_that_the_subject_may_expect_is_only_noted(kvconform, subject):
+    run = kvconform("replay", "a.yaml", "--subject", f"planted:{subject}", "--strict")
+    assert (run.status, run.report["findings"]) == (0, [])
+    assert "going on without the store" in run.report["logged_errors"][0]
+
+
 def debugged(subject, commands):
     command = [sys.executable, "-m", "kvconform", "replay", "a.yaml", "--pdb", "--watchdog=0.5"]
     typed = "\n".join([*commands, "import time; from kvconform.process.journal import real_clock"])

@@ -118,6 +118,8 @@ class Operation:
     rank: int = 0
     runner_site: Site | None = None
     """In place of `site`, if vLLM's model runner launched it."""
+    is_pinned: bool | None = None
+    """Of the host's end of a copy that is to be asynchronous. Only the simulator says."""
 
     @property
     def kind(self) -> str:
@@ -215,6 +217,14 @@ class NotPortable(Event):
 
 @dataclass
 class Crashed(Event):
+    error: BaseException
+    site: Site
+
+
+@dataclass
+class ErrorLogged(Event):
+    """The subject caught an exception of its own, logged it as an error, and went on."""
+
     error: BaseException
     site: Site
 

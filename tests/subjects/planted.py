@@ -106,6 +106,31 @@ def logs_and_fails():
     return _at_start(fail)
 
 
+def _logging(act):
+    def fail_open(setup):
+        try:
+            act()
+        except Exception:
+            logging.getLogger("mine").exception("going on without the store")
+
+    return _at_start(fail_open)
+
+
+def logs_a_bug():
+    return _logging(lambda: len(None))
+
+
+def logs_a_miss():
+    return _logging(lambda: {}["evicted"])
+
+
+def logs_its_own_check():
+    def check():
+        raise TypeError("the store takes only bytes")
+
+    return _logging(check)
+
+
 def has_a_breakpoint():
     def stop(setup):
         secret = 6 * 7  # noqa: F841

@@ -319,6 +319,7 @@ class Example:
             if not self.decided:
                 self._attempt(driver.close)
                 self._attempt(driver.stop_interfering)
+            self._emit_logged_errors()
             outcome.unapplied += driver.unmet
             outcome.stats = driver.stats
         outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
@@ -330,6 +331,12 @@ class Example:
         outcome.may_vary = self.bench.device.used_real_time
         self.abandon()
         return outcome
+
+    def _emit_logged_errors(self) -> None:
+        """Only now, since they may have been logged by a thread that the trace does not know."""
+        for error in logged_errors.exceptions():
+            if (site := source.blame(error)) and not not_the_subjects_fault(error):
+                self.bench.trace.emit(trace.ErrorLogged(error, site))
 
     def abandon(self) -> None:
         """Give back threads and memory, judging nothing."""

@@ -9,11 +9,14 @@ from kvconform.core.errors import clipped, describe
 
 _MOST = 5
 _since_taken: list[str] = []
+_exceptions: list[BaseException] = []
 
 
 def _note(record: logging.LogRecord) -> None:
     error = record.exc_info[1] if record.exc_info else None
     is_an_error = record.levelno >= (logging.WARNING if error else logging.ERROR)
+    if error and record.levelno >= logging.ERROR:
+        _exceptions.append(error)
     if is_an_error and len(_since_taken) < _MOST:
         text = f"{record.filename}:{record.lineno}: {clipped(record.getMessage())}"
         text += f" ({describe(error)})" if error else ""
@@ -34,6 +37,12 @@ def collect() -> None:
     logging.setLogRecordFactory(make_and_note)
 
 
+def exceptions() -> list[BaseException]:
+    """Those that came with the level of an error, since the last `take`."""
+    return list(_exceptions)
+
+
 def take() -> list[str]:
+    _exceptions.clear()
     taken, _since_taken[:] = list(_since_taken), []
     return taken

@@ -43,6 +43,7 @@ _CHECKERS: tuple[type[Checker], ...] = (
     engine_health.NoLeakAtRest,
     copy_queue.DistinctEventPerStore,
     copy_queue.NoOverSynchronisation,
+    copy_queue.AsyncCopiesArePinned,
     copy_queue.FlushDrainsQueue,
     copy_queue.DrainsAtShutdown,
     store_set.StoresAreReachable,

@@ -1,4 +1,4 @@
-"""Rules that need to know when each job was handed to a copy queue."""
+"""Rules on how copies are queued. Most need to know when each job was handed to a copy queue."""
 
 from typing import ClassVar
 
@@ -74,6 +74,27 @@ class NoOverSynchronisation(Checker):
             self.exercised = True
             if self._last_block and self._last_block[0] > call.began_at:
                 self.fail(f"a {call.name} call waited for the device", self._last_block[1].site)
+
+
+class AsyncCopiesArePinned(Checker):
+    """A copy between the KV cache and a host tier that is meant to be asynchronous uses pinned
+    memory. With pageable memory the driver may stage it, and make the calling thread wait."""
+
+    name, consequence = "async-copies-are-pinned", "delay"
+    takes = "asynchronous copies to a host tier, on the simulator"
+
+    def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
+        subject, copy = self.ledger.subject, event.operation
+        if copy.is_pinned is None or "host-tier" not in subject.capabilities:
+            return
+        if not copy.is_pinned and subject.keeps_state:
+            self.exempt("the memory may have been pinned in an earlier example")
+            return
+        self.exercised = True
+        if not copy.is_pinned:
+            self.fail(f"{copy.label} of block {event.block} used pageable host memory", copy.site)
+
+    on_loaded = on_stored
 
 
 class _Drains(Checker):

@@ -164,10 +164,13 @@ class DevicePortable(Checker):
 
 
 class NoCrashOnLegalInput(Checker):
-    """Nothing that the engine may legally do makes the subject raise or die. To refuse a set-up
-    that the base of `--against` starts with is a warning, since that may be meant."""
+    """Nothing that the engine may legally do makes the subject raise or die. Two things are only
+    warnings: to refuse a set-up that the base of `--against` starts with, which may be meant, and
+    to log and go on after an exception that only a bug explains, such as Python's `TypeError`."""
 
     name, consequence = "no-crash-on-legal-input", "crash"
+    # Not `KeyError`, which is a common way to find that something has been evicted.
+    _OF_BUGS = (TypeError, AttributeError, NameError, IndexError, ZeroDivisionError)
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self.exercised = True
@@ -177,6 +180,16 @@ class NoCrashOnLegalInput(Checker):
         detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"
         message = f"the subject raised {describe(error)}"
         self.fail(message, event.site, source.stack_of(error), detail=detail)
+
+    def on_error_logged(self, event: trace.ErrorLogged) -> None:
+        if isinstance(error := event.error, self._OF_BUGS) and not source.is_deliberate(error):
+            self.fail(
+                f"the subject raised {describe(error)}, logged it and went on",
+                event.site,
+                source.stack_of(error),
+                latent=True,
+                detail=f"logged {type(error).__name__}{AT}{source.statement_of(error)}",
+            )
 
     def on_newly_refused(self, event: trace.NewlyRefused) -> None:
         error = event.error

@@ -60,7 +60,8 @@ def _memcpy_batch_async(
 
     try:
         reads_early = order == _SOURCE_ACCESS_ORDER_ANY
-        simulation.copy(read(sources), read(targets), read(sizes), stream, reads_early)
+        batch = read(sources), read(targets), read(sizes)
+        simulation.copy(*batch, stream, reads_early, is_async_memcpy=True)
     except DeviceError:
         return Result.CUDA_ERROR_INVALID_VALUE
     except Exception as error:
@@ -85,7 +86,8 @@ def swap_blocks_batch(
     simulation = active()
     simulation.scheduler.point()
     with raw():
-        simulation.copy(sources.tolist(), targets.tolist(), sizes.tolist(), None, reads_early)
+        batch = sources.tolist(), targets.tolist(), sizes.tolist()
+        simulation.copy(*batch, None, reads_early, is_async_memcpy=True)
 
 
 class _Version(ModuleType):

@@ -44,7 +44,9 @@ def integer(value: Any) -> int:
     return int(getattr(value, "value", value) or 0)  # ctypes gives a null pointer as None
 
 
-def _copy_rows(targets: range, origins: range, size: int, stream: int) -> None:
+def _copy_rows(
+    targets: range, origins: range, size: int, stream: int, is_async: bool = True
+) -> None:
     simulation = active()
     simulation.point()
     if not (size and targets):
@@ -55,7 +57,7 @@ def _copy_rows(targets: range, origins: range, size: int, stream: int) -> None:
         staged = [ctypes.create_string_buffer(bytes(MEMORY[o : o + size]), size) for o in origins]
         simulation.kept += staged
         sources = [ctypes.addressof(row) for row in staged]
-    simulation.copy(sources, targets, [size] * len(targets), stream)
+    simulation.copy(sources, targets, [size] * len(targets), stream, is_async_memcpy=is_async)
     if not any(covers(targets[0]) for covers in is_known):  # it could be freed under the copy
         _wait_for_stream(stream)
 
@@ -65,7 +67,7 @@ def _copy_async(target: int, origin: int, size: int, stream: int = DEFAULT_STREA
 
 
 def _copy(target: int, origin: int, size: int, kind: int = 0) -> None:
-    _copy_async(target, origin, size)
+    _copy_rows(range(target, target + 1), range(origin, origin + 1), size, DEFAULT_STREAM, False)
     if not all(map(active().device_memory.covers, (target, origin))):
         _wait_for_stream(DEFAULT_STREAM)
 

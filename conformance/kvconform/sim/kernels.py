@@ -325,7 +325,14 @@ def copy(
             torch.ops.aten.copy_(into, out_of)
 
     footprint = reads, writes
-    simulation.launch(label, run, lambda: footprint, site=source.caller(), direction=direction)
+    simulation.launch(
+        label,
+        run,
+        lambda: footprint,
+        site=source.caller(),
+        direction=direction,
+        is_pinned=is_pinned(host[0]) if direction and non_blocking else None,
+    )
     # torch_npu waits for the stream after a pageable copy, which can hide a race that CUDA has.
     waits_anyway = tensors.DEVICE.type == "npu" and is_pageable
     if direction and (waits_anyway or not non_blocking):

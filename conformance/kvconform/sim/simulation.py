@@ -211,6 +211,7 @@ class Simulation:
         direction: Role | None = None,
         handle: int | None = None,
         reads_early: bool = False,
+        is_pinned: bool | None = None,
     ) -> Operation:
         """Queue an operation. With `reads_early` its reads may overtake the stream's waits."""
         runner_site = None
@@ -239,6 +240,7 @@ class Simulation:
             source.callers() if self.trace.wants_callers else (),
             self.scheduler.current.rank,
             runner_site,
+            is_pinned,
         )
 
         def execute() -> None:
@@ -310,8 +312,9 @@ class Simulation:
         handle: int | None = None,
         reads_early: bool = False,
         direction: Role | None = None,
+        is_async_memcpy: bool = False,
     ) -> None:
-        """Queue a batch of copies between raw addresses."""
+        """Queue a batch of copies between raw addresses, for the driver or for a network card."""
         copies = [copy for copy in zip(sources, targets, sizes, strict=True) if copy[2]]
         if not copies:
             return
@@ -326,8 +329,11 @@ class Simulation:
             error = DeviceError(f"{_ILLEGAL_ACCESS}, past the end of pinned memory")
             self.trace.emit(Crashed(error, site))
             raise error
+        is_pinned = None
         if on_device(copies[0][0]) != on_device(copies[0][1]):
             direction = "store" if on_device(copies[0][0]) else "load"
+            if is_async_memcpy:
+                is_pinned = all(self.pinned_memory.covers(address) for address, _ in far_ends)
 
         def run() -> None:
             for src, dst, size in copies:
@@ -345,4 +351,5 @@ class Simulation:
             direction=direction,
             handle=handle,
             reads_early=reads_early,
+            is_pinned=is_pinned,
         )

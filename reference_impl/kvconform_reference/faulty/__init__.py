@@ -26,6 +26,7 @@ VARIANTS = {
     "early-refill": Variant(rings.EarlyRefill, "slot-ownership", "ring"),
     "store-without-wait": Variant(queues.StoreWithoutWait, "store-after-write", "queue"),
     "blocking-submit": Variant(queues.BlockingSubmit, "no-over-synchronisation", "queue"),
+    "pageable-tier": Variant(queues.PageableTier, "async-copies-are-pinned", "queue"),
     "shallow-flush": Variant(queues.ShallowFlush, "flush-drains-queue", "queue"),
     "dropping-shutdown": Variant(queues.DroppingShutdown, "drains-at-shutdown", "queue"),
     "silent-after-shutdown": Variant(

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -69,6 +70,14 @@ class BlockingSubmit(EventQueue):
         event = super().record_compute()
         event.synchronize()
         return event
+
+
+class PageableTier(EventQueue):
+    """Does not pin the host's memory."""
+
+    def __init__(self, device_caches: Sequence[torch.Tensor], num_slots: int) -> None:
+        super().__init__(device_caches, num_slots)
+        self.host_caches = [torch.empty(c.shape, dtype=c.dtype) for c in self.host_caches]
 
 
 class ShallowFlush(EventQueue):
