@@ -232,3 +232,10 @@ def test_a_reset_of_both_kinds_may_meet_an_entry_for_either():
     for entry, other in ((case(running=True), "external"), (case(external=True), "forced")):
         assert Signature.of(place, entry).is_met_by(Signature.of(place, both))
         assert without(both, [f"{other} reset"]) == entry
+
+
+def test_garbage_is_collected_between_examples_and_never_within_one(kvconform, user_folder):
+    run = kvconform("run", "planted:trips_on_a_collection", "--no-cases", "--examples=40")
+    assert (run.status, run.report["findings"]) == (0, [])
+    still_alive = [int(line) for line in (user_folder / "cycles").read_text().split()]
+    assert still_alive[-1] <= still_alive[-20]  # those of the first uses are frozen

@@ -10,12 +10,14 @@ import logging
 import os
 import socket
 import time
+import weakref
 from pathlib import Path
 
 from kvconform.config.plugins import load_subject
 
 SWITCHES = ("priority", "offload_decode", "async_scheduling")
 BUGS = Path(os.environ.get("PLANTED", ""), "bugs")
+_cycles = []
 
 
 class Engine:
@@ -129,6 +131,22 @@ def logs_its_own_check():
         raise TypeError("the store takes only bytes")
 
     return _logging(check)
+
+
+def trips_on_a_collection():
+    """At start-up it drops a cycle, and then allocates enough for several collections."""
+
+    def start(setup):
+        cycle = type("Cycle", (), {})()
+        cycle.itself, alive = cycle, weakref.ref(cycle)
+        del cycle
+        kept = [[] for _ in range(200_000)]
+        with Path("cycles").open("a") as log:
+            print(sum(each() is not None for each in _cycles), file=log)
+        _cycles.append(alive)
+        assert alive() and kept
+
+    return _at_start(start)
 
 
 def has_a_breakpoint():

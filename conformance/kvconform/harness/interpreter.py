@@ -14,7 +14,7 @@ from kvconform import trace
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
 from kvconform.cases.signature import features
-from kvconform.core import source
+from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
 from kvconform.core.missing import not_the_subjects_fault
 from kvconform.core.setups import OPTIONS, EngineSetup, Strict
@@ -175,6 +175,7 @@ class Example:
         self.bench = bench = Bench(
             session, events, model, device.detects_races, salt, interpreter.worker, subject
         )
+        bench.cleanup.enter_context(garbage.uncollected())
         self._earlier_state = EarlierState()
         if subject.keeps_state:
             session.expect_unsimulated_threads()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvconform.config import plugins
 from kvconform.core.errors import UsageError, clipped
-from kvconform.process.garbage import long_lived
+from kvconform.core.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.orphans import Orphans
 from kvconform.results.messages import Job, Message

@@ -14,12 +14,12 @@ from kvconform.cases.format import Case
 from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core import coverage
 from kvconform.core.errors import UsageError
+from kvconform.core.garbage import long_lived
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
 from kvconform.harness.probing import Probed, asked_twice, probe
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import Salts
-from kvconform.process.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.protocols import Device, Subject
 from kvconform.results.coverage import FileCoverage

@@ -1,0 +1,34 @@
+"""Decides when Python's garbage collector may run."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+
+@contextlib.contextmanager
+def long_lived() -> Iterator[None]:
+    """For imports and first uses of torch and vLLM. Collecting would take a third of their time
+    and free almost nothing, and each later collection would walk their million objects."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        gc.enable()
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For an example. When a collection comes depends on all that the process did before, and the
+    tensors that it frees and the finalisers that it runs would make a replay go another way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
