@@ -40,6 +40,7 @@ class OffloadPlanner:
     def grant(self, request: Request, num_local: int, num_external: int) -> None:
         """The request has been admitted, with blocks for `num_external` tokens to be loaded."""
         self.requests[request.id] = request
+        self.mark_used(request)  # also what the device serves, or the tier would lose hot prompts
         # What is loaded needs no storing. A request that comes back after a failed load or a
         # preemption is granted again, so its watermark never stays above what it really has.
         self.watermarks[request.id] = num_local + num_external if num_external else 0

@@ -83,6 +83,12 @@ class ForgetsWhoStillRuns(HostDict):
             super().use(name, blocks)
 
 
+class ForgetsWhatTheDeviceServed(HostDict):
+    def use(self, name, blocks):
+        if not self.local[name]:
+            super().use(name, blocks)
+
+
 class NeverGivesUpItsFirstBlock(HostDict):
     def use(self, name, blocks):
         first = next(iter(self.resident), None)

@@ -132,6 +132,21 @@ def test_a_prompt_is_in_use_until_its_request_ends(session, tmp_path, name):
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
+@pytest.mark.parametrize("name", ["HostDict", "ForgetsWhatTheDeviceServed"])
+def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
+    tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
+    run = offloading(session, {}, name, "host_dict", capabilities=tier, worker="fast")
+    actions = yaml.safe_load(
+        """[submit: {request: A, tokens: 5}, step: {times: 9}, submit: {request: B, tokens: 13},
+        step: {times: 9}, submit: {request: C, tokens: 5, prefix: A}, step: {times: 9},
+        submit: {request: D, tokens: 5}, step: {times: 9}, reset,
+        submit: {request: E, tokens: 5, prefix: A}]"""
+    )
+    case = Case(format=1, suite="lifecycle", setup={"host_blocks": 4}, actions=actions)
+    run.run_case(tmp_path, case, optional=False)
+    assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
+
+
 def test_the_doctor_does_not_accept_a_config_that_vllm_would_refuse(session):
     said = []
     assert examine(offloading(session, {"num_cpu_blocks": 5000}), said.append) == 3

@@ -28,18 +28,19 @@ class _Use:
     beside: set[Hashable]
     """The same for the requests that overlap it."""
     is_undisturbed: bool
-    loaded: int = 0
+    found: int = 0
+    """The tokens that were hit, as far as the tier must have had them then."""
     steps_since_its_end: int = 0
     segments: list[int] = field(default_factory=list)
-    """The prefix hash of each that it loaded or stored, from its first on."""
+    """The prefix hash of each that it found or stored, from its first on."""
     newer: set[Hashable] = field(default_factory=set)
     """All that other requests may have put before those since it ended."""
 
 
 class EvictsLeastRecent(Checker):
     """An LRU tier gives up what was used longest ago, and a prompt's end before its start. A
-    request uses its prompt until it ends. So as much of a prompt is hit as fits in the tier beside
-    all that was used after it."""
+    request uses its prompt until it ends, also what the device serves of it. So as much of a
+    prompt is hit as fits in the tier beside all that was used after it."""
 
     name, consequence = "evicts-least-recent", "waste"
     takes = "a host tier of known size"
@@ -119,7 +120,7 @@ class EvictsLeastRecent(Checker):
             end = (len(use.segments) + 1) * self._tier.alignment
             layer = ledger.model.layers[0]
             blocks = range(end, end - self._tier.alignment, -layer.block_size)
-            if end > use.loaded and not all(
+            if end > use.found and not all(
                 ledger.was_stored(record, layer, last, after=use.began_at) for last in blocks
             ):
                 break
@@ -128,30 +129,37 @@ class EvictsLeastRecent(Checker):
 
     def on_granted(self, event: trace.Granted) -> None:
         self._count_the_newest()
-        if (use := self._active.get(event.request)) and not event.local_tokens:
-            use.loaded = event.external_tokens
+        if (use := self._active.get(event.request)) and use.found >= event.local_tokens:
+            use.found = event.local_tokens + event.external_tokens
+
+    def _must_be_kept(self, use: _Use, asked: list[int]) -> int:
+        """How many tokens of what is asked for."""
+        assert self._tier
+        kept: list[int] = []
+        for key, own in zip(use.segments, asked, strict=False):
+            if key != own or len(use.newer.union(kept, [key])) > self._tier.host_segments:
+                break
+            kept.append(key)
+        return len(kept) * self._tier.alignment
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
-        tier, record = self._tier, self.ledger.requests.get(event.request)
-        if not (tier and record and isinstance(event.hit_tokens, int)) or record.skips_cache:
+        if not (self._tier and (asking := self._active.get(event.request))):
             return
-        if event.request != self._newest[0] or event.local_tokens:
+        record, asking.found = self.ledger.requests[event.request], 0
+        is_judged = event.request == self._newest[0] and not record.skips_cache
+        if not (is_judged and isinstance(event.hit_tokens, int) and self._uses):
             return
         asked = self._segments_of(record.text, event.num_tokens - 1)
-        for use in self._uses:
-            kept: list[int] = []
-            for key, own in zip(use.segments, asked, strict=False):
-                if key != own or len(use.newer.union(kept, [key])) > tier.host_segments:
-                    break
-                kept.append(key)
-            if kept and not self.ledger.intact_tier():
-                self.exercised = True
-                if event.hit_tokens < (expected := len(kept) * tier.alignment):
-                    message = (
-                        f"{event.request} hit {event.hit_tokens} tokens, although the first "
-                        f"{expected} of {use.request} fit in the tier beside all used since"
-                    )
-                    self.fail(message, event.site)
+        expected, last = max((self._must_be_kept(use, asked), use.request) for use in self._uses)
+        asking.found = min(expected, event.local_tokens)
+        if expected and not (event.local_tokens or self.ledger.intact_tier()):
+            self.exercised = True
+            if event.hit_tokens < expected:
+                message = (
+                    f"{event.request} hit {event.hit_tokens} tokens, although the first "
+                    f"{expected} of {last} fit in the tier beside all used since"
+                )
+                self.fail(message, event.site)
 
     def on_cache_reset(self, event: trace.CacheReset | trace.Restarted) -> None:
         if isinstance(event, trace.Restarted) or event.external:

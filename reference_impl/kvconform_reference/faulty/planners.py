@@ -197,6 +197,14 @@ class EvictsHeadFirst(OffloadPlanner):
         pass
 
 
+class IgnoresLocalHits(OffloadPlanner):
+    """Marks a prompt as used only when its request ends, by when it may have been evicted."""
+
+    def mark_used(self, request: Request) -> None:
+        if request.id not in self.requests:
+            super().mark_used(request)
+
+
 class StoresOnlyLastWindow(OffloadPlanner):
     """Keeps the window at a prompt's end alone, so that no shorter prefix can be hit."""
 

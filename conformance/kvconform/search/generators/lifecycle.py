@@ -55,6 +55,7 @@ class LifecycleGenerator(EngineActionGenerator):
         }
         if self.can("host-tier") and self.chance(12):  # one in which the order of eviction shows
             plain = {"groups": [{"block_size": 4}], "host_blocks": 8, "max_model_len": 48}
+            plain["spare_blocks"] = 32  # so that the device keeps what the tier has
             return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
         return setup
 
@@ -102,7 +103,7 @@ class LifecycleGenerator(EngineActionGenerator):
         most = (setup.max_model_len - 2) // setup.alignment
         for left in range(segments, 0, -most) if most else ():
             yield Submit(request=self.new_name(), tokens=min(left, most) * setup.alignment + 1)
-            yield from (Step(times=STEPS_TO_STORE), Reset())
+            yield Step(times=STEPS_TO_STORE)
 
     def _pushed_to_the_edge(self, setup: EngineSetup) -> Iterator[Action]:
         """A prompt is used, often beside a shorter request. Others then leave it just room."""
@@ -110,22 +111,24 @@ class LifecycleGenerator(EngineActionGenerator):
         tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
         used, rest = Submit(request=self.new_name(), tokens=tokens), setup.host_segments - segments
         if self.chance(2):  # it is the oldest in a full tier
-            yield from (used, Step(times=STEPS_TO_STORE), Reset())
+            yield from (used, Step(times=STEPS_TO_STORE))
             yield from self._filling(setup, rest)
             used = self._again(used)
-            if self.chance(3):  # and all else is stored while it loads
-                yield from (Hold(role="load"), used, Step(times=2))
+            if self.chance(4):  # and all else is stored while it loads
+                yield from (Reset(), Hold(role="load"), used, Step(times=2))
                 yield from self._filling(setup, setup.host_segments)
                 return
+            if self.chance(2):  # or else the device serves it
+                yield Reset()
         outlasts = not self.chance(3)
-        output = self.pick((13, 14, 15)) if outlasts else self.pick((1, 4, 6))
+        output = self.pick((13, 14, 15)) if outlasts else self.pick((2, 1, 4, 2, 6))
         yield used.model_copy(update={"max_tokens": output})
         if outlasts:
             yield Step(times=3)
             yield Submit(request=self.new_name(), tokens=min(setup.alignment + 1, tokens))
-        yield from (Step(times=STEPS_TO_STORE), Reset())
+        yield Step(times=STEPS_TO_STORE)
         yield from self._filling(setup, rest + self.rng.integer(0, segments - 1))
-        yield from (self._again(used), Step(times=STEPS_TO_STORE))
+        yield from (Reset(), self._again(used), Step(times=STEPS_TO_STORE))
 
     def _again(self, earlier: Submit, **changes: Any) -> Submit:
         same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}

@@ -44,7 +44,8 @@ class StoresGenerator(LifecycleGenerator):
     def prompt_length(self, setup: EngineSetup) -> int:
         tokens = super().prompt_length(setup)
         if setup.match_unit and not self.chance(4):  # so that its last hit ends within a block
-            tokens += setup.match_unit + 1 - tokens % setup.largest_block
+            past_an_edge = self.pick((setup.match_unit + 1, setup.largest_block))
+            tokens += past_an_edge - tokens % setup.largest_block
         return min(tokens, setup.max_model_len - 1)
 
     def opening(self) -> Iterator[Action]:
@@ -56,7 +57,10 @@ class StoresGenerator(LifecycleGenerator):
             # Its local hit shows which window, state or partial block the tier should have got.
             yield Step(times=STEPS_TO_STORE)
             # A hit leaves a token to compute. Any more might fill a partial block, and store it.
-            tokens = first.tokens + (first.tokens % setup.hit_unit == 0)
+            goes_on = first.tokens % setup.hit_unit == 0 and not (
+                setup.match_unit and self.chance(2)
+            )
+            tokens = first.tokens + goes_on
             tokens = min(tokens, setup.max_model_len - 1)
             yield self._again(first, tokens=tokens, max_tokens=1)
 
