@@ -238,4 +238,4 @@ def test_garbage_is_collected_between_examples_and_never_within_one(kvconform, u
     run = kvconform("run", "planted:trips_on_a_collection", "--no-cases", "--examples=40")
     assert (run.status, run.report["findings"]) == (0, [])
     still_alive = [int(line) for line in (user_folder / "cycles").read_text().split()]
-    assert still_alive[-1] <= still_alive[-20]  # those of the first uses are frozen
+    assert still_alive != sorted(still_alive)  # not after each example, but now and then
