@@ -1,6 +1,7 @@
 """A correct host tier that shares no code with vLLM's or the reference, and copies as people do."""
 
 from collections import OrderedDict
+from copy import copy
 from itertools import takewhile
 
 import torch
@@ -16,19 +17,22 @@ class HostDict(NeverLoads):
         self.size = vllm_config.cache_config.block_size
         self.room = vllm_config.kv_transfer_config.get_from_extra_config("blocks", 64)
         self.resident, self.moves = OrderedDict(), Moves()
-        self.keys, self.local, self.tables, self.pages = {}, {}, {}, {}
+        self.requests, self.local, self.tables, self.pages = {}, {}, {}, {}
+
+    def keys(self, name):
+        request = self.requests[name]
+        return request.block_hashes[: request.num_prompt_tokens // self.size]
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         name, first = request.request_id, num_computed_tokens // self.size
-        self.keys[name] = request.block_hashes[: request.num_prompt_tokens // self.size]
-        self.local[name] = first
+        self.requests[name], self.local[name] = request, first
         if request.sampling_params.skip_reading_prefix_cache:
             return 0, False
-        wanted = self.keys[name][first : (request.num_tokens - 1) // self.size]
+        wanted = self.keys(name)[first : (request.num_tokens - 1) // self.size]
         return self.size * len(list(takewhile(self.resident.__contains__, wanted))), False
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
-        pairs = zip(self.keys[request.request_id], blocks.get_block_ids()[0], strict=False)
+        pairs = zip(self.keys(request.request_id), blocks.get_block_ids()[0], strict=False)
         first = self.local[request.request_id]
         self.moves.loads += list(pairs)[first : first + num_external_tokens // self.size]
 
@@ -47,7 +51,7 @@ class HostDict(NeverLoads):
 
     def use(self, name, blocks):
         for key, block in reversed(
-            [*zip(self.keys[name][:blocks], self.tables[name], strict=False)]
+            [*zip(self.keys(name)[:blocks], self.tables[name], strict=False)]
         ):
             if key not in self.resident:
                 self.moves.saves.append((key, block))
@@ -79,7 +83,7 @@ class ReadsKeysAndValuesApart(HostDict):
 
 class ForgetsWhoStillRuns(HostDict):
     def use(self, name, blocks):
-        if any(key not in self.resident for key in self.keys[name][:blocks]):
+        if any(key not in self.resident for key in self.keys(name)[:blocks]):
             super().use(name, blocks)
 
 
@@ -87,6 +91,11 @@ class ForgetsWhatTheDeviceServed(HostDict):
     def use(self, name, blocks):
         if not self.local[name]:
             super().use(name, blocks)
+
+
+class KnowsOnlyTheFirstTurn(HostDict):
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return super().get_num_new_matched_tokens(copy(request), num_computed_tokens)
 
 
 class NeverGivesUpItsFirstBlock(HostDict):

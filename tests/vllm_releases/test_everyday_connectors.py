@@ -147,6 +147,18 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
+@pytest.mark.parametrize("name", ["HostDict", "KnowsOnlyTheFirstTurn"])
+def test_a_sessions_later_input_is_stored_too(session, tmp_path, name):
+    tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
+    run = offloading(session, {}, name, "host_dict", capabilities=tier, worker="fast")
+    actions = yaml.safe_load(
+        """[submit: {request: A, tokens: 5, streams: true}, step: {times: 9},
+        append: {request: A, tokens: 8}, step: {times: 9}]"""
+    )
+    run.run_case(tmp_path, Case(format=1, suite="stores", actions=actions), optional=False)
+    assert run.report.rules["computed-is-stored"] == ("held" if name == "HostDict" else "broken")
+
+
 def test_the_doctor_does_not_accept_a_config_that_vllm_would_refuse(session):
     said = []
     assert examine(offloading(session, {"num_cpu_blocks": 5000}), said.append) == 3

@@ -201,7 +201,8 @@ class MatchesLocalHits(Checker):
     def _was_due(self, end: int, prefix_hash: int) -> bool:
         """Whether all who may have computed it did so in a prompt, and undisturbed."""
         return all(
-            not self._was_cut_short(name) and end <= record.prompt_tokens
+            not (self._was_cut_short(name) or record.has_later_turns)
+            and end <= record.prompt_tokens
             for name, record in self.ledger.requests.items()
             if record.text.hashes[end - 1] == prefix_hash
             and end <= record.prompt_tokens + record.max_tokens

@@ -47,6 +47,8 @@ class RequestRecord:
     """The tokens that the model has computed for it since it was last admitted."""
     block_tables: trace.BlockTables = ()
     preempted_at: int = 0
+    has_later_turns: bool = False
+    """If so, `prompt_tokens` includes the output of the earlier ones."""
     blocks_taken: set[int] = field(default_factory=set)
     """What other requests were given just after this one finished, before any last store."""
 
@@ -158,8 +160,11 @@ class Ledger:
     def on_appended(self, event: trace.Appended) -> None:
         record = self.requests[event.request]
         record.text, record.prompt_tokens = event.text, event.prompt_tokens
-        # Each turn's end is a prompt's end, whose tail a tier may keep or not.
-        self.tiered = self._sized = None
+        record.has_later_turns = True
+        if self._sized and self._sized.is_one_chain:
+            self._blocks_wanted += self._sized.blocks_for(event.prompt_tokens + record.max_tokens)
+        else:  # each turn's end is a prompt's end, whose window or state a tier may keep or not
+            self.tiered = self._sized = None
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.unused_hits += bool(event.hit_tokens)
