@@ -64,7 +64,8 @@ class LifecycleGenerator(EngineActionGenerator):
         setup = self.driver.setup
         may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
         if may_fill and setup.is_plain_lru and setup.host_segments > 1 and not self.chance(3):
-            yield from (self._one_at_a_time if self.chance(4) else self._pushed_to_the_edge)(setup)
+            others = self._one_at_a_time, self._preempted_once_evicted
+            yield from (self.pick(others) if self.chance(3) else self._pushed_to_the_edge)(setup)
         elif prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
@@ -98,12 +99,25 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Step(times=STEPS_TO_STORE)
             yield Reset(external=self._can_reset_both_tiers and self.chance(12))
 
-    def _filling(self, setup: EngineSetup, segments: int) -> Iterator[Action]:
+    def _filling(
+        self, setup: EngineSetup, segments: int, steps: int = STEPS_TO_STORE
+    ) -> Iterator[Action]:
         """New prompts, one at a time, that take so much of the host tier."""
         most = (setup.max_model_len - 2) // setup.alignment
         for left in range(segments, 0, -most) if most else ():
             yield Submit(request=self.new_name(), tokens=min(left, most) * setup.alignment + 1)
-            yield Step(times=STEPS_TO_STORE)
+            yield Step(times=steps)
+
+    def _preempted_once_evicted(self, setup: EngineSetup) -> Iterator[Action]:
+        """Both tiers lose the prompt of a request that still runs, and has to compute it again."""
+        tokens = min(setup.alignment + 1, setup.max_model_len // 2)
+        output = min(setup.max_model_len - 1 - tokens, STEPS_TO_STORE)
+        yield from (
+            Submit(request=self.new_name(), tokens=tokens, max_tokens=output),
+            Step(times=3),
+        )
+        yield from self._filling(setup, setup.host_segments, steps=output // 3 + 1)
+        yield from (Reset(running=True), Step(times=STEPS_TO_STORE))
 
     def _pushed_to_the_edge(self, setup: EngineSetup) -> Iterator[Action]:
         """A prompt is used, often beside a shorter request. Others then leave it just room."""

@@ -48,6 +48,10 @@ class StoresGenerator(LifecycleGenerator):
             tokens += past_an_edge - tokens % setup.largest_block
         return min(tokens, setup.max_model_len - 1)
 
+    def output_length(self) -> int:
+        # Output would fill a prompt's partial block, which is then stored as any other.
+        return 1 if self.driver.setup.match_unit and self.chance(2) else super().output_length()
+
     def opening(self) -> Iterator[Action]:
         setup = self.driver.setup
         for submit in self._back_to_back(setup) if setup.lazy else ():
