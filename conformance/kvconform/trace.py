@@ -515,6 +515,16 @@ class CapacityProbed(Event):
 
 
 @dataclass
+class DiskProbed(Event):
+    """The first `tokens` of `request` were stored and then pushed out of the host tier by others,
+    with no fault or external reset since. It has asked for them again, and had `hit_tokens`."""
+
+    request: str
+    tokens: int
+    hit_tokens: int
+
+
+@dataclass
 class QueueCall(Event):
     """A call on a copy queue has returned, or has raised if `refused`."""
 

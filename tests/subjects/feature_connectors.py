@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
     SimpleCPUOffloadConnector,
 )
@@ -144,6 +145,12 @@ class CopiesEachBlockTwice(SimpleCPUOffloadConnector):
         plan = super().build_connector_meta(scheduler_output)
         twice = {key: getattr(plan, key) * 2 for key in ("store_gpu_blocks", "store_cpu_blocks")}
         return dataclasses.replace(plan, **twice)
+
+
+class ReadsNoFileAfterAReset(OffloadingConnector):
+    def reset_cache(self):
+        self.connector_scheduler.manager.on_reset_flushed = lambda: None
+        return super().reset_cache()
 
 
 class ReadsPastTheLease(NixlConnector):

@@ -117,6 +117,19 @@ def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector", **claims) == set()
 
 
+@pytest.mark.parametrize("worker", ["fast", "real"])
+def test_a_disk_tier_serves_what_the_host_tier_has_evicted(broken_rules, worker):
+    case = case_of(
+        "{disk_tier: true, host_blocks: 8}",
+        "[submit: {request: A, tokens: 9}, step: {times: 9}, reset: {external: true}]",
+    )
+    options = {"claims": ["stores-are-reusable"], "worker": worker}
+    assert broken_rules(case, "ReadsNoFileAfterAReset", **options) == {"stores-are-reusable"}
+    no_reset = case.model_copy(update={"actions": case.actions[:-1]})
+    assert broken_rules(no_reset, "ReadsNoFileAfterAReset", **options) == set()
+    assert broken_rules(case, subject="vllm:OffloadingConnector", **options) == set()
+
+
 def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(broken_rules):
     case = case_of("{groups: [{}, {}], host_blocks: 8}", "[submit: {request: A, tokens: 9}]")
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector") == set()

@@ -13,7 +13,8 @@ from kvconform.rules.ledger import RequestRecord
 
 class StoresAreReusable(Checker):
     """A prompt is hit up to the last aligned boundary for which all was stored and had no reason
-    to be evicted. With a drafter, one segment less will do."""
+    to be evicted. With a drafter, one segment less will do. A disk tier serves what the host tier
+    before it has evicted, whatever resets and faults came before the store."""
 
     name, consequence = "stores-are-reusable", "waste"
     takes = "a host tier of known size"
@@ -59,6 +60,15 @@ class StoresAreReusable(Checker):
                     )
                     self.fail(message, event.site, detail="short" if event.hit_tokens else "miss")
                 return
+
+    def on_disk_probed(self, event: trace.DiskProbed) -> None:
+        self.exercised = True
+        if event.hit_tokens < event.tokens:
+            message = (
+                f"{event.tokens} tokens of {event.request} were stored and had left the host "
+                f"tier, but the disk tier served {event.hit_tokens}"
+            )
+            self.fail(message, None, detail="disk")
 
 
 @dataclass

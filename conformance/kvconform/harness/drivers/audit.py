@@ -13,6 +13,9 @@ from kvconform.protocols import Engine
 if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver, Request
 
+# To probe a disk tier the host tier must be filled, which is worth so many of the longest prompts.
+_MOST_FILLERS = 3
+
 
 class Audit:
     def __init__(self, driver: EngineDriver, engine: Engine) -> None:
@@ -31,7 +34,9 @@ class Audit:
         lengths = {name: min(r.length + beyond, longest) for name, r in requests.items()}
         for name in sorted(lengths, key=lambda name: -lengths[name]):
             self._read_back(name, requests[name].submitted.tokens, lengths[name])
-        self._probe_capacity()
+        if "host-tier" in self._driver.subject.capabilities and self._driver.stats["stores"]:
+            self._probe_capacity()
+            self._probe_the_disk()
 
     def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
         tenant = self._bench.model.texts[prefix].tenant if prefix else Tenant()
@@ -58,9 +63,8 @@ class Audit:
             tokens = shorter
 
     def _probe_capacity(self) -> None:
-        setup, driver = self._setup, self._driver
-        is_tier = "host-tier" in driver.subject.capabilities and driver.stats["stores"]
-        if not (is_tier and setup.stores_each_block_once and setup.eviction == "lru"):
+        setup = self._setup
+        if not (setup.stores_each_block_once and setup.eviction == "lru"):
             return
         segments = setup.host_segments
         tokens = segments * setup.alignment + 1
@@ -71,3 +75,20 @@ class Audit:
             self._bench.trace.emit(trace.CapacityProbed(name, began_at))
             self._engine.reset(external=False, running=False)
             self._probe("(replay of the capacity probe)", tokens, 1, prefix=name)
+
+    def _probe_the_disk(self) -> None:
+        setup, name = self._setup, "(disk probe)"
+        without = setup.model_copy(update={"disk_tier": False})
+        is_judged = setup.disk_tier and without.stores_each_block_once and setup.is_one_chain
+        tokens, most = setup.alignment + 1, (setup.max_model_len - 2) // setup.alignment
+        if not (is_judged and 0 < setup.host_segments <= most * _MOST_FILLERS):
+            return
+        self._probe(name, tokens, max_tokens=1)
+        for left in range(setup.host_segments, 0, -most):
+            self._probe(
+                f"(filler {left} of the host tier)", min(left, most) * setup.alignment + 1, 1
+            )
+        self._last_hit, replay = 0, "(replay of the disk probe)"
+        self._engine.reset(external=False, running=False)
+        self._probe(replay, tokens, 1, prefix=name)
+        self._bench.trace.emit(trace.DiskProbed(replay, setup.alignment, self._last_hit))
