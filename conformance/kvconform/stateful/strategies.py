@@ -46,7 +46,7 @@ roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view
 held_roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.held))
 prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.prompt_length(m.setup))
 """Any that fits `max_model_len`, and often one at or next to a block's edge."""
-output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.output_length())
+output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.output_length(m.setup))
 request_options: st.SearchStrategy[dict[str, Any]] = _from_machine(_request_options)
 """A priority, cache salt, LoRA adapter, cache opt-out or stop token; mostly none."""
 

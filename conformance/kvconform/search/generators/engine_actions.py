@@ -137,7 +137,7 @@ class EngineActionGenerator(EngineSetupGenerator):
         # Admission leaves room for a whole prompt, so preemption needs short ones that grow.
         return self._length(setup, (setup.max_model_len - 1) // self.pick((1, 1, 1, 3)))
 
-    def output_length(self) -> int:
+    def output_length(self, setup: EngineSetup) -> int:
         return self.rng.integer(1, self.pick((1, 4, 12, 24)))
 
     def tenant(self) -> dict[str, Any]:
@@ -176,7 +176,7 @@ class EngineActionGenerator(EngineSetupGenerator):
             shared=shared,
             differs_for=differs_for,
             **self.tenant(),
-            max_tokens=self.output_length(),
+            max_tokens=self.output_length(setup),
             **self.request_options(setup),
         )
 

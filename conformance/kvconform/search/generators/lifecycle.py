@@ -167,7 +167,7 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Hold(role="load")
         if fault:
             yield self.draw(fault)
-        yield self._again(stored, max_tokens=self.output_length())
+        yield self._again(stored, max_tokens=self.output_length(self.driver.setup))
         yield self.step()
         if self.driver.held and self.chance(2):
             yield self.release()

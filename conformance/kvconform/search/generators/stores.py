@@ -48,9 +48,9 @@ class StoresGenerator(LifecycleGenerator):
             tokens += past_an_edge - tokens % setup.largest_block
         return min(tokens, setup.max_model_len - 1)
 
-    def output_length(self) -> int:
+    def output_length(self, setup: EngineSetup) -> int:
         # Output would fill a prompt's partial block, which is then stored as any other.
-        return 1 if self.driver.setup.match_unit and self.chance(2) else super().output_length()
+        return 1 if setup.match_unit and self.chance(2) else super().output_length(setup)
 
     def opening(self) -> Iterator[Action]:
         setup = self.driver.setup
