@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from kvconform import cli
 from kvconform.rules import RULES
 
 RING = "format: 1\nsuite: ring\nsetup: {modules: 3, prefetch_step: 2}\nactions: [forward]\n"
@@ -142,6 +143,13 @@ def test_an_unmodelled_call_is_inconclusive_even_if_the_subject_catches_it(kvcon
     run = kvconform("run", "misbehaving:captures_a_graph", *SEARCH_RING)
     assert (run.status, run.report["findings"]) == (3, [])
     assert "does not model torch.cuda.CUDAGraph (at misbehaving.py:" in run.stdout
+
+
+def test_an_error_in_kvconform_itself_is_no_finding(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr("kvconform.cli.commands.run", lambda arguments: 1 / 0)
+    assert cli.main(["run"]) == 3
+    assert "ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_ctrl_c_keeps_the_findings_so_far(user_folder):

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -78,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from kvconform.cli import commands
     from kvconform.report.text import printable
+    from kvconform.results.report import EXIT_STATUS
 
     # Or Hypothesis would leave a folder of caches wherever a search is run.
     caches = user_cache_path("kvconform") / "hypothesis"
@@ -90,4 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception:  # Python's own status for it would be 1, which says that there are findings
+        traceback.print_exc()
+        print("kvconform: stopped by the error above, with no verdict", file=sys.stderr)
+        return EXIT_STATUS["inconclusive"]
     return status
