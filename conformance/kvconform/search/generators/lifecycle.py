@@ -63,9 +63,14 @@ class LifecycleGenerator(EngineActionGenerator):
         """Often start with prefixes that only the external cache has, so loads come at once."""
         setup = self.driver.setup
         may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
+        is_tight = setup.spare_blocks <= _FEW_SPARE
         if may_fill and setup.is_plain_lru and setup.host_segments > 1 and not self.chance(3):
             others = self._one_at_a_time, self._preempted_once_evicted
             yield from (self.pick(others) if self.chance(3) else self._pushed_to_the_edge)(setup)
+        # Output is stored a step late, and a large tier keeps a bad store until the audit.
+        elif is_tight and setup.offload_decode and not may_fill and self.chance(2):
+            yield from self._back_to_back(setup)
+            yield Step(times=STEPS_TO_STORE)
         elif prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
@@ -73,7 +78,7 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Reset()
             if self.driver.requests and self.chance(2):
                 yield from self.pick((self._hit_in_both_tiers, self._troubled_load))()
-        elif setup.spare_blocks <= _FEW_SPARE and self.chance(2):
+        elif is_tight and self.chance(2):
             yield from self._back_to_back(setup)
 
     def _back_to_back(self, setup: EngineSetup) -> Iterator[Action]:
@@ -81,7 +86,7 @@ class LifecycleGenerator(EngineActionGenerator):
         for _ in range(self.rng.integer(2, 3)):
             blocks = (setup.max_model_len - 1) // setup.alignment
             end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
-            output = self.rng.integer(1, min(self.pick((2, 6)), end - 1))
+            output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
 
     def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
