@@ -9,6 +9,7 @@ actions:
   - append: {request: A, tokens: 7}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.33", rule: stores-are-reachable}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.32", rule: loaded-kv-correct}
   - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.32", rule: loaded-kv-correct}
   - {subject: "ascend:simple", vllm: "<0.24", rule: loaded-kv-correct}
