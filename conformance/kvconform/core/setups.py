@@ -207,6 +207,12 @@ class EngineSetup(Strict):
         """How many stretches of `alignment` tokens the host tier has room for."""
         return self.host_blocks // self.blocks_for(self.alignment)
 
+    def prompts_that_fill(self, segments: int) -> list[int]:
+        """The lengths of the fewest fresh prompts that take so many segments of the host tier."""
+        most = (self.max_model_len - 2) // self.alignment
+        lefts = range(segments, 0, -most) if most else ()
+        return [min(left, most) * self.alignment + 1 for left in lefts]
+
     @property
     def longest_chunk(self) -> int:
         return min(self.token_budget, self.chunk_limit or MAX_TOKENS)

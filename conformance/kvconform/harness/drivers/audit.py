@@ -78,16 +78,15 @@ class Audit:
 
     def _probe_the_disk(self) -> None:
         setup, name = self._setup, "(disk probe)"
-        without = setup.model_copy(update={"disk_tier": False})
-        is_judged = setup.disk_tier and without.stores_each_block_once and setup.is_one_chain
-        tokens, most = setup.alignment + 1, (setup.max_model_len - 2) // setup.alignment
-        if not (is_judged and 0 < setup.host_segments <= most * _MOST_FILLERS):
+        if not (setup.disk_tier and setup.is_one_chain):
+            return
+        host_tier = setup.model_copy(update={"disk_tier": False})
+        tokens, fillers = setup.alignment + 1, setup.prompts_that_fill(setup.host_segments)
+        if not (host_tier.stores_each_block_once and 0 < len(fillers) <= _MOST_FILLERS):
             return
         self._probe(name, tokens, max_tokens=1)
-        for left in range(setup.host_segments, 0, -most):
-            self._probe(
-                f"(filler {left} of the host tier)", min(left, most) * setup.alignment + 1, 1
-            )
+        for number, length in enumerate(fillers, 1):
+            self._probe(f"(filler {number} of the host tier)", length, max_tokens=1)
         self._last_hit, replay = 0, "(replay of the disk probe)"
         self._engine.reset(external=False, running=False)
         self._probe(replay, tokens, 1, prefix=name)

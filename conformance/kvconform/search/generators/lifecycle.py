@@ -108,9 +108,8 @@ class LifecycleGenerator(EngineActionGenerator):
         self, setup: EngineSetup, segments: int, steps: int = STEPS_TO_STORE
     ) -> Iterator[Action]:
         """New prompts, one at a time, that take so much of the host tier."""
-        most = (setup.max_model_len - 2) // setup.alignment
-        for left in range(segments, 0, -most) if most else ():
-            yield Submit(request=self.new_name(), tokens=min(left, most) * setup.alignment + 1)
+        for tokens in setup.prompts_that_fill(segments):
+            yield Submit(request=self.new_name(), tokens=tokens)
             yield Step(times=steps)
 
     def _preempted_once_evicted(self, setup: EngineSetup) -> Iterator[Action]:
