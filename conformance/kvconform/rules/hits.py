@@ -83,7 +83,8 @@ class ComputedIsStored(Checker):
     """A tier that stores eagerly, and has room, stores each aligned full-attention segment that a
     request computes: within six of its steps, or when it completes. So what a finished request has
     stored does not depend on the token budget, and what was evicted is stored again. A lazy tier
-    stores a finished prompt's block before the device evicts it, given a step in which to."""
+    stores a finished prompt's block before the device evicts it, given a step in which to. Of a
+    prompt that runs alone and is longer than an eager tier, the tier gets as much as fits."""
 
     name, consequence = "computed-is-stored", "waste"
     takes = "a host tier of known size"
@@ -93,6 +94,8 @@ class ComputedIsStored(Checker):
 
     def setup(self) -> None:
         self._due: dict[str, list[_Due]] = {}
+        self._had_room: dict[str, list[_Due]] = {}
+        """What was due when the engine last fell idle, which no later request can crowd out."""
         self._missed: dict[str, tuple[int, int]] = {}
         """For each request, the segment at which its last lookup stopped, and since when a store
         of it could have been under way."""
@@ -109,6 +112,10 @@ class ComputedIsStored(Checker):
             return None
         return setup
 
+    def on_submitted(self, event: trace.Submitted) -> None:
+        if event.to_an_idle_engine:
+            self._had_room, self._due = self._had_room | self._due, {}
+
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self._missed.pop(event.request, None)
         setup = self._setup
@@ -118,10 +125,19 @@ class ComputedIsStored(Checker):
             if may_hit and end < event.num_tokens and not self._is_holding:
                 self._missed[event.request] = end, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
 
+    def _room_if_alone(self, request: str, setup: EngineSetup) -> int:
+        """In tokens. Any other request might pin a part of the tier, even while it waits."""
+        is_alone = (self.ledger.unfinished | self._ran_in_step).keys() == {request}
+        is_known = setup.is_one_chain and setup.stores_each_block_once
+        return setup.host_segments * setup.alignment if is_alone and is_known else 0
+
     def _fits_beside_the_rest(self, setup: EngineSetup) -> bool:
         ledger, since = self.ledger, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
         running = [r for r in (ledger.unfinished | self._ran_in_step).values() if r.computed]
-        lengths = (r.prompt_tokens + r.max_tokens * setup.offload_decode for r in running)
+        lengths = [r.prompt_tokens + r.max_tokens * setup.offload_decode for r in running]
+        for request, due in self._due.items():
+            if due and self._room_if_alone(request, setup):
+                lengths = [due[-1].end]
         others = {
             (page.last.prefix_hash, page.end)
             for page in ledger.stored_since(since)
@@ -139,11 +155,13 @@ class ComputedIsStored(Checker):
         for item in due:
             item.passes += not self._is_holding
         self._judge(event.request, [item for item in due if item.passes > self._PATIENCE])
+        due[:] = [item for item in due if item.passes <= self._PATIENCE]
         step = setup.alignment
         limit = event.end if setup.offload_decode else min(event.end, record.prompt_tokens)
         missed, since = self._missed.get(event.request, (0, 0))
         for end in range(event.start // step * step + step, limit + 1, step):
-            if end == missed or self.ledger.intact_tier():
+            fits = end <= self._room_if_alone(event.request, setup)
+            if end == missed or fits or self.ledger.intact_tier():
                 due.append(_Due(end, since if end == missed else 0))
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
@@ -165,7 +183,7 @@ class ComputedIsStored(Checker):
             self._due[event.request] = [item for item in due if item.end <= record.prompt_tokens]
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
-        for request, due in self._due.items():
+        for request, due in (self._had_room | self._due).items():
             self._judge(request, due)
 
     def _judge(self, request: str, due: list[_Due]) -> None:
@@ -173,9 +191,8 @@ class ComputedIsStored(Checker):
         full = [layer for layer in ledger.model.layers if not (layer.window or layer.is_state)]
         if due and not self._setup:
             self.exempt("a reset or a fault gave a reason to drop the store")
-        for item in list(due) if self._setup and full else ():
+        for item in due if self._setup and full else ():
             self.exercised = True
-            self._due[request].remove(item)
             if not ledger.was_stored(record, full[0], item.end, after=item.not_before):
                 when = "it completed" if request in ledger.finished else f"{item.passes} more steps"
                 again = " again" * ledger.was_stored(record, full[0], item.end)

@@ -27,6 +27,8 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         "drafts with match_unit": 2,
     }
     """One set-up in so many has it. For other options that is three."""
+    is_plain = False
+    """Whether `setup` has drawn one that another layout or feature would spoil."""
 
     def can(self, capability: str) -> bool:
         return capability in self.subject.capabilities
@@ -119,21 +121,26 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
             return setup
         return changed if needs <= set(self.subject.capabilities) else setup
 
+    def _varied(self, setup: Keys) -> Keys:
+        for capability, layout in self._layouts(setup["groups"]).items():
+            if self.can(capability) and self.chance(_LAYOUT_RARITY):
+                setup = self._with(setup, layout)
+        for feature in self._features(setup["groups"]):
+            setup = self._with(setup, feature)
+        return setup
+
     def whole_setup(self) -> Keys:
         space, options = self.subject.space, self.subject.options
         is_as_served = "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
         if is_as_served and not space.block_sizes:
             space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
         setup = space.fit(self.setup(), self.rng.integer(0, 3))
-        is_plain = "indexer_bytes" in setup or (setup.get("mla") and not self.can("hybrid-mla"))
-        if is_plain and not space.model:
+        is_single = "indexer_bytes" in setup or (setup.get("mla") and not self.can("hybrid-mla"))
+        if is_single and not space.model:
             setup["groups"] = [{"block_size": setup["groups"][0]["block_size"]}]
         has_states = any("state" in group for group in setup["groups"])
-        for capability, layout in self._layouts(setup["groups"]).items():
-            if self.can(capability) and self.chance(_LAYOUT_RARITY):
-                setup = self._with(setup, layout)
-        for feature in self._features(setup["groups"]):
-            setup = self._with(setup, feature)
+        if not self.is_plain:
+            setup = self._varied(setup)
         if has_states or "kernel_block_size" in setup:
             setup.pop("single_decoder", None)  # which a pair would refuse
         largest = max(group["block_size"] for group in setup["groups"])

@@ -16,6 +16,7 @@ from kvconform.search.generators.engine_actions import EngineActionGenerator
 STEPS_TO_STORE = 40
 _SMALL_TIER = 16
 _FEW_SPARE = 2
+_USES = 3
 _FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
 
 
@@ -53,8 +54,9 @@ class LifecycleGenerator(EngineActionGenerator):
             "on_load_failure": self.pick(("recompute", "recompute", "fail")),
             **self.options(),
         }
-        if self.can("host-tier") and self.chance(12):  # one in which the order of eviction shows
-            plain = {"groups": [{"block_size": 4}], "host_blocks": 8, "max_model_len": 48}
+        self.is_plain = self.can("host-tier") and self.chance(14)
+        if self.is_plain:  # so that the order of eviction shows
+            plain = {"groups": [{"block_size": 4}], "host_blocks": 6, "max_model_len": 48}
             plain["spare_blocks"] = 32  # so that the device keeps what the tier has
             return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
         return setup
@@ -64,9 +66,9 @@ class LifecycleGenerator(EngineActionGenerator):
         setup = self.driver.setup
         may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
         is_tight = setup.spare_blocks <= _FEW_SPARE
-        if may_fill and setup.is_plain_lru and setup.host_segments > 1 and not self.chance(3):
-            others = self._one_at_a_time, self._preempted_once_evicted
-            yield from (self.pick(others) if self.chance(3) else self._pushed_to_the_edge)(setup)
+        is_lru = may_fill and setup.is_plain_lru and setup.host_segments > 1
+        if is_lru and (self.is_plain or self.chance(2)):
+            yield from self._under_eviction(setup)
         # Output is stored a step late, and a large tier keeps a bad store until the audit.
         elif is_tight and setup.offload_decode and not may_fill and self.chance(2):
             yield from self._back_to_back(setup)
@@ -88,6 +90,14 @@ class LifecycleGenerator(EngineActionGenerator):
             end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
             output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
+
+    def _under_eviction(self, setup: EngineSetup) -> Iterator[Action]:
+        too_long = min((setup.host_segments + 1) * setup.alignment + 1, setup.max_model_len - 1)
+        yield from (Submit(request=self.new_name(), tokens=too_long), Step(times=STEPS_TO_STORE))
+        # A step in flight would keep the request's blocks on the device through the reset.
+        if not setup.async_scheduling and self.chance(2):
+            yield from self._preempted_once_evicted(setup)
+        yield from (self._one_at_a_time if self.chance(4) else self._pushed_to_the_edge)(setup)
 
     def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
         """Prompts of which a few fill the host tier, so that it shows what it evicts."""
@@ -124,29 +134,28 @@ class LifecycleGenerator(EngineActionGenerator):
         yield from (Reset(running=True), Step(times=STEPS_TO_STORE))
 
     def _pushed_to_the_edge(self, setup: EngineSetup) -> Iterator[Action]:
-        """A prompt is used, often beside a shorter request. Others then leave it just room."""
+        """A prompt is used time and again, and each time others then leave it just room."""
         segments = self.rng.integer(1, max(1, min(3, setup.host_segments // 2)))
         tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
         used, rest = Submit(request=self.new_name(), tokens=tokens), setup.host_segments - segments
-        if self.chance(2):  # it is the oldest in a full tier
-            yield from (used, Step(times=STEPS_TO_STORE))
-            yield from self._filling(setup, rest)
-            used = self._again(used)
-            if self.chance(4):  # and all else is stored while it loads
-                yield from (Reset(), Hold(role="load"), used, Step(times=2))
-                yield from self._filling(setup, setup.host_segments)
-                return
+        for _ in range(_USES):
+            outlasts_others = self.chance(2)
+            output = self.pick((13, 14, 15) if outlasts_others else (2, 1, 4, 2, 6))
+            yield used.model_copy(update={"max_tokens": output})
+            if outlasts_others:
+                for_output = (output + 1) // setup.alignment * setup.offload_decode
+                yield Step(times=3)
+                yield from self._filling(setup, rest - for_output, steps=3)
+            yield Step(times=STEPS_TO_STORE)
+            yield from self._filling(setup, rest + self.pick((0, 0, segments - 1)))
             if self.chance(2):  # or else the device serves it
                 yield Reset()
-        outlasts = not self.chance(3)
-        output = self.pick((13, 14, 15)) if outlasts else self.pick((2, 1, 4, 2, 6))
-        yield used.model_copy(update={"max_tokens": output})
-        if outlasts:
-            yield Step(times=3)
-            yield Submit(request=self.new_name(), tokens=min(setup.alignment + 1, tokens))
-        yield Step(times=STEPS_TO_STORE)
-        yield from self._filling(setup, rest + self.rng.integer(0, segments - 1))
-        yield from (Reset(), self._again(used), Step(times=STEPS_TO_STORE))
+            used = self._again(used)
+        if self.chance(3):  # all else is stored while it loads
+            yield from (Reset(), Hold(role="load"), used, Step(times=2))
+            yield from self._filling(setup, setup.host_segments)
+        else:
+            yield from (Reset(), used, Step(times=STEPS_TO_STORE))
 
     def _again(self, earlier: Submit, **changes: Any) -> Submit:
         same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}
