@@ -58,7 +58,7 @@ def _record(interpreter):
             lines = {
                 (path, probe.label)
                 for path, module in coverage.measured.items()
-                for probe, was_reached in zip(*module, strict=True)
+                for probe, was_reached in zip(module.probes, module.reached, strict=True)
                 if was_reached and probe.kind == "line"
             }
             yield case, happenings, lines

@@ -20,17 +20,23 @@ _ARRAY = "__kvconform_reached__"
 _COMPILERS = ("jit", "compile", "script")
 
 
+Kind = Literal["line", "branch", "function"]
+
+
 class Probe(NamedTuple):
-    kind: Literal["line", "branch", "function"]
+    kind: Kind
     label: Any
+    line: int
 
 
 class Measured(NamedTuple):
     probes: list[Probe]
     reached: bytearray
+    text: bytes
 
     def missed(self, kind: str) -> list[Any]:
-        own = [(p.label, hit) for p, hit in zip(*self, strict=True) if p.kind == kind]
+        pairs = zip(self.probes, self.reached, strict=True)
+        own = [(probe.label, hit) for probe, hit in pairs if probe.kind == kind]
         hits = {label for label, hit in own if hit}
         return [label for label in dict(own) if label not in hits]
 
@@ -51,11 +57,11 @@ class _Instrumenter:
     def __init__(self) -> None:
         self.probes: list[Probe] = []
 
-    def _probe(self, probe: Probe, place: ast.stmt) -> ast.stmt:
+    def _probe(self, kind: Kind, label: Any, place: ast.stmt) -> ast.stmt:
         at: Any = {"lineno": place.lineno, "col_offset": place.col_offset}
         index = ast.Constant(len(self.probes), **at)
         target = ast.Subscript(ast.Name(_ARRAY, ast.Load(), **at), index, ast.Store(), **at)
-        self.probes.append(probe)
+        self.probes.append(Probe(kind, label, place.lineno))
         return ast.Assign([target], ast.Constant(1, **at), **at)
 
     def _function(self, node: ast.FunctionDef | ast.AsyncFunctionDef, scope: str) -> None:
@@ -65,13 +71,13 @@ class _Instrumenter:
         if "abstractmethod" in decorators or any(word in decorators for word in _COMPILERS):
             return
         if any(not isinstance(getattr(s, "value", s), ast.Constant | ast.Pass) for s in body):
-            entry = self._probe(Probe("function", scope + node.name), body[0])
+            entry = self._probe("function", scope + node.name, body[0])
             node.body = [*docstring, entry, *self.block(body, f"{scope}{node.name}.", True)]
 
     def block(self, body: list[ast.stmt], scope: str, is_in_function: bool) -> Iterator[ast.stmt]:
         for node in body:
             if is_in_function and not isinstance(node, ast.Global | ast.Nonlocal):
-                yield self._probe(Probe("line", node.lineno), node)
+                yield self._probe("line", node.lineno, node)
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 self._function(node, scope)
             elif isinstance(node, ast.ClassDef):
@@ -86,15 +92,16 @@ class _Instrumenter:
                 if statements := getattr(part, name, None):
                     setattr(part, name, list(self.block(statements, scope, is_in_function)))
         if is_in_function and isinstance(node, ast.If):
-            node.body.insert(0, self._probe(Probe("branch", f"{node.lineno} true"), node))
-            node.orelse.insert(0, self._probe(Probe("branch", f"{node.lineno} false"), node))
+            node.body.insert(0, self._probe("branch", f"{node.lineno} true", node))
+            node.orelse.insert(0, self._probe("branch", f"{node.lineno} false", node))
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        tree, instrumenter = ast.parse(self.get_data(self.path), self.path), _Instrumenter()
+        text = self.get_data(self.path)
+        tree, instrumenter = ast.parse(text, self.path), _Instrumenter()
         tree.body = list(instrumenter.block(tree.body, "", False))
-        own = Measured(instrumenter.probes, bytearray(len(instrumenter.probes)))
+        own = Measured(instrumenter.probes, bytearray(len(instrumenter.probes)), text)
         measured[source.path_of(self.name, self.path)] = own
         vars(module)[_ARRAY] = own.reached
         code: CodeType = compile(tree, self.path, "exec", dont_inherit=True)

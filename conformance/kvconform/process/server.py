@@ -12,7 +12,7 @@ from typing import cast
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.config.plugins import SubjectChoice, resolve
-from kvconform.core import coverage
+from kvconform.core import changed_lines, coverage
 from kvconform.core.errors import UsageError
 from kvconform.core.garbage import long_lived
 from kvconform.harness import debugger, logged_errors
@@ -79,16 +79,17 @@ class Server:
             coverage.start_afresh()
         self._serve(job)
         if job.search or job.replay:
-            self._send_new_coverage()
+            self._send_new_coverage(job.base_roots)
 
-    def _send_new_coverage(self) -> None:
+    def _send_new_coverage(self, base: changed_lines.Roots) -> None:
         """A module of vLLM's in which nothing has run is another connector's."""
         news = {}
         for path, module in list(coverage.measured.items()):
             reached = module.reached.count(1)
             is_own = path.partition("/")[0].removesuffix(".py") in self._own_packages
             if module.probes and (reached or is_own) and self._reached.get(path) != reached:
-                self._reached[path], news[path] = reached, FileCoverage.of(module)
+                self._reached[path] = reached
+                news[path] = FileCoverage.of(module, changed_lines.of_module(path, base))
         if news:
             self._send(Message(coverage=news))
 
@@ -115,14 +116,14 @@ class Server:
             interpreter = dataclasses.replace(
                 interpreter, worker="real", may_imitate=job.worker == "auto"
             )
-        ask_base = self._ask_base if job.has_base else None
+        ask_base = self._ask_base if job.base_roots else None
         if ask_base:
             interpreter = dataclasses.replace(interpreter, base_starts_with=self._base_starts_with)
         if job.search:
             self._warm_up(interpreter, job.search.suite)
             if job.search.campaign not in self._campaign:
                 campaign = Campaign(
-                    interpreter, self._send, ask_base, self._ask_machine, job.search
+                    interpreter, self._send, ask_base, self._ask_machine, job.search, job.base_roots
                 )
                 self._campaign = {job.search.campaign: campaign}
             self._campaign[job.search.campaign].take_turn(job.search)

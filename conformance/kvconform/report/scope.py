@@ -65,6 +65,8 @@ def not_checked(report: Report) -> list[str]:
     never = [name for name, examples in report.reach.items() if not examples]
     if never and any(report.reach.values()):
         sentences.append(f"never reached: {_some(never)}")
+    if unrun := coverage.changed_and_missed(report.coverage):
+        sentences.append(f"changed lines that never ran: {_some(unrun)}")
     if unentered := [name for file in report.coverage.values() for name in file.never_entered]:
         sentences.append(f"functions never entered: {_some(unentered)}")
     if report.exemptions:

@@ -1,6 +1,6 @@
 """How much of the connector's own code a run has executed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 
@@ -17,15 +17,18 @@ class FileCoverage(BaseModel):
     """Such as `12 true`, for the `if` on that line."""
     never_entered: list[str]
     """Functions."""
+    changed_lines: list[int] = []
+    """Those that differ from the base's."""
 
     @classmethod
-    def of(cls, module: Measured) -> "FileCoverage":
+    def of(cls, module: Measured, changed_lines: Iterable[int]) -> "FileCoverage":
         return cls(
             lines=module.total("line"),
             missed_lines=sorted(module.missed("line")),
             branches=module.total("branch"),
             missed_branches=module.missed("branch"),
             never_entered=module.missed("function"),
+            changed_lines=sorted(changed_lines),
         )
 
     def with_that_of(self, other: "FileCoverage") -> "FileCoverage":
@@ -40,4 +43,15 @@ def summary(files: Mapping[str, FileCoverage]) -> str:
     lines, branches = (sum(getattr(f, n) for f in files.values()) for n in ("lines", "branches"))
     run = lines - sum(len(file.missed_lines) for file in files.values())
     taken = branches - sum(len(file.missed_branches) for file in files.values())
-    return f"{run} of {lines} lines and {taken} of {branches} branches of the connector's code"
+    text = f"{run} of {lines} lines and {taken} of {branches} branches of the connector's code"
+    if changed := sum(len(file.changed_lines) for file in files.values()):
+        text += f", with {changed - len(changed_and_missed(files))} of the {changed} changed lines"
+    return text
+
+
+def changed_and_missed(files: Mapping[str, FileCoverage]) -> list[str]:
+    return [
+        f"{path}:{line}"
+        for path, file in files.items()
+        for line in sorted({*file.changed_lines} & {*file.missed_lines})
+    ]

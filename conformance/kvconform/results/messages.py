@@ -115,7 +115,8 @@ class Job(BaseModel):
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
     probe: bool = True
-    has_base: bool = False
+    base_roots: tuple[str, ...] = ()
+    """The `import_roots` of the base, if there is one."""
     worker: Literal["real", "fast", "auto"] = "auto"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
+from kvconform.core.changed_lines import Roots
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
 from kvconform.search import workers
@@ -43,8 +44,10 @@ class Campaign:
         ask_base: AskBase | None,
         ask_machine: AskMachine,
         first: Search,
+        base_roots: Roots,
     ) -> None:
         self._interpreter, self._send, self._ask_machine = interpreter, send, ask_machine
+        self._base_roots = base_roots
         self._fuzzers: dict[str, Fuzzer] = {}
         self._triage = Triage(interpreter, send, ask_base, first)
         self._unsent = Tally()
@@ -61,7 +64,8 @@ class Campaign:
 
     def _fuzzer(self, search: Search) -> Fuzzer:
         if search.suite not in self._fuzzers:
-            fuzzer = Fuzzer(self._interpreter, search.suite, search.seed + len(search.kept))
+            seed = search.seed + len(search.kept)
+            fuzzer = Fuzzer(self._interpreter, search.suite, seed, self._base_roots)
             for kept in search.kept:
                 fuzzer.corpus.inherit(Case.model_validate(kept.case), kept.behaviours)
             self._fuzzers[search.suite] = fuzzer

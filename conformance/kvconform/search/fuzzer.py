@@ -4,17 +4,22 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from kvconform.cases.actions import Action
+from kvconform.cases.format import Case
+from kvconform.core.changed_lines import Roots
 from kvconform.harness.interpreter import Example, Interpreter, Outcome
 from kvconform.search.corpus import Corpus
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import Generator, SeededSource
+from kvconform.search.steering import Steering
 
 _ONE_INHERITED_IN = 4
 
 
 class Fuzzer:
-    def __init__(self, interpreter: Interpreter, suite: str, seed: int) -> None:
+    def __init__(self, interpreter: Interpreter, suite: str, seed: int, base: Roots = ()) -> None:
         self.corpus = Corpus()
+        self._steering = Steering(base)
         self._interpreter, self._suite = interpreter, suite
         self._rng = SeededSource(seed)
         self._reruns = itertools.cycle([False] * (_ONE_INHERITED_IN - 1) + [True])
@@ -29,8 +34,11 @@ class Fuzzer:
         while True:
             self._interpreter = choose() if choose else self._interpreter
             case = self.corpus.take_inherited(self._rng) if next(self._reruns) else None
-            outcome = self._interpreter.run_once(case) if case else self._generate()
+            varied = None if case else self._steering.case_to_vary(self._rng)
+            with self._steering.watching() as reached:
+                outcome = self._interpreter.run_once(case) if case else self._generate(varied)
             if not (outcome.failed or outcome.refusal or outcome.inconclusive):
+                self._steering.note(outcome.case, reached, is_fresh=not varied)
                 outcome.is_novel = self.corpus.offer(outcome.case, outcome.behaviours)
             if not take(outcome):
                 return
@@ -55,14 +63,19 @@ class Fuzzer:
                 )
                 example.apply(generator.draw(name))
 
-    def _generate(self) -> Outcome:
+    def _generate(self, varied: Case | None) -> Outcome:
+        """With the set-up of `varied` and often its first actions, if there is such a case."""
         generator = GENERATORS[self._suite](self._rng, self._interpreter.subject)
         weights = self._swarm(generator)
-        setup = next(self._small_setups, None) or generator.whole_setup()
+        setup = (not varied and next(self._small_setups, None)) or generator.whole_setup()
+        kept: tuple[Action, ...] = ()
+        if varied:
+            setup, length = varied.setup, len(varied.actions)
+            kept = varied.actions[: generator.pick((0, length // 2, self._rng.randint(0, length)))]
         example = self._interpreter.start_empty(self._suite, setup, generator.schedule())
         if example.driver:
             generator.driver = example.driver
-            for action in generator.opening():
+            for action in generator.repeated(kept) if kept else generator.opening():
                 example.apply(action)
         self._take_steps(
             example,

@@ -62,6 +62,10 @@ class Base:
         except UsageError as error:
             raise UsageError(f"--against {self._name}: {error}") from None
 
+    @property
+    def import_roots(self) -> list[str]:
+        return self._subject.import_roots
+
     def check(self, changed: SubjectInfo) -> list[str]:
         """Compared with itself, any code would pass. Returns notes."""
         base, checkout = self._subject, self._checkout

@@ -142,7 +142,8 @@ class Collector:
         return [*map(_as_known, reported), *self._matches.known]
 
     def ask(self, **work: Any) -> Iterator[Message]:
-        for message in self._process.ask(has_base=bool(self._base), **work):
+        base_roots = self._base.import_roots if self._base else ()
+        for message in self._process.ask(base_roots=base_roots, **work):
             if message.harness_error:
                 self.mark_inconclusive(f"an error in the harness:\n{message.harness_error}")
             if message.for_the_base and self._base:

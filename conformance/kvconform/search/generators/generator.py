@@ -82,6 +82,12 @@ class Generator(Generic[SuiteDriver]):
         """Actions that bring about a state which random actions seldom reach soon."""
         return iter(())
 
+    def repeated(self, actions: Sequence[Action]) -> Iterator[Action]:
+        """Those of an earlier example, in place of an opening."""
+        for action in actions:
+            self.names.update(getattr(action, key, "") for key in ("request", "job"))
+            yield action
+
     def offers(self, name: str) -> bool:
         """Whether the action is of use with this subject and set-up."""
         return True
