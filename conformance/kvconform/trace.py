@@ -525,6 +525,13 @@ class DiskProbed(Event):
 
 
 @dataclass
+class ResetProbed(Event):
+    """The idle engine has reset the device's prefix cache, and been asked to reset both."""
+
+    succeeded: bool
+
+
+@dataclass
 class QueueCall(Event):
     """A call on a copy queue has returned, or has raised if `refused`."""
 

@@ -147,6 +147,13 @@ class CopiesEachBlockTwice(SimpleCPUOffloadConnector):
         return dataclasses.replace(plan, **twice)
 
 
+class PinsEachHitTwice(SimpleCPUOffloadConnector):
+    def get_num_new_matched_tokens(self, request, num_computed_tokens, *args, **kwargs):
+        super().get_num_new_matched_tokens(request, num_computed_tokens)
+        self.scheduler_manager._pending_cpu_hits.pop(request.request_id, None)
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+
 class ReadsNoFileAfterAReset(OffloadingConnector):
     def reset_cache(self):
         self.connector_scheduler.manager.on_reset_flushed = lambda: None

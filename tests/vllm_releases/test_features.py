@@ -107,6 +107,16 @@ def test_waste_within_a_block_or_within_a_copy_is_seen(broken_rules, connector, 
         assert broken_rules(case, subject=correct, claims=[rule]) == set()
 
 
+def test_a_pin_shows_in_a_tier_that_is_too_large_to_fill(broken_rules):
+    case = case_of("{groups: [{}, {state: true}]}", PROMPT)
+    assert broken_rules(case, "PinsEachHitTwice", strict=True) == {"no-leak-at-rest"}
+    assert broken_rules(case, "PinsEachHitTwice") == set()
+    assert (
+        broken_rules(case, "PinsEachHitTwice", strict=True, leave_out=["external reset"]) == set()
+    )
+    assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector", strict=True) == set()
+
+
 def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
     case = case_of(
         "{lazy: true, max_model_len: 32, spare_blocks: 0}",

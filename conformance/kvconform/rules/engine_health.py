@@ -98,7 +98,8 @@ class LookupRepeatable(_HostCapacity):
 
 class NoLeakAtRest(_HostCapacity):
     """A drained engine keeps no request, block or pin, nothing moves after shutdown, and a killed
-    engine's shared memory is gone or in use again once another has started."""
+    engine's shared memory is gone or in use again once another has started. A host tier that
+    refuses a reset at rest gets a warning, since a pin is the usual cause."""
 
     name, consequence = "no-leak-at-rest", "leak"
     _shut_down = False
@@ -120,6 +121,16 @@ class NoLeakAtRest(_HostCapacity):
         if not self.ledger.unused_hits:
             message = "with nothing in flight, part of the host tier stays pinned"
             self._require_capacity(event, message, "pins")
+
+    def on_reset_probed(self, event: trace.ResetProbed) -> None:
+        if not event.succeeded:
+            self.fail(
+                "with nothing in flight, the connector refuses to reset its cache",
+                None,
+                "a block may still be pinned; after a weight update, its old KV would stay",
+                latent=True,
+                detail="reset",
+            )
 
     def on_left_behind(self, event: trace.LeftBehind) -> None:
         if event.sizes:

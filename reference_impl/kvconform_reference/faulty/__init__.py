@@ -62,6 +62,9 @@ VARIANTS = {
     ),
     "ignores-opt-out": Variant(planners.IgnoresOptOut, "honours-cache-opt-out", "lifecycle"),
     "skips-split-blocks": Variant(planners.SkipsSplitBlocks, "computed-is-stored", "lifecycle"),
+    "stores-all-or-nothing": Variant(
+        planners.StoresAllOrNothing, "computed-is-stored", "lifecycle"
+    ),
     "evicts-head-first": Variant(planners.EvictsHeadFirst, "evicts-least-recent", "lifecycle"),
     "ignores-local-hits": Variant(planners.IgnoresLocalHits, "evicts-least-recent", "lifecycle"),
     "stores-only-last-window": Variant(

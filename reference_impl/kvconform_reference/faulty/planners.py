@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -181,6 +181,16 @@ class SkipsSplitBlocks(OffloadPlanner):
     def store_tail(self, request: Request) -> None:
         if len(self.config.groups) > 1:
             super().store_tail(request)
+
+
+class StoresAllOrNothing(OffloadPlanner):
+    """Stores none of a step's blocks if they are more than the tier holds."""
+
+    def store(
+        self, request: Request, tables: BlockTables, wanted: Iterable[tuple[int, int]]
+    ) -> None:
+        if len(wanted := list(wanted)) <= self.config.host_blocks:
+            super().store(request, tables, wanted)
 
 
 class NeverSleeps(OffloadPlanner):

@@ -37,6 +37,7 @@ class Audit:
         if "host-tier" in self._driver.subject.capabilities and self._driver.stats["stores"]:
             self._probe_capacity()
             self._probe_the_disk()
+            self._probe_a_reset()
 
     def _probe(self, name: str, tokens: int, max_tokens: int, prefix: str | None = None) -> None:
         tenant = self._bench.model.texts[prefix].tenant if prefix else Tenant()
@@ -91,3 +92,14 @@ class Audit:
         self._engine.reset(external=False, running=False)
         self._probe(replay, tokens, 1, prefix=name)
         self._bench.trace.emit(trace.DiskProbed(replay, setup.alignment, self._last_hit))
+
+    def _probe_a_reset(self) -> None:
+        """A tier may refuse it while anything is pinned, which shows a pin under any layout."""
+        subject, setup = self._driver.subject, self._setup
+        can_reset = "external-reset" in subject.capabilities and setup.engines == 1
+        if not can_reset or setup.disk_tier or "external reset" in subject.space.left_out:
+            return
+        # With no request since, it might meet what a reset of the case's own has left to do.
+        if self._asked and self._engine.reset(external=False, running=False):
+            succeeded = self._engine.reset(external=True, running=False)
+            self._bench.trace.emit(trace.ResetProbed(succeeded))
