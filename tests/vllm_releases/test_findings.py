@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "findings.md").read_text().partition("## vLLM 0.35.0: waste")[0]
 FINDINGS = re.findall(r"^\| \[?`(.+?)`\S* \| `(.+?)` \| `(.+?)` \|", PAGE, re.MULTILINE)
-assert len(FINDINGS) == PAGE.count("`vllm:") == 32
+assert len(FINDINGS) == PAGE.count("`vllm:") == 33
 
 
 @pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])

@@ -23,10 +23,18 @@ class Audit:
         self._setup, self._bench = driver.setup, driver.bench
         self._asked: set[int] = set()
         self._last_hit = 0
+        self._was_granted_more_than_it_read = False
         self._bench.trace.subscribe(self)
 
     def on_granted(self, event: trace.Granted) -> None:
         self._last_hit = event.local_tokens + event.external_tokens
+        self._was_granted_more_than_it_read = any(
+            block != trace.NULL_BLOCK
+            for layer in self._bench.model.layers
+            if layer.window
+            for first_read in [layer.first_token_read(self._last_hit) // layer.block_size]
+            for block in event.block_tables[layer.group][:first_read]
+        )
 
     def run(self, requests: Mapping[str, Request]) -> None:
         # Going past the output also reaches whatever was stored for steps still in flight.
@@ -54,8 +62,11 @@ class Audit:
             self._last_hit = 0
             self._engine.reset(external=False, running=False)
             self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
-            # A hit reads only its window, or its one state, so what lies before is still unread.
             hit = self._last_hit
+            # The device has cached those blocks as loaded, and serves them to a shorter prompt.
+            if hit and self._was_granted_more_than_it_read:
+                self._probe(f"(replay of {name} on the device, {hit} tokens)", hit, 1, prefix=name)
+            # A hit reads only its window, or its one state, so what lies before is still unread.
             unread = max(hit if c.is_state else c.first_token_read(hit) for c in cached)
             shorter = min(tokens - 1, unread)
             if self._driver.subject.keeps_state and tokens > prompt:
