@@ -525,10 +525,8 @@ class DiskProbed(Event):
 
 
 @dataclass
-class ResetProbed(Event):
-    """The idle engine has reset the device's prefix cache, and been asked to reset both."""
-
-    succeeded: bool
+class ResetRefused(Event):
+    """By the connector of an idle engine, although that of a new engine has just taken one."""
 
 
 @dataclass

@@ -154,6 +154,11 @@ class PinsEachHitTwice(SimpleCPUOffloadConnector):
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
 
+class RefusesEveryReset(SimpleCPUOffloadConnector):
+    def reset_cache(self):
+        return False
+
+
 class ReadsNoFileAfterAReset(OffloadingConnector):
     def reset_cache(self):
         self.connector_scheduler.manager.on_reset_flushed = lambda: None

@@ -111,6 +111,7 @@ def test_a_pin_shows_in_a_tier_that_is_too_large_to_fill(broken_rules):
     case = case_of("{groups: [{}, {state: true}]}", PROMPT)
     assert broken_rules(case, "PinsEachHitTwice", strict=True) == {"no-leak-at-rest"}
     assert broken_rules(case, "PinsEachHitTwice") == set()
+    assert broken_rules(case, "RefusesEveryReset", strict=True) == set()
     assert (
         broken_rules(case, "PinsEachHitTwice", strict=True, leave_out=["external reset"]) == set()
     )

@@ -122,15 +122,14 @@ class NoLeakAtRest(_HostCapacity):
             message = "with nothing in flight, part of the host tier stays pinned"
             self._require_capacity(event, message, "pins")
 
-    def on_reset_probed(self, event: trace.ResetProbed) -> None:
-        if not event.succeeded:
-            self.fail(
-                "with nothing in flight, the connector refuses to reset its cache",
-                None,
-                "a block may still be pinned; after a weight update, its old KV would stay",
-                latent=True,
-                detail="reset",
-            )
+    def on_reset_refused(self, event: trace.ResetRefused) -> None:
+        self.fail(
+            "with nothing in flight, the connector refuses a reset that a new one takes",
+            None,
+            "a block may still be pinned; after a weight update, its old KV would stay",
+            latent=True,
+            detail="reset",
+        )
 
     def on_left_behind(self, event: trace.LeftBehind) -> None:
         if event.sizes:

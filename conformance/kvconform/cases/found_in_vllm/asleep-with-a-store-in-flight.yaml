@@ -11,5 +11,5 @@ actions:
   - step: {times: 4}
   - resume
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.33", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.26,<0.33", rule: no-crash-on-legal-input}
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.29,<0.35", rule: recv-exactly-once}

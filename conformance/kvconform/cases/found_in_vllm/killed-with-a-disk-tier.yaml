@@ -9,4 +9,4 @@ actions:
   - step: {times: 3}
   - kill
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27", rule: no-leak-at-rest}
+  - {subject: "vllm:OffloadingConnector", rule: no-leak-at-rest}

@@ -7,4 +7,4 @@ actions:
   - step: {times: 3}
   - kill
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "<0.29", rule: no-leak-at-rest}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.29", rule: no-leak-at-rest}

@@ -24,4 +24,5 @@ known_failures:
   - {subject: "vllm:MultiConnector", vllm: "<0.27", rule: load-after-prior-access}
   - {subject: "vllm:MultiConnector", vllm: ">=0.27,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
-  - {subject: "vllm:OffloadingConnector", vllm: "<0.28", rule: load-after-prior-access}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.26,<0.27", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.27,<0.28", rule: load-after-prior-access}

@@ -14,4 +14,6 @@ actions:
   - step: {times: 12}
   - submit: {request: C, tokens: 29, prefix: A}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: "==0.27.1", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.26,<0.28", rule: no-crash-on-legal-input}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.26,<0.27", rule: loaded-kv-correct}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.27,<0.28", rule: no-crash-on-legal-input}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvconform import trace
-from kvconform.cases.actions import Submit
+from kvconform.cases.actions import Reset, Restart, Submit
 from kvconform.model.fingerprints import Tenant
 from kvconform.protocols import Engine
 
@@ -111,6 +111,9 @@ class Audit:
         if not can_reset or setup.disk_tier or "external reset" in subject.space.left_out:
             return
         # With no request since, it might meet what a reset of the case's own has left to do.
-        if self._asked and self._engine.reset(external=False, running=False):
-            succeeded = self._engine.reset(external=True, running=False)
-            self._bench.trace.emit(trace.ResetProbed(succeeded))
+        if not (self._asked and self._engine.reset(external=False, running=False)):
+            return
+        if not self._engine.reset(external=True, running=False):
+            self._driver.restart(Restart())  # some connectors refuse every reset
+            if self._driver.reset(Reset(external=True)):
+                self._bench.trace.emit(trace.ResetRefused())
