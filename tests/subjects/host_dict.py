@@ -81,7 +81,7 @@ class ReadsKeysAndValuesApart(HostDict):
         return torch.cat([half.clone() for half in page.chunk(2, dim=-1)], dim=-1)
 
 
-class ForgetsWhoStillRuns(HostDict):
+class CountsAUseOnlyOnce(HostDict):
     def use(self, name, blocks):
         if any(key not in self.resident for key in self.keys(name)[:blocks]):
             super().use(name, blocks)

@@ -118,8 +118,8 @@ def test_a_host_tier_is_judged_by_what_it_keeps_and_not_by_how_it_copies(
     assert run.report.rules["stores-are-reachable"] == "held"
 
 
-@pytest.mark.parametrize("name", ["HostDict", "ForgetsWhoStillRuns"])
-def test_a_prompt_is_in_use_until_its_request_ends(session, tmp_path, name):
+@pytest.mark.parametrize("name", ["HostDict", "CountsAUseOnlyOnce"])
+def test_a_tier_may_count_a_use_until_its_request_ends_or_not(session, tmp_path, name):
     tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
     run = offloading(session, {}, name, "host_dict", capabilities=tier, worker="fast")
     actions = yaml.safe_load(
@@ -129,7 +129,7 @@ def test_a_prompt_is_in_use_until_its_request_ends(session, tmp_path, name):
     )
     case = Case(format=1, suite="lifecycle", setup={"host_blocks": 4}, actions=actions)
     run.run_case(tmp_path, case, optional=False)
-    assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
+    assert run.report.rules["evicts-least-recent"] == "held"
 
 
 @pytest.mark.parametrize("name", ["HostDict", "ForgetsWhatTheDeviceServed"])

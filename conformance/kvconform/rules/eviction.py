@@ -25,8 +25,6 @@ class _Use:
     began_at: int
     room: set[Hashable]
     """All that it may put in the tier."""
-    beside: set[Hashable]
-    """The same for the requests that overlap it."""
     is_undisturbed: bool
     found: int = 0
     """The tokens that were hit, as far as the tier must have had them then."""
@@ -34,13 +32,14 @@ class _Use:
     segments: list[int] = field(default_factory=list)
     """The prefix hash of each that it found or stored, from its first on."""
     newer: set[Hashable] = field(default_factory=set)
-    """All that other requests may have put before those since it ended."""
+    """All that the requests beside it and after it may have put before those."""
 
 
 class EvictsLeastRecent(Checker):
     """An LRU tier gives up what was used longest ago, and a prompt's end before its start. A
-    request uses its prompt until it ends, also what the device serves of it. So as much of a
-    prompt is hit as fits in the tier beside all that was used after it."""
+    request uses its prompt when it is admitted, also what the device serves of it, and a tier may
+    count that until the request ends. So as much of a prompt is hit as fits in the tier with all
+    that was used beside it or after it."""
 
     name, consequence = "evicts-least-recent", "waste"
     takes = "a host tier of known size"
@@ -72,11 +71,10 @@ class EvictsLeastRecent(Checker):
             for key in self._segments_of(event.text, tokens)
         }
         self._newest = event.request, room
-        new = _Use(event.request, self.ledger.trace.now, room, set(), not event.skips_cache)
+        new = _Use(event.request, self.ledger.trace.now, room, not event.skips_cache)
         for other in self._active.values():
-            other.beside |= room
             other.newer |= room
-            new.beside |= other.room
+            new.newer |= other.room
         self._active[event.request] = new
 
     def _count_the_newest(self) -> None:
@@ -88,7 +86,6 @@ class EvictsLeastRecent(Checker):
         if not (self._tier and (use := self._active.get(event.request))):
             return
         use.is_undisturbed &= not self.ledger.ended_in_prefill(event)
-        use.newer = set().union(*(u.room for u in self._active.values() if u is not use))
         # It may also mark as used what others have stored of its output, or of its last segment.
         record, layer = self.ledger.requests[event.request], self.ledger.model.layers[0]
         size, keys = self._tier.alignment, self._segments_of(record.text, len(record.text.hashes))
@@ -101,7 +98,6 @@ class EvictsLeastRecent(Checker):
         use.room |= marked
         for other in (*self._active.values(), *self._uses):
             other.newer |= marked
-            other.beside |= marked
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         for use in [u for u in self._active.values() if u.request in self.ledger.finished]:
@@ -114,7 +110,7 @@ class EvictsLeastRecent(Checker):
         del self._active[use.request]
         if not (self._tier and use.is_undisturbed) or record.preempted_at:
             return
-        if len(use.room | use.beside) > self._tier.host_segments:
+        if len(use.room | use.newer) > self._tier.host_segments:
             return
         for key in self._segments_of(record.text, record.prompt_tokens):
             end = (len(use.segments) + 1) * self._tier.alignment

@@ -138,16 +138,18 @@ class LifecycleGenerator(EngineActionGenerator):
         segments = self.rng.integer(1, max(1, min(3, setup.host_segments // 2)))
         tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
         used, rest = Submit(request=self.new_name(), tokens=tokens), setup.host_segments - segments
-        for _ in range(_USES):
-            outlasts_others = self.chance(2)
-            output = self.pick((13, 14, 15) if outlasts_others else (2, 1, 4, 2, 6))
-            yield used.model_copy(update={"max_tokens": output})
-            if outlasts_others:
+        for use in range(_USES):
+            if use % 2:  # it is the oldest in the tier, and the others come while it runs
+                output = self.pick((6, 9, 13))
                 for_output = (output + 1) // setup.alignment * setup.offload_decode
-                yield Step(times=3)
+                yield from (used.model_copy(update={"max_tokens": output}), Step(times=3))
                 yield from self._filling(setup, rest - for_output, steps=3)
-            yield Step(times=STEPS_TO_STORE)
-            yield from self._filling(setup, rest + self.pick((0, 0, segments - 1)))
+                yield Step(times=STEPS_TO_STORE)
+            else:
+                output = self.pick((2, 1, 4, 2, 6))
+                yield used.model_copy(update={"max_tokens": output})
+                yield Step(times=STEPS_TO_STORE)
+                yield from self._filling(setup, rest + self.pick((0, 0, segments - 1)))
             if self.chance(2):  # or else the device serves it
                 yield Reset()
             used = self._again(used)
