@@ -42,8 +42,12 @@ def test_the_reference_holds_every_rule(interpreter):
         exercised.update(outcome.exercised)
         return stats["examples"] % 160
 
-    for suite in SUITES:
-        Fuzzer(interpreter(), suite, 0).run(take)
+    fuzzers = {suite: Fuzzer(interpreter(), suite, 0) for suite in SUITES}
+    for fuzzer in fuzzers.values():
+        fuzzer.run(take)
+    # Few examples leave a hit unused in a tier that is small enough to probe.
+    while "lookup-repeatable" not in exercised and stats["examples"] < MAX_EXAMPLES:
+        fuzzers["lifecycle"].run(lambda o: take(o) and "lookup-repeatable" not in exercised)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
     assert exercised == set(RULES) - {"device-portable"}
 
