@@ -10,3 +10,5 @@ actions:
   - submit: {request: A, tokens: 76}
 known_failures:
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.30", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.28,<0.33", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
