@@ -159,9 +159,9 @@ class ComputedIsStored(Checker):
         step = setup.alignment
         limit = event.end if setup.offload_decode else min(event.end, record.prompt_tokens)
         missed, since = self._missed.get(event.request, (0, 0))
+        room = self._room_if_alone(event.request, setup)
         for end in range(event.start // step * step + step, limit + 1, step):
-            fits = end <= self._room_if_alone(event.request, setup)
-            if end == missed or fits or self.ledger.intact_tier():
+            if end == missed or end <= room or self.ledger.intact_tier():
                 due.append(_Due(end, since if end == missed else 0))
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
