@@ -1,13 +1,13 @@
 """Seeded random examples with weighted actions, among those that earlier searches kept."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvconform.cases.actions import Action
 from kvconform.cases.format import Case
 from kvconform.core.changed_lines import Roots
-from kvconform.harness.interpreter import Example, Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.search.corpus import Corpus
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import Generator, SeededSource
@@ -52,35 +52,33 @@ class Fuzzer:
             weights["release"] = weights["hold"] / 2
         return {name: w * self._rng.choice((0.5, 1, 1, 2.5)) for name, w in weights.items()}
 
-    def _take_steps(
-        self, example: Example, generator: Generator[Any], weights: dict[str, float], count: int
-    ) -> None:
-        for _ in range(count):
-            names = [] if example.decided else list(filter(generator.possible, weights))
-            if names:
+    def _random_actions(self, generator: Generator[Any]) -> Iterator[Action]:
+        weights = self._swarm(generator)
+        for _ in range(self._rng.randint(generator.length // 4, generator.length)):
+            if names := list(filter(generator.possible, weights)):
                 [name] = self._rng.choices(
                     names, [weights[n] * generator.urgency(n) for n in names]
                 )
-                example.apply(generator.draw(name))
+                yield generator.draw(name)
+
+    def _actions(self, generator: Generator[Any], varied: Case | None) -> Iterator[Action]:
+        """Often they begin with the first actions of `varied`, if there is such a case."""
+        earlier = varied.actions if varied else ()
+        length = generator.pick((0, len(earlier) // 2, self._rng.randint(0, len(earlier))))
+        if not length and generator.one_short_in and generator.chance(generator.one_short_in):
+            yield from generator.short_example()
+            return
+        yield from generator.repeated(earlier[:length]) if length else generator.opening()
+        yield from self._random_actions(generator)
 
     def _generate(self, varied: Case | None) -> Outcome:
-        """With the set-up of `varied` and often its first actions, if there is such a case."""
         generator = GENERATORS[self._suite](self._rng, self._interpreter.subject)
-        weights = self._swarm(generator)
-        setup = (not varied and next(self._small_setups, None)) or generator.whole_setup()
-        kept: tuple[Action, ...] = ()
-        if varied:
-            setup, length = varied.setup, len(varied.actions)
-            kept = varied.actions[: generator.pick((0, length // 2, self._rng.randint(0, length)))]
+        setup = varied.setup if varied else next(self._small_setups, None)
+        setup = generator.whole_setup() if setup is None else setup
         example = self._interpreter.start_empty(self._suite, setup, generator.schedule())
         if example.driver:
             generator.driver = example.driver
-            for action in generator.repeated(kept) if kept else generator.opening():
+            actions = self._actions(generator, varied)
+            while not example.decided and (action := next(actions, None)):
                 example.apply(action)
-        self._take_steps(
-            example,
-            generator,
-            weights,
-            generator.rng.integer(generator.length // 4, generator.length),
-        )
         return example.finish()

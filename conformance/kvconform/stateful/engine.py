@@ -8,8 +8,13 @@ from hypothesis.stateful import Bundle, initialize, invariant, multiple, precond
 
 from kvconform.cases import actions
 from kvconform.protocols import Side
-from kvconform.search.generators.engine_actions import EVERY_NTH, SIDES, STEP_COUNTS, WAITS
-from kvconform.search.generators.lifecycle import STEPS_TO_STORE
+from kvconform.search.generators.engine_actions import (
+    EVERY_NTH,
+    SIDES,
+    STEP_COUNTS,
+    STEPS_TO_STORE,
+    WAITS,
+)
 from kvconform.stateful.machine import Machine, offers
 from kvconform.stateful.strategies import (
     first_prompt_lengths,

@@ -106,9 +106,8 @@ class Audit:
 
     def _probe_a_reset(self) -> None:
         """A tier may refuse it while anything is pinned, which shows a pin under any layout."""
-        subject, setup = self._driver.subject, self._setup
-        can_reset = "external-reset" in subject.capabilities and setup.engines == 1
-        if not can_reset or setup.disk_tier or "external reset" in subject.space.left_out:
+        is_left_out = "external reset" in self._driver.subject.space.left_out
+        if is_left_out or self._setup.disk_tier or not self._driver.can_reset_both_tiers:
             return
         # With no request since, it might meet what a reset of the case's own has left to do.
         if not (self._asked and self._engine.reset(external=False, running=False)):

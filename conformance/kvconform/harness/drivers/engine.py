@@ -94,6 +94,10 @@ class EngineDriver(Driver):
             return "sync-load-failure" in self.subject.capabilities and len(self.setup.groups) == 1
         return "load-failure" in self.subject.capabilities
 
+    @property
+    def can_reset_both_tiers(self) -> bool:
+        return "external-reset" in self.subject.capabilities and self.setup.engines == 1
+
     def state(self) -> dict[str, Any]:
         return super().state() | {
             "live": self.live,
@@ -272,7 +276,7 @@ class EngineDriver(Driver):
 
     def _require_an_external_reset(self) -> None:
         self._require("external-reset")
-        if self.setup.engines > 1:
+        if not self.can_reset_both_tiers:
             raise NotApplicable("it would empty the store under the other engine")
 
     def reset(self, action: Reset) -> bool:

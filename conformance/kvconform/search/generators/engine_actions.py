@@ -1,5 +1,6 @@
 """Draws each action on an engine, and knows when it makes sense."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvconform.cases.actions import (
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # Single steps stop in short-lived states, such as between an allocation and its load's report.
 STEP_COUNTS = (1, 1, 1, 1, 1, 2, 3, 5, 12)
+STEPS_TO_STORE = 40
 WAITS = (45, 3, 20)
 EVERY_NTH = (1, 2, 3, 5)
 _MAX_LIVE_REQUESTS = 6
@@ -41,7 +43,6 @@ _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("
 
 class EngineActionGenerator(EngineSetupGenerator):
     driver: "EngineDriver"
-    _has_tenants = _has_sessions = False
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -54,10 +55,13 @@ class EngineActionGenerator(EngineSetupGenerator):
     def _is_a_pair(self) -> bool:
         return self.can("prefill-decode")
 
-    def whole_setup(self) -> dict[str, Any]:
-        self._has_tenants = self.chance(4)
-        self._has_sessions = self.chance(8)
-        return super().whole_setup()
+    @cached_property
+    def _has_tenants(self) -> bool:
+        return self.chance(4)
+
+    @cached_property
+    def _has_sessions(self) -> bool:
+        return self.chance(8)
 
     def offers(self, name: str) -> bool:
         stores = self.driver.bench.stores
@@ -180,6 +184,10 @@ class EngineActionGenerator(EngineSetupGenerator):
             **self.request_options(setup),
         )
 
+    def again(self, earlier: Submit, **changes: Any) -> Submit:
+        same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}
+        return earlier.model_copy(update=same | {"differs_for": None} | changes)
+
     def step(self) -> Step:
         return Step(times=self.pick(STEP_COUNTS))
 
@@ -196,15 +204,11 @@ class EngineActionGenerator(EngineSetupGenerator):
             request=request, mid_step=self.chance(3), error=self.chance(2 if self._is_a_pair else 5)
         )
 
-    @property
-    def _can_reset_both_tiers(self) -> bool:
-        return self.can("external-reset") and self.driver.setup.engines == 1
-
     def reset(self) -> Reset:
         # While requests hold blocks, a plain reset is refused and does nothing.
         rarity = 2 if self.driver.live else 4
-        external = self._can_reset_both_tiers and self.chance(rarity)
-        return Reset(external=external, running=self.chance(3))
+        external = self.driver.can_reset_both_tiers and self.chance(rarity)
+        return Reset(external=external, running=self.chance(2 if self.driver.live else 3))
 
     def fail_load(self) -> FailLoad:
         return FailLoad()
@@ -225,7 +229,7 @@ class EngineActionGenerator(EngineSetupGenerator):
         return Pause()
 
     def sleep(self) -> Sleep:
-        return Sleep(external=self._can_reset_both_tiers and self.chance(2))
+        return Sleep(external=self.driver.can_reset_both_tiers and self.chance(2))
 
     def resume(self) -> Resume:
         return Resume()

@@ -33,6 +33,8 @@ class Generator(Generic[SuiteDriver]):
     suite: ClassVar[str]
     length: ClassVar[int]
     """The most actions in an example."""
+    one_short_in: ClassVar[int | None] = None
+    """One of so many of the fuzzer's examples is a `short_example`."""
     always: ClassVar[dict[str, float]]
     """The actions of every example, with their weights."""
     sometimes: ClassVar[dict[str, float]]
@@ -81,6 +83,10 @@ class Generator(Generic[SuiteDriver]):
     def opening(self) -> Iterator[Action]:
         """Actions that bring about a state which random actions seldom reach soon."""
         return iter(())
+
+    def short_example(self) -> Iterator[Action]:
+        """All of one. Many bugs take only a rare set-up and one action at the right step."""
+        raise NotImplementedError
 
     def repeated(self, actions: Sequence[Action]) -> Iterator[Action]:
         """Those of an earlier example, in place of an opening."""

@@ -11,18 +11,19 @@ from kvconform.cases.actions import (
     Submit,
 )
 from kvconform.core.setups import OPTIONS, EngineSetup
-from kvconform.search.generators.engine_actions import EngineActionGenerator
+from kvconform.search.generators.engine_actions import STEPS_TO_STORE, EngineActionGenerator
+from kvconform.search.generators.eviction import EvictionWorkload
 
-STEPS_TO_STORE = 40
 _SMALL_TIER = 16
 _FEW_SPARE = 2
-_USES = 3
 _FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
+_INTERRUPTIONS = (*("submit", "abort", "reset") * 3, "sleep", "kill", "wait", "stall", "disconnect")
 
 
 class LifecycleGenerator(EngineActionGenerator):
     suite = "lifecycle"
     length = 40
+    one_short_in = 2
     always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5, "append": 8, "resume": 3}
     sometimes: ClassVar[dict[str, float]] = {
         "abort": 1.5,
@@ -61,16 +62,23 @@ class LifecycleGenerator(EngineActionGenerator):
             return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
         return setup
 
+    @property
+    def _has_a_small_tier(self) -> bool:
+        return self.can("host-tier") and self.driver.setup.host_blocks <= _SMALL_TIER
+
+    def _is_to_show_eviction(self) -> bool:
+        setup = self.driver.setup
+        is_lru = self._has_a_small_tier and setup.is_plain_lru and setup.host_segments > 1
+        return is_lru and (self.is_plain or self.chance(2))
+
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
         setup = self.driver.setup
-        may_fill = self.can("host-tier") and setup.host_blocks <= _SMALL_TIER
         is_tight = setup.spare_blocks <= _FEW_SPARE
-        is_lru = may_fill and setup.is_plain_lru and setup.host_segments > 1
-        if is_lru and (self.is_plain or self.chance(2)):
-            yield from self._under_eviction(setup)
+        if self._is_to_show_eviction():
+            yield from EvictionWorkload(self)
         # Output is stored a step late, and a large tier keeps a bad store until the audit.
-        elif is_tight and setup.offload_decode and not may_fill and self.chance(2):
+        elif is_tight and setup.offload_decode and not self._has_a_small_tier and self.chance(2):
             yield from self._back_to_back(setup)
             yield Step(times=STEPS_TO_STORE)
         elif prompts := self.pick((1, 0, 2, 0, 1)):
@@ -91,98 +99,54 @@ class LifecycleGenerator(EngineActionGenerator):
             output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
 
-    def _under_eviction(self, setup: EngineSetup) -> Iterator[Action]:
-        too_long = min((setup.host_segments + 1) * setup.alignment + 1, setup.max_model_len - 1)
-        yield from (Submit(request=self.new_name(), tokens=too_long), Step(times=STEPS_TO_STORE))
-        # A step in flight would keep the request's blocks on the device through the reset.
-        if not setup.async_scheduling and self.chance(2):
-            yield from self._preempted_once_evicted(setup)
-        yield from (self._one_at_a_time if self.chance(4) else self._pushed_to_the_edge)(setup)
-
-    def _one_at_a_time(self, setup: EngineSetup) -> Iterator[Action]:
-        """Prompts of which a few fill the host tier, so that it shows what it evicts."""
-        longest = min(setup.max_model_len - 2, setup.host_segments * setup.alignment)
-        for _ in range(self.rng.integer(4, 8)):
-            earlier = [r.submitted for r in self.driver.requests.values()][-3:]
-            again = self.pick(earlier) if earlier and self.chance(2) else None
-            tokens = max(setup.alignment, self.rng.integer(1, longest // self.pick((1, 2)))) + 1
-            tokens = min(tokens, setup.max_model_len - 1)
-            if again and self.chance(2):
-                tokens = again.tokens
-            name, prefix = self.new_name(), again.request if again else None
-            yield Submit(request=name, tokens=tokens, prefix=prefix, max_tokens=self.pick((1, 3)))
-            yield Step(times=STEPS_TO_STORE)
-            yield Reset(external=self._can_reset_both_tiers and self.chance(12))
-
-    def _filling(
-        self, setup: EngineSetup, segments: int, steps: int = STEPS_TO_STORE
-    ) -> Iterator[Action]:
-        """New prompts, one at a time, that take so much of the host tier."""
-        for tokens in setup.prompts_that_fill(segments):
-            yield Submit(request=self.new_name(), tokens=tokens)
-            yield Step(times=steps)
-
-    def _preempted_once_evicted(self, setup: EngineSetup) -> Iterator[Action]:
-        """Both tiers lose the prompt of a request that still runs, and has to compute it again."""
-        tokens = min(setup.alignment + 1, setup.max_model_len // 2)
-        output = min(setup.max_model_len - 1 - tokens, STEPS_TO_STORE)
-        yield from (
-            Submit(request=self.new_name(), tokens=tokens, max_tokens=output),
-            Step(times=3),
-        )
-        yield from self._filling(setup, setup.host_segments, steps=output // 3 + 1)
-        yield from (Reset(running=True), Step(times=STEPS_TO_STORE))
-
-    def _pushed_to_the_edge(self, setup: EngineSetup) -> Iterator[Action]:
-        """A prompt is used time and again, and each time others then leave it just room."""
-        segments = self.rng.integer(1, max(1, min(3, setup.host_segments // 2)))
-        tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
-        used, rest = Submit(request=self.new_name(), tokens=tokens), setup.host_segments - segments
-        for use in range(_USES):
-            if use % 2:  # it is the oldest in the tier, and the others come while it runs
-                output = self.pick((6, 9, 13))
-                for_output = (output + 1) // setup.alignment * setup.offload_decode
-                yield from (used.model_copy(update={"max_tokens": output}), Step(times=3))
-                yield from self._filling(setup, rest - for_output, steps=3)
-                yield Step(times=STEPS_TO_STORE)
-            else:
-                output = self.pick((2, 1, 4, 2, 6))
-                yield used.model_copy(update={"max_tokens": output})
-                yield Step(times=STEPS_TO_STORE)
-                yield from self._filling(setup, rest + self.pick((0, 0, segments - 1)))
-            if self.chance(2):  # or else the device serves it
-                yield Reset()
-            used = self._again(used)
-        if self.chance(3):  # all else is stored while it loads
-            yield from (Reset(), Hold(role="load"), used, Step(times=2))
-            yield from self._filling(setup, setup.host_segments)
-        else:
-            yield from (Reset(), used, Step(times=STEPS_TO_STORE))
-
-    def _again(self, earlier: Submit, **changes: Any) -> Submit:
-        same = {"request": self.new_name(), "prefix": earlier.request, "shared": None}
-        return earlier.model_copy(update=same | {"differs_for": None} | changes)
-
     def _hit_in_both_tiers(self) -> Iterator[Action]:
         """The device gets back the start of a stored prompt, and then the whole is asked for."""
         whole = self.pick(list(self.driver.requests.values())).submitted
         shared = self._length(self.driver.setup, whole.tokens)
-        yield self._again(whole, streams=False, shared=shared)
+        yield self.again(whole, streams=False, shared=shared)
         yield Step(times=STEPS_TO_STORE)
-        yield self._again(whole, streams=False)
+        yield self.again(whole, streams=False)
 
     def _troubled_load(self) -> Iterator[Action]:
-        """Left to chance, most faults would meet no load."""
         stored = self.pick(list(self.driver.requests.values())).submitted
+        yield from self._trouble_for_a_load()
+        yield self.again(stored, max_tokens=self.output_length(self.driver.setup))
+        yield self.step()
+        if self.driver.held and self.chance(2):
+            yield self.release()
+
+    def _trouble_for_a_load(self) -> Iterator[Action]:
+        """Left to chance, most faults would meet no load."""
         faults = [f for f in _FAULTS_OF_A_LOAD if self.possible(f)]
         fault = self.pick(faults) if faults else None
         if fault in ("evict", "damage") and self.driver.setup.disk_tier:
-            yield Reset(external=self._can_reset_both_tiers)  # or the host tier would serve it
+            # Or else the host tier would serve it.
+            yield Reset(external=self.driver.can_reset_both_tiers)
         if not fault or self.chance(2):
             yield Hold(role="load")
         if fault:
             yield self.draw(fault)
-        yield self._again(stored, max_tokens=self.output_length(self.driver.setup))
-        yield self.step()
-        if self.driver.held and self.chance(2):
-            yield self.release()
+
+    def short_example(self) -> Iterator[Action]:
+        """One request, which is stored or loaded, and what interrupts it in its first steps."""
+        if self._is_to_show_eviction():
+            yield from EvictionWorkload(self)
+            return
+        request = self.submit().model_copy(update={"max_tokens": self.pick((4, 1, 6))})
+        if not self._is_a_pair and not self.chance(3):
+            yield from (request, Step(times=STEPS_TO_STORE), Reset())
+            request = self.again(request)
+        if self.chance(2) and (self._is_a_pair or request.prefix):
+            yield from self._trouble_for_a_load()
+        elif self.chance(4):
+            yield self.hold()
+        yield request
+        for _ in range(self.pick((1, 1, 2, 3))):
+            yield Step(times=self.pick((1, 1, 2, 3, 4)))
+            yield self._interruption()
+
+    def _interruption(self) -> Action:
+        name = self.pick([name for name in _INTERRUPTIONS if self.possible(name)])
+        if name == "submit" and self.chance(2):  # the most urgent, and in need of the most blocks
+            return Submit(request=self.new_name(), tokens=self.driver.setup.max_model_len - 1)
+        return self.draw(name)

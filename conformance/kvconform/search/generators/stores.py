@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 
 from kvconform.cases.actions import Action, Reset, Step
 from kvconform.core.setups import EngineSetup
-from kvconform.search.generators.lifecycle import STEPS_TO_STORE, LifecycleGenerator
+from kvconform.search.generators.engine_actions import STEPS_TO_STORE
+from kvconform.search.generators.lifecycle import LifecycleGenerator
 
 
 class StoresGenerator(LifecycleGenerator):
     suite = "stores"
     length = 14
+    one_short_in = None
     always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5, "append": 8}
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
     # With drafts, few rules can say what the tier should have got.
@@ -66,7 +68,7 @@ class StoresGenerator(LifecycleGenerator):
             )
             tokens = first.tokens + goes_on
             tokens = min(tokens, setup.max_model_len - 1)
-            yield self._again(first, tokens=tokens, max_tokens=1)
+            yield self.again(first, tokens=tokens, max_tokens=1)
 
     def step(self) -> Step:
         return Step(times=self.pick((1, 1, 2, 3, 8)))
