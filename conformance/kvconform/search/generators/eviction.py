@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from kvconform.cases.actions import Action, Hold, Reset, Step, Submit
 from kvconform.search.generators.engine_actions import STEPS_TO_STORE, EngineActionGenerator
 
-_USES = 3
-
 
 class EvictionWorkload:
     def __init__(self, generator: EngineActionGenerator) -> None:
@@ -14,12 +12,32 @@ class EvictionWorkload:
 
     def __iter__(self) -> Iterator[Action]:
         draw, setup = self._draw, self._setup
-        too_long = min((setup.host_segments + 1) * setup.alignment + 1, setup.max_model_len - 1)
-        yield from (Submit(request=draw.new_name(), tokens=too_long), Step(times=STEPS_TO_STORE))
+        yield from self._too_long()
         # A step in flight would keep the request's blocks on the device through the reset.
         if not setup.async_scheduling and draw.chance(2):
             yield from self._preempted_once_evicted()
+        yield from self._partly_evicted()
         yield from (self._one_at_a_time if draw.chance(4) else self._pushed_to_the_edge)()
+
+    def _too_long(self) -> Iterator[Action]:
+        """A prompt that the tier has no room for, though it may have its start already."""
+        draw, setup = self._draw, self._setup
+        tokens = min((setup.host_segments + 1) * setup.alignment + 1, setup.max_model_len - 1)
+        whole = Submit(request=draw.new_name(), tokens=tokens)
+        if draw.chance(2):
+            start = whole.model_copy(update={"tokens": min(setup.alignment + 1, tokens)})
+            yield from (start, Step(times=STEPS_TO_STORE))
+            whole = draw.again(whole)
+        yield from (whole, Step(times=STEPS_TO_STORE))
+
+    def _partly_evicted(self) -> Iterator[Action]:
+        """Room is left for only the first segment of a prompt that was just computed."""
+        draw, setup = self._draw, self._setup
+        tokens = min(draw.pick((2, 3)) * setup.alignment + 1, setup.max_model_len - 1)
+        prompt = Submit(request=draw.new_name(), tokens=tokens, max_tokens=draw.pick((1, 2, 4)))
+        yield from (prompt, Step(times=STEPS_TO_STORE))
+        yield from self._filling(setup.host_segments - 1)
+        yield from (Reset(), draw.again(prompt, max_tokens=1), Step(times=STEPS_TO_STORE))
 
     def _one_at_a_time(self) -> Iterator[Action]:
         """Prompts of which a few fill the host tier."""
@@ -54,27 +72,35 @@ class EvictionWorkload:
         yield from (Reset(running=True), Step(times=STEPS_TO_STORE))
 
     def _pushed_to_the_edge(self) -> Iterator[Action]:
-        """A prompt is used time and again, and each time others then leave it just room."""
+        """A prompt is used in every way, and each time others then leave it just room."""
         draw, setup = self._draw, self._setup
-        segments = draw.rng.integer(1, max(1, min(3, setup.host_segments // 2)))
+        segments = min(draw.pick((2, 1, 2, 3)), max(1, setup.host_segments // 2))
         tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
-        used, rest = Submit(request=draw.new_name(), tokens=tokens), setup.host_segments - segments
-        for use in range(_USES):
-            if use % 2:  # it is the oldest in the tier, and the others come while it runs
-                output = draw.pick((6, 9, 13))
-                for_output = (output + 1) // setup.alignment * setup.offload_decode
-                yield from (used.model_copy(update={"max_tokens": output}), Step(times=3))
-                yield from self._filling(rest - for_output, steps=3)
-                yield Step(times=STEPS_TO_STORE)
-            else:
-                yield used.model_copy(update={"max_tokens": draw.pick((2, 1, 4, 2, 6))})
-                yield Step(times=STEPS_TO_STORE)
-                yield from self._filling(rest + draw.pick((0, 0, segments - 1)))
-            if draw.chance(2):  # or else the device serves it
-                yield Reset()
-            used = draw.again(used)
+        used = Submit(request=draw.new_name(), tokens=tokens)
+        yield from self._used_before_others(used, segments)
+        uses = self._used_beside_others, self._used_before_others
+        for first, second in (uses, uses[::-1]) if draw.chance(2) else (uses[::-1], uses):
+            # The device serves the first. Only the second's load shows what the tier made of that.
+            yield from first(used := draw.again(used), segments)
+            yield Reset()
+            yield from second(used := draw.again(used), segments)
+        yield Reset()
         if draw.chance(3):  # all else is stored while it loads
-            yield from (Reset(), Hold(role="load"), used, Step(times=2))
+            yield from (Hold(role="load"), draw.again(used), Step(times=2))
             yield from self._filling(setup.host_segments)
         else:
-            yield from (Reset(), used, Step(times=STEPS_TO_STORE))
+            yield from (draw.again(used), Step(times=STEPS_TO_STORE))
+
+    def _used_before_others(self, used: Submit, segments: int) -> Iterator[Action]:
+        yield used.model_copy(update={"max_tokens": self._draw.pick((2, 1, 4, 2, 6))})
+        yield Step(times=STEPS_TO_STORE)
+        pushed_out = self._draw.pick((0, segments - 1))
+        yield from self._filling(self._setup.host_segments - segments + pushed_out)
+
+    def _used_beside_others(self, used: Submit, segments: int) -> Iterator[Action]:
+        """It is the oldest in the tier, and the others come while it runs."""
+        setup, output = self._setup, self._draw.pick((6, 9, 13))
+        for_output = (output + 1) // setup.alignment * setup.offload_decode
+        yield from (used.model_copy(update={"max_tokens": output}), Step(times=3))
+        yield from self._filling(setup.host_segments - segments - for_output, steps=3)
+        yield Step(times=STEPS_TO_STORE)

@@ -1,6 +1,6 @@
 """Requests that arrive, share prefixes, are preempted and aborted, in a small and busy engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from kvconform.cases.actions import (
@@ -17,13 +17,22 @@ from kvconform.search.generators.eviction import EvictionWorkload
 _SMALL_TIER = 16
 _FEW_SPARE = 2
 _FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
-_INTERRUPTIONS = (*("submit", "abort", "reset") * 3, "sleep", "kill", "wait", "stall", "disconnect")
+_INTERRUPTIONS = (
+    *("abort", "reset") * 3,
+    "submit",
+    "submit",
+    "sleep",
+    "kill",
+    "wait",
+    "stall",
+    "disconnect",
+)
 
 
 class LifecycleGenerator(EngineActionGenerator):
     suite = "lifecycle"
     length = 40
-    one_short_in = 2
+    one_short_in: ClassVar[int | None] = 2
     always: ClassVar[dict[str, float]] = {"submit": 3, "step": 5, "append": 8, "resume": 3}
     sometimes: ClassVar[dict[str, float]] = {
         "abort": 1.5,
@@ -55,32 +64,28 @@ class LifecycleGenerator(EngineActionGenerator):
             "on_load_failure": self.pick(("recompute", "recompute", "fail")),
             **self.options(),
         }
-        self.is_plain = self.can("host-tier") and self.chance(14)
+        self.is_plain = self.can("host-tier") and self.chance(10)
         if self.is_plain:  # so that the order of eviction shows
             plain = {"groups": [{"block_size": 4}], "host_blocks": 6, "max_model_len": 48}
             plain["spare_blocks"] = 32  # so that the device keeps what the tier has
             return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
         return setup
 
-    @property
-    def _has_a_small_tier(self) -> bool:
-        return self.can("host-tier") and self.driver.setup.host_blocks <= _SMALL_TIER
-
-    def _is_to_show_eviction(self) -> bool:
+    def _workload_for_the_setup(self) -> Iterable[Action] | None:
+        """Often, if there is one that takes a set-up like this."""
         setup = self.driver.setup
-        is_lru = self._has_a_small_tier and setup.is_plain_lru and setup.host_segments > 1
-        return is_lru and (self.is_plain or self.chance(2))
+        if self.can("host-tier") and setup.host_blocks <= _SMALL_TIER:
+            is_lru = setup.is_plain_lru and setup.host_segments > 1
+            return EvictionWorkload(self) if is_lru and (self.is_plain or self.chance(2)) else None
+        # Output is stored a step late, and a large tier keeps a bad store until the audit.
+        if setup.spare_blocks <= _FEW_SPARE and setup.offload_decode and self.chance(2):
+            return [*self._back_to_back(setup), Step(times=STEPS_TO_STORE)]
+        return None
 
     def opening(self) -> Iterator[Action]:
         """Often start with prefixes that only the external cache has, so loads come at once."""
-        setup = self.driver.setup
-        is_tight = setup.spare_blocks <= _FEW_SPARE
-        if self._is_to_show_eviction():
-            yield from EvictionWorkload(self)
-        # Output is stored a step late, and a large tier keeps a bad store until the audit.
-        elif is_tight and setup.offload_decode and not self._has_a_small_tier and self.chance(2):
-            yield from self._back_to_back(setup)
-            yield Step(times=STEPS_TO_STORE)
+        if workload := self._workload_for_the_setup():
+            yield from workload
         elif prompts := self.pick((1, 0, 2, 0, 1)):
             for _ in range(prompts):
                 yield self.submit()
@@ -88,8 +93,8 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Reset()
             if self.driver.requests and self.chance(2):
                 yield from self.pick((self._hit_in_both_tiers, self._troubled_load))()
-        elif is_tight and self.chance(2):
-            yield from self._back_to_back(setup)
+        elif self.driver.setup.spare_blocks <= _FEW_SPARE and self.chance(2):
+            yield from self._back_to_back(self.driver.setup)
 
     def _back_to_back(self, setup: EngineSetup) -> Iterator[Action]:
         """Each waits for the blocks of the one before, whose last store is then still to come."""
@@ -129,10 +134,11 @@ class LifecycleGenerator(EngineActionGenerator):
 
     def short_example(self) -> Iterator[Action]:
         """One request, which is stored or loaded, and what interrupts it in its first steps."""
-        if self._is_to_show_eviction():
-            yield from EvictionWorkload(self)
+        if workload := self._workload_for_the_setup():
+            yield from workload
             return
-        request = self.submit().model_copy(update={"max_tokens": self.pick((4, 1, 6))})
+        changes = {"max_tokens": self.pick((4, 1, 6)), "priority": int(self.driver.setup.priority)}
+        request = self.submit().model_copy(update=changes)
         if not self._is_a_pair and not self.chance(3):
             yield from (request, Step(times=STEPS_TO_STORE), Reset())
             request = self.again(request)
@@ -146,7 +152,7 @@ class LifecycleGenerator(EngineActionGenerator):
             yield self._interruption()
 
     def _interruption(self) -> Action:
-        name = self.pick([name for name in _INTERRUPTIONS if self.possible(name)])
-        if name == "submit" and self.chance(2):  # the most urgent, and in need of the most blocks
-            return Submit(request=self.new_name(), tokens=self.driver.setup.max_model_len - 1)
-        return self.draw(name)
+        setup = self.driver.setup
+        if not setup.spare_blocks and self.chance(3):  # it is more urgent, and needs every block
+            return Submit(request=self.new_name(), tokens=setup.max_model_len - 1)
+        return self.draw(self.pick([name for name in _INTERRUPTIONS if self.possible(name)]))
