@@ -74,6 +74,7 @@ class Outcome:
     """Whether the fuzzer keeps it for its behaviours."""
     unseen: set[str] = field(default_factory=set)
     threads_left: set[str] = field(default_factory=set)
+    has_stalled: bool = False
     may_vary: bool = False
     """Whether real time had a part in it."""
     worker: WorkerKind = "fast"
@@ -173,7 +174,14 @@ class Example:
         model = Model(session, events, nonce, getattr(setup, "dtype", "float16"), is_lossy)
         salt = case.prompt_salt or ""
         self.bench = bench = Bench(
-            session, events, model, device.detects_races, salt, interpreter.worker, subject
+            session,
+            events,
+            model,
+            device.detects_races,
+            salt,
+            interpreter.worker,
+            subject,
+            stall_speed=interpreter.stall_speed,
         )
         bench.cleanup.enter_context(garbage.uncollected())
         self._earlier_state = EarlierState()
@@ -182,6 +190,7 @@ class Example:
             events.subscribe(self._earlier_state)
         events.listen(trace.ShutDown, self._note_threads)
         events.listen(trace.Unseen, lambda event: self._outcome.unseen.add(event.what))
+        events.listen(trace.Stalled, self._note_stall)
         events.listen(trace.RunnerImitated, self._note_imitation)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
@@ -250,6 +259,9 @@ class Example:
 
     def _note_threads(self, event: trace.ShutDown) -> None:
         self._outcome.threads_left = {thread.name for thread in event.threads}
+
+    def _note_stall(self, event: trace.Stalled) -> None:
+        self._outcome.has_stalled = True
 
     def _note_imitation(self, event: trace.RunnerImitated) -> None:
         self._outcome.imitated_because = event.reason
@@ -376,6 +388,7 @@ class Interpreter:
     may_imitate: bool = True
     """Whether the imitation may run what the real worker cannot."""
     base_starts_with: Callable[[Case], bool] = lambda case: False
+    stall_speed: int = 1
 
     @property
     def fast(self) -> "Interpreter":

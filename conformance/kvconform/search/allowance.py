@@ -1,10 +1,10 @@
 """How much a search may spend on reducing. It may cut a reduction short, and never a report."""
 
-from kvconform.search.reducer import MAX_RUNS, Limits
+from kvconform.search.reducer import LEAST_RUNS, MAX_RUNS, Limits
 
 _SHARE_OF_SEARCH_TIME = 1 / 4
-_USUAL_SECONDS, _LEAST_SECONDS = 8.0, 0.3
-_RUNS_FOR_ANY_SEARCH, _LEAST_RUNS = 800, 20
+_USUAL_SECONDS = 8.0
+_RUNS_FOR_ANY_SEARCH = 800
 
 
 class Allowance:
@@ -26,8 +26,8 @@ class Allowance:
     def limits(self, decides_the_verdict: bool) -> Limits:
         """Only a reduced case shows whose fault it is, so one that decides is not hurried."""
         if self._search_seconds is None:
-            runs = MAX_RUNS if decides_the_verdict else max(_LEAST_RUNS, self._runs_left // 3)
+            runs = MAX_RUNS if decides_the_verdict else max(LEAST_RUNS, self._runs_left // 3)
             return Limits(runs=runs)
         most = max(_USUAL_SECONDS, self._search_seconds / 30)
-        share = max(_LEAST_SECONDS, min(most, self._seconds_left / 4))
+        share = min(most, self._seconds_left / 4)
         return Limits(seconds=most if decides_the_verdict else share)

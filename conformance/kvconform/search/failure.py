@@ -1,12 +1,16 @@
 """A case with the violation that it shows, and the test that a changed case still shows it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.rules.checker import Violation
+
+# It saves 180 steps, so a livelock with a period of up to six steps stops where it would have.
+_HURRIED_STALL_SPEED = 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,16 @@ class Retrier:
         self.interpreter = interpreter
         self.runs = 0
         self.accepts: Callable[[Failure], bool] = lambda failure: True
+
+    @contextlib.contextmanager
+    def giving_up_on_stalls_early(self) -> Iterator[None]:
+        """Meanwhile a delay may be taken for a hang, so what is found must be run again."""
+        patient = self.interpreter
+        self.interpreter = replace(patient, stall_speed=_HURRIED_STALL_SPEED)
+        try:
+            yield
+        finally:
+            self.interpreter = patient
 
     def run(self, case: Case, audit: bool = True) -> Outcome:
         self.runs += 1

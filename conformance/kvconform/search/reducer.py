@@ -18,6 +18,8 @@ from kvconform.search.generators.generator import nth_name
 # A count, so that a search for a number of examples gives the same case on any machine.
 MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
+# However late it is. They pay for themselves, since a finding's case is run as often again.
+LEAST_RUNS = 20
 _MANY = 3
 _FEW = 12
 _SHORT = 5
@@ -84,7 +86,8 @@ class _Reducer:
         case = self.case.model_copy(update=changes)
         if case.content in self.tried or self.will_do(self.failure):
             return False
-        if len(self.tried) >= self.max_runs or time.monotonic() > self.deadline:
+        is_late = len(self.tried) >= LEAST_RUNS and time.monotonic() > self.deadline
+        if is_late or len(self.tried) >= self.max_runs:
             self.was_cut_short = True
             return False
         self.tried.add(case.content)
@@ -193,8 +196,6 @@ class _Reducer:
             new = {key: names.setdefault(name, nth_name(len(names))) for key, name in ordered}
             return action.model_copy(update=new)
 
-        self.tried.clear()
-        self.deadline = math.inf
         self.attempt(actions=tuple(map(renamed, self.case.actions)))
 
 
@@ -205,7 +206,16 @@ def reduce(
     will_do: Callable[[Failure], bool] = lambda failure: False,
 ) -> tuple[Failure, bool]:
     """The smallest failure found, and whether the reducer ran out of ideas before its limits."""
-    reducer = _Reducer(retrier, failure, limits, will_do)
+    if failure.outcome.has_stalled:  # most of each run would be spent waiting
+        with retrier.giving_up_on_stalls_early():
+            smallest, is_reduced = _run_passes(_Reducer(retrier, failure, limits, will_do))
+        confirmed = retrier.same_in(retrier.run(smallest.case), failure)
+        if confirmed and smallest is not failure:
+            return confirmed, is_reduced
+    return _run_passes(_Reducer(retrier, failure, limits, will_do))
+
+
+def _run_passes(reducer: _Reducer) -> tuple[Failure, bool]:
     # First what makes each further run cheaper, and what tells this finding from others.
     reducer.use_plainer_actions()
     reducer.drop_schedule()
@@ -224,5 +234,7 @@ def reduce(
             reducer.simplify_actions()
         if reducer.case.content == previous.content:
             reducer.drop_pairs()
+    reducer.tried.clear()  # the last two are beyond the limits
+    reducer.use_plainer_actions()
     reducer.rename()
     return reducer.failure, not reducer.was_cut_short
