@@ -93,6 +93,13 @@ class ForgetsWhatTheDeviceServed(HostDict):
             super().use(name, blocks)
 
 
+class EvictsAPromptsStartFirst(HostDict):
+    def use(self, name, blocks):
+        super().use(name, blocks)
+        for key in filter(self.resident.__contains__, self.keys(name)[:blocks]):
+            self.resident.move_to_end(key)
+
+
 class KnowsOnlyTheFirstTurn(HostDict):
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return super().get_num_new_matched_tokens(copy(request), num_computed_tokens)

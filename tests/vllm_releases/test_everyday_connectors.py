@@ -147,6 +147,17 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
+@pytest.mark.parametrize(
+    "name", ["HostDict", "ForgetsWhatTheDeviceServed", "EvictsAPromptsStartFirst"]
+)
+def test_a_short_search_shows_a_wrong_order_of_eviction(session, name):
+    tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
+    budget = {"search": "walker", "examples": 20, "worker": "fast"}
+    run = offloading(session, {}, name, "host_dict", capabilities=tier, **budget)
+    run.search("lifecycle")
+    assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
+
+
 @pytest.mark.parametrize("name", ["HostDict", "KnowsOnlyTheFirstTurn"])
 def test_a_sessions_later_input_is_stored_too(session, tmp_path, name):
     tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
