@@ -22,7 +22,7 @@ NO_SHRINKING = ["generate"]
 
 
 def on(subject, machine, **attributes):
-    return hypothesis.seed(0)(
+    return hypothesis.seed(1)(
         type(machine.__name__, (machine,), {"subject": subject, **attributes})
     )
 
@@ -116,7 +116,7 @@ def test_a_users_invariant_and_target_see_the_subject():
             hypothesis.target(self.view.stats["stores"])
 
     with pytest.raises(AssertionError, match="too many in flight"):
-        run(hypothesis.seed(0)(Mine), phases=["generate", "target"])
+        run(hypothesis.seed(1)(Mine), phases=["generate", "target"])
 
 
 def test_an_error_in_a_call_is_shown_and_is_no_finding():
