@@ -28,13 +28,12 @@ from kvconform.core.setups import EngineSetup
 from kvconform.harness.drivers.audit import Audit
 from kvconform.harness.drivers.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
 from kvconform.harness.drivers.pausing import Pausing
+from kvconform.harness.drivers.prompts import Prompts
 from kvconform.harness.unclean_exit import UncleanExit
-from kvconform.model.fingerprints import Tenant, Text, own_tokens
 from kvconform.protocols import (
     Bench,
     Capability,
     PairOfEngines,
-    Prompt,
     StreamingEngine,
     Subject,
 )
@@ -69,7 +68,7 @@ class EngineDriver(Driver):
         self.load_will_fail = False
         self.pausing: Pausing | None = None
         self._earlier_turns: dict[str, Request] = {}
-        self._salt = bench.prompt_salt
+        self._prompts = Prompts(setup, bench)
         self._outputs_seen = 0
         self._saw_failure = False
         bench.trace.subscribe(self)
@@ -128,28 +127,6 @@ class EngineDriver(Driver):
     def on_preempted(self, event: trace.Preempted) -> None:
         self.stats["preemptions"] += 1
 
-    def _tokens_of(self, action: Submit, salt: str, known: Text | None) -> list[int]:
-        length = self.setup.max_model_len + 1 + self.setup.draft_tokens
-        tokens = own_tokens(salt + action.request, length)
-        if action.prefix is None:
-            return tokens
-        base = known.tokens if known else own_tokens(salt + action.prefix, length)
-        shared = length if action.shared is None else action.shared
-        rejoins = length if action.differs_for is None else shared + action.differs_for
-        return base[:shared] + tokens[shared:rejoins] + base[rejoins:]
-
-    def _tenant_of(self, action: Submit) -> Tenant:
-        return Tenant(action.salt, action.adapter, action.image if self.setup.multimodal else None)
-
-    def _text_of(self, action: Submit) -> Text:
-        name, tenant = action.request, self._tenant_of(action)
-        known = None if action.prefix is None else self.bench.model.texts.get(action.prefix)
-        plain = None
-        if self._salt and self.setup.draft_tokens:
-            plain = Text(name, self._tokens_of(action, "", known and known.plain), tenant)
-        tokens = self._tokens_of(action, self._salt, known)
-        return Text(name, tokens, tenant, plain, self.bench.model.nonce)
-
     def submit(self, action: Submit) -> None:
         length = self.setup.max_model_len
         if action.request in self.requests:
@@ -160,9 +137,9 @@ class EngineDriver(Driver):
             self._require("streaming")
             if self.setup.draft_tokens:
                 raise NotApplicable("a session with drafts is not modelled")
-        text = self._text_of(action)
+        text = self._prompts.text_of(action)
         self.bench.model.add_text(text)
-        prompt = self._prompt(action, text)
+        prompt = self._prompts.prompt(action, text)
         is_idle = not (self.live or self.waiting_sessions or self.held or self._has_work())
         self.requests[action.request] = Request(action, is_open=action.streams)
         asks = action.tokens, prompt.max_tokens, action.skips_cache
@@ -180,30 +157,12 @@ class EngineDriver(Driver):
         # The audit asks for the old text too, since its last token may have been given a key.
         turn = f"{name} before token {kept + action.tokens}"
         model.texts[turn], self._earlier_turns[turn] = old, request
-        tokens = old.tokens[:kept] + own_tokens(self._salt + turn, len(old.tokens))[kept:]
-        model.add_text(text := Text(name, tokens, old.tenant, nonce=model.nonce))
+        model.add_text(text := self._prompts.continued(old, kept, turn))
         whole = request.submitted.model_copy(update={"tokens": kept + action.tokens})
         self.requests[name] = Request(whole, is_open=True)
         self.bench.trace.emit(trace.Appended(name, text, whole.tokens))
-        prompt = self._prompt(whole, text)
+        prompt = self._prompts.prompt(whole, text)
         cast(StreamingEngine, self._engine).append(prompt._replace(tokens=prompt.tokens[kept:]))
-
-    def _prompt(self, action: Submit, text: Text) -> Prompt:
-        max_tokens = min(action.max_tokens, self.setup.max_model_len - action.tokens)
-        stop_token = text.tokens[action.tokens + max_tokens - 1] if action.stops else None
-        return Prompt(
-            action.request,
-            text.tokens[: action.tokens],
-            max_tokens,
-            action.priority,
-            action.salt,
-            action.adapter,
-            action.skips_cache,
-            stop_token,
-            text.tenant.image,
-            action.engine % self.setup.engines,
-            action.streams,
-        )
 
     def step(self, action: Step) -> None:
         for _ in range(action.times):
