@@ -18,7 +18,7 @@ from kvconform.search.generators.generator import nth_name
 # A count, so that a search for a number of examples gives the same case on any machine.
 MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
-# However late it is. They pay for themselves, since a finding's case is run as often again.
+# However late it is, since a long case seems to need faults that only shift its timing.
 LEAST_RUNS = 20
 _MANY = 3
 _FEW = 12
