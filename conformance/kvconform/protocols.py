@@ -301,5 +301,3 @@ class Bench:
     """For the adapter to keep what outlives a restart of the engine."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the example has ended."""
-    stall_speed: int = 1
-    """Above 1, the driver gives up on a stall so many times sooner."""

@@ -174,14 +174,7 @@ class Example:
         model = Model(session, events, nonce, getattr(setup, "dtype", "float16"), is_lossy)
         salt = case.prompt_salt or ""
         self.bench = bench = Bench(
-            session,
-            events,
-            model,
-            device.detects_races,
-            salt,
-            interpreter.worker,
-            subject,
-            stall_speed=interpreter.stall_speed,
+            session, events, model, device.detects_races, salt, interpreter.worker, subject
         )
         bench.cleanup.enter_context(garbage.uncollected())
         self._earlier_state = EarlierState()
@@ -219,6 +212,7 @@ class Example:
                     subject.reset()
                 with giving_up_soon():
                     self.driver = make(subject, bench, self._checkpoint, setup)
+                self.driver.stall_speed = interpreter.stall_speed
             except Unreachable as error:
                 events.emit(trace.Inconclusive(f"the subject did not start: {error}"))
             except Exception as error:

@@ -1,6 +1,6 @@
 """How much a search may spend on reducing. It may cut a reduction short, and never a report."""
 
-from kvconform.search.reducer import LEAST_RUNS, MAX_RUNS, Limits
+from kvconform.search.reducer import MAX_RUNS, Limits
 
 _SHARE_OF_SEARCH_TIME = 1 / 4
 _USUAL_SECONDS = 8.0
@@ -26,8 +26,7 @@ class Allowance:
     def limits(self, decides_the_verdict: bool) -> Limits:
         """Only a reduced case shows whose fault it is, so one that decides is not hurried."""
         if self._search_seconds is None:
-            runs = MAX_RUNS if decides_the_verdict else max(LEAST_RUNS, self._runs_left // 3)
-            return Limits(runs=runs)
+            return Limits(runs=MAX_RUNS if decides_the_verdict else self._runs_left // 3)
         most = max(_USUAL_SECONDS, self._search_seconds / 30)
         share = min(most, self._seconds_left / 4)
         return Limits(seconds=most if decides_the_verdict else share)

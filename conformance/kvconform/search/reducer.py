@@ -19,7 +19,7 @@ from kvconform.search.generators.generator import nth_name
 MAX_RUNS = 200
 _MAX_RUNS_IN_REAL_TIME = 60
 # However late it is, since a long case seems to need faults that only shift its timing.
-LEAST_RUNS = 20
+_LEAST_RUNS = 20
 _MANY = 3
 _FEW = 12
 _SHORT = 5
@@ -86,8 +86,8 @@ class _Reducer:
         case = self.case.model_copy(update=changes)
         if case.content in self.tried or self.will_do(self.failure):
             return False
-        is_late = len(self.tried) >= LEAST_RUNS and time.monotonic() > self.deadline
-        if is_late or len(self.tried) >= self.max_runs:
+        is_spent = len(self.tried) >= self.max_runs or time.monotonic() > self.deadline
+        if is_spent and len(self.tried) >= _LEAST_RUNS:
             self.was_cut_short = True
             return False
         self.tried.add(case.content)

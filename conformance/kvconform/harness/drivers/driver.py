@@ -27,6 +27,8 @@ class Driver:
         self.unmet: list[str] = []
         """Holds and faults that never took effect."""
         self.is_shut_down = False
+        self.stall_speed = 1
+        """Above 1, it gives up on a stall so many times sooner."""
         self._checkpoint = checkpoint
         bench.trace.listen(HoldLifted, self._note_lifted)
 

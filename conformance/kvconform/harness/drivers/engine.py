@@ -331,7 +331,7 @@ class EngineDriver(Driver):
 
     def run_until_idle(self) -> None:
         prefill_steps = self.setup.max_model_len // self.setup.longest_chunk
-        speed = self.bench.stall_speed
+        speed = self.stall_speed
         patience = _STALL_STEPS // speed + prefill_steps * self.setup.max_running
         idle_steps = 0
         while self._let_go_on() and idle_steps < patience:

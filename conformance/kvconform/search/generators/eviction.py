@@ -19,13 +19,17 @@ class EvictionWorkload:
         yield from self._partly_evicted()
         yield from (self._one_at_a_time if draw.chance(4) else self._pushed_to_the_edge)()
 
+    def _length_that_stores(self, segments: int) -> int:
+        """With the token that a hit leaves to compute, as far as the model's length allows."""
+        return min(segments * self._setup.alignment + 1, self._setup.max_model_len - 1)
+
     def _too_long(self) -> Iterator[Action]:
         """A prompt that the tier has no room for, though it may have its start already."""
         draw, setup = self._draw, self._setup
-        tokens = min((setup.host_segments + 1) * setup.alignment + 1, setup.max_model_len - 1)
+        tokens = self._length_that_stores(setup.host_segments + 1)
         whole = Submit(request=draw.new_name(), tokens=tokens)
         if draw.chance(2):
-            start = whole.model_copy(update={"tokens": min(setup.alignment + 1, tokens)})
+            start = whole.model_copy(update={"tokens": self._length_that_stores(1)})
             yield from (start, Step(times=STEPS_TO_STORE))
             whole = draw.again(whole)
         yield from (whole, Step(times=STEPS_TO_STORE))
@@ -33,7 +37,7 @@ class EvictionWorkload:
     def _partly_evicted(self) -> Iterator[Action]:
         """Room is left for only the first segment of a prompt that was just computed."""
         draw, setup = self._draw, self._setup
-        tokens = min(draw.pick((2, 3)) * setup.alignment + 1, setup.max_model_len - 1)
+        tokens = self._length_that_stores(draw.pick((2, 3)))
         prompt = Submit(request=draw.new_name(), tokens=tokens, max_tokens=draw.pick((1, 2, 4)))
         yield from (prompt, Step(times=STEPS_TO_STORE))
         yield from self._filling(setup.host_segments - 1)
@@ -75,8 +79,7 @@ class EvictionWorkload:
         """A prompt is used in every way, and each time others then leave it just room."""
         draw, setup = self._draw, self._setup
         segments = min(draw.pick((2, 1, 2, 3)), max(1, setup.host_segments // 2))
-        tokens = min(segments * setup.alignment + 1, setup.max_model_len - 1)
-        used = Submit(request=draw.new_name(), tokens=tokens)
+        used = Submit(request=draw.new_name(), tokens=self._length_that_stores(segments))
         yield from self._used_before_others(used, segments)
         uses = self._used_beside_others, self._used_before_others
         for first, second in (uses, uses[::-1]) if draw.chance(2) else (uses[::-1], uses):
