@@ -24,6 +24,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         "disk_tier": 6,
         "v1_runner": 4,
         "full_graphs": 2,
+        "single_decoder": 2,  # it does nothing without ranks
         "drafts with match_unit": 2,
     }
     """One set-up in so many has it. For other options that is three."""
@@ -91,7 +92,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
             features.append(
                 {"draft_tokens": drafts, "multi_module_draft": drafts > 1 and self.chance(2)}
             )
-        if self.can("ranks") and self.chance(3 if self.can("prefill-decode") else 6):
+        if self.can("ranks") and self.chance(2 if self.can("prefill-decode") else 6):
             features.append({"ranks": 2})
         if self.can("mla") and len(groups) == 1 and "window" not in groups[0] and self.chance(6):
             features.append({"mla": True})

@@ -3,19 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from kvconform.cases.actions import (
-    Action,
-    Hold,
-    Reset,
-    Step,
-    Submit,
-)
+from kvconform.cases.actions import Abort, Action, Hold, Reset, Step, Submit, Wait
 from kvconform.core.setups import OPTIONS, EngineSetup
 from kvconform.search.generators.engine_actions import STEPS_TO_STORE, EngineActionGenerator
 from kvconform.search.generators.eviction import EvictionWorkload
 
 _SMALL_TIER = 16
 _FEW_SPARE = 2
+_TWO_LEASES = 60  # in seconds, at vLLM's default
 _FAULTS_OF_A_LOAD = ("fail_load", "evict", "damage")
 _INTERRUPTIONS = (
     *("abort", "reset") * 3,
@@ -71,14 +66,20 @@ class LifecycleGenerator(EngineActionGenerator):
             return {key: value for key, value in setup.items() if key not in OPTIONS} | plain
         return setup
 
+    @property
+    def _has_few_spare_blocks(self) -> bool:
+        return self.driver.setup.spare_blocks <= _FEW_SPARE
+
     def _workload_for_the_setup(self) -> Iterable[Action] | None:
         """Often, if there is one that takes a set-up like this."""
         setup = self.driver.setup
+        if self._is_a_pair and self.chance(4):
+            return self._hand_overs_side_by_side()
         if self.can("host-tier") and setup.host_blocks <= _SMALL_TIER:
             is_lru = setup.is_plain_lru and setup.host_segments > 1
             return EvictionWorkload(self) if is_lru and (self.is_plain or self.chance(2)) else None
         # Output is stored a step late, and a large tier keeps a bad store until the audit.
-        if setup.spare_blocks <= _FEW_SPARE and setup.offload_decode and self.chance(2):
+        if self._has_few_spare_blocks and setup.offload_decode and self.chance(2):
             return [*self._back_to_back(setup), Step(times=STEPS_TO_STORE)]
         return None
 
@@ -93,7 +94,7 @@ class LifecycleGenerator(EngineActionGenerator):
             yield Reset()
             if self.driver.requests and self.chance(2):
                 yield from self.pick((self._hit_in_both_tiers, self._troubled_load))()
-        elif self.driver.setup.spare_blocks <= _FEW_SPARE and self.chance(2):
+        elif self._has_few_spare_blocks and self.chance(2):
             yield from self._back_to_back(self.driver.setup)
 
     def _back_to_back(self, setup: EngineSetup) -> Iterator[Action]:
@@ -103,6 +104,19 @@ class LifecycleGenerator(EngineActionGenerator):
             end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
             output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
+
+    def _hand_overs_side_by_side(self) -> Iterator[Action]:
+        """Each is slow, fails or is lost by the proxy, and then time passes for their leases."""
+        if not self.chance(4):
+            yield Hold(role="load")
+        for _ in range(self.rng.integer(2, 3)):
+            yield (request := self.submit())
+            if self.chance(2):
+                yield Abort(request=request.request, error=True)
+            elif self.possible("fail_load") and self.chance(2):
+                yield self.fail_load()
+            yield Step(times=self.pick((4, 1, 8)))
+        yield Wait(seconds=_TWO_LEASES)
 
     def _hit_in_both_tiers(self) -> Iterator[Action]:
         """The device gets back the start of a stored prompt, and then the whole is asked for."""
@@ -133,7 +147,7 @@ class LifecycleGenerator(EngineActionGenerator):
             yield self.draw(fault)
 
     def short_example(self) -> Iterator[Action]:
-        """One request, which is stored or loaded, and what interrupts it in its first steps."""
+        """The set-up's workload, or else one request and what interrupts it in its first steps."""
         if workload := self._workload_for_the_setup():
             yield from workload
             return
