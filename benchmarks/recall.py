@@ -1,14 +1,16 @@
 """How many of vLLM's known bugs have a case, and how many a plain run finds without the cases.
 
-    python benchmarks/recall.py [--seconds 60] [--search both] [--seed 0] [--shard I/N] [--only X]
+    python benchmarks/recall.py [--seconds 60 300] [--search X] [--seed 0] [--shard I/N] [--only X]
 
 For each subject and release it runs `kvconform run --no-cases`, which is told nothing of any bug,
 and scores the `report.json`. A finding counts if it breaks the rule of the bug's case in the same
-function, needs what that case needs, and is gone in the first good release.
+function, needs what that case needs, and is gone in the first good release. While a bug is
+missed, the run is made again with the next of `--seconds`.
 """
 
 import argparse
 import contextlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,6 +26,8 @@ from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
 from kvconform.results.report import Finding, Report
 from kvconform.runner.session import Session
+
+MISSED = "missed"
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Trial:
     def _plain_run(self, options: list[str]) -> list[Finding]:
         command = [sys.executable, "-m", "kvconform", "run", self._subject, "--no-cases"]
         command += ["--vllm", self._release, "--out", "run", *options]
+        shutil.rmtree(self._folder / "run", ignore_errors=True)
         subprocess.run(command, cwd=self._folder, stdout=subprocess.DEVNULL, check=False)
         return Report.read(self._folder / "run" / "report.json").findings
 
@@ -82,24 +87,32 @@ class Trial:
             and self._is_gone(bug, finding, self._folder / "run" / finding.case)
         )
 
-    def rows(self, options: list[str]) -> Iterator[str]:
+    def _times_to_find(self, failures: list[Finding | None], options: list[str]) -> Iterator[str]:
         findings = sorted(self._plain_run(options), key=lambda finding: finding.found_after_s)
-        for bug in self._bugs:
-            failure = self._failure_of(bug)
+        for bug, failure in zip(self._bugs, failures, strict=True):
             first = next((f for f in findings if failure and self._counts(f, bug, failure)), None)
-            found = f"{first.found_after_s:.0f} s" if first else "no"
-            yield row(bug, failure.rule if failure else "none", found)
+            yield f"{first.found_after_s:.0f} s" if first else MISSED
+
+    def rows(self, budgets: list[int], options: list[str]) -> Iterator[str]:
+        failures, runs = [self._failure_of(bug) for bug in self._bugs], list[list[str]]()
+        for seconds in budgets:
+            if not runs or MISSED in runs[-1]:
+                runs.append(list(self._times_to_find(failures, [f"--seconds={seconds}", *options])))
+        for bug, failure, *times in zip(self._bugs, failures, *runs, strict=True):
+            yield row(bug, failure.rule if failure else "none", *times)
 
 
-def row(bug: Bug, rule: str, found: str) -> str:
+def row(bug: Bug, rule: str, *times: str) -> str:
     releases = f"{bug.last_bad}, {bug.first_good or 'unfixed'}"
     case = f"`{bug.case}`" if bug.case else bug.no_case
-    return f"| {bug.name} | {bug.subject[5:]} | {releases} | {case} | {rule} | {found} |"
+    return (
+        f"| {bug.name} | {bug.subject[5:]} | {releases} | {case} | {rule} | {' | '.join(times)} |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=60, help="for each subject and release")
+    parser.add_argument("--seconds", type=int, nargs="+", default=[60, 300], help="of each run")
     parser.add_argument("--search", default="both")
     parser.add_argument("--seed", default=0)
     parser.add_argument("--shard", default="1/1")
@@ -110,14 +123,17 @@ def main() -> None:
     for bug in (Bug(**entry) for entry in entries if arguments.only in str(entry)):
         groups[bug.subject, bug.last_bad, bool(bug.case)].append(bug)
     index, count = Settings(shard=arguments.shard).shard
-    print("| Bug | Subject | Last bad, first good | Case | Rule | Found by search after |")
-    print("|---|---|---|---|---|---|")
-    options = [f"--{key}={getattr(arguments, key)}" for key in ("seconds", "search", "seed")]
+    budgets = arguments.seconds
+    print(
+        "| Bug | Subject | Last bad, first good | Case | Rule |", *(f"In {s} s |" for s in budgets)
+    )
+    print("|---" * (5 + len(budgets)) + "|")
+    options = [f"--search={arguments.search}", f"--seed={arguments.seed}"]
     for bugs in list(groups.values())[index - 1 :: count]:
         with contextlib.closing(Supervisor()) as supervisor, tempfile.TemporaryDirectory() as out:
             trial = Trial(bugs, supervisor, Path(out))
-            rows = trial.rows(options) if bugs[0].case else [row(bug, "none", "no") for bug in bugs]
-            print(*rows, sep="\n", flush=True)
+            caseless = (row(bug, "none", MISSED) for bug in bugs)
+            print(*trial.rows(budgets, options) if bugs[0].case else caseless, sep="\n", flush=True)
 
 
 if __name__ == "__main__":
