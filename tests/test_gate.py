@@ -92,6 +92,20 @@ def test_with_no_time_left_to_reduce_a_second_bug_in_one_place_is_still_reported
     assert [k.signature.features for k in triage.known] == [{"priority"}, {"offload_decode"}]
 
 
+@pytest.mark.parametrize("with_cases", [[], ["priority"], ["priority", "offload_decode"]])
+def test_a_warning_does_not_hide_another_bug_in_its_place(kvconform, user_folder, with_cases):
+    (user_folder / "kvconform_cases").mkdir()
+    for switch in with_cases:
+        for tokens in (9, 13):
+            path = user_folder / "kvconform_cases" / f"{switch}-{tokens}.yaml"
+            path.write_text(yaml.dump(case_with(switch, tokens)))
+    effort = "--seconds=0" if len(with_cases) == 2 else "--examples=25"
+    run = kvconform("run", "planted:never_hits_under_a_switch", "--suite=lifecycle", effort)
+    misses = [f for f in run.report["findings"] if f["rule"] == "stores-are-reusable"]
+    shown = sorted(f["features"] for head in misses for f in (head, *head["others"]))
+    assert (run.status, shown) == (0, [["offload_decode"], ["priority"]])
+
+
 def test_a_baseline_made_from_a_run_lets_that_run_pass_also_after_a_rename(kvconform, user_folder):
     (user_folder / "bugs").write_text("priority async_scheduling version=0.35.0")
     assert kvconform("baseline", "planted:subject", *SEARCH).status == 0

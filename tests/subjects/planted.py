@@ -84,6 +84,15 @@ def _at_start(act):
     return _around(engine)
 
 
+def never_hits_under_a_switch():
+    right, wrong = (load_subject(name, None) for name in ("reference", "reference:never-hits"))
+
+    def engine(setup, bench):
+        return (wrong if setup.priority or setup.offload_decode else right).engine(setup, bench)
+
+    return _around(engine)
+
+
 def slips_on_hybrid_models():
     return _at_start(lambda setup: [None][len(setup.groups) - 1])
 

@@ -164,8 +164,8 @@ class Server:
         tally, retrier = Tally(unapplied=outcome.unapplied), Retrier(interpreter)
         for violation in outcome.violations:
             tally.violations[violation.rule] += 1
-            if violation.place not in replay.known_warnings:
-                failure = Failure(outcome, violation)
+            failure = Failure(outcome, violation)
+            if not any(known.is_met_by(failure.signature) for known in replay.known_warnings):
                 if replay.reduce:
                     failure, _ = reduce(retrier, failure, Limits())
                 signature = retrier.with_only_what_it_needs(failure).signature

@@ -100,7 +100,7 @@ class Replay(BaseModel):
     case: dict[str, Any]
     reduce: bool = False
     debug: bool = False
-    known_warnings: list[Place] = Field(default_factory=list)
+    known_warnings: list[Signature] = Field(default_factory=list)
     """These are only counted."""
 
 

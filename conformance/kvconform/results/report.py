@@ -117,8 +117,10 @@ class Finding(BaseModel):
         """A case that fails is always named, but one case will do for a warning."""
         if not self._is_beside(other) or self.detail != other.detail:
             return False
-        if self.case == other.case or (other.warning and other.is_minor):
+        if self.case == other.case:
             return True
+        if other.warning and other.is_minor:
+            return self.signature.is_met_by(other.signature)
         if other.origin == "case":
             return not other.fails and self.message == other.message
         return self.signature.explains(other.signature)

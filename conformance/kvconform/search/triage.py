@@ -92,12 +92,12 @@ class Triage:
     def _judge(self, failure: Failure) -> None:
         violation, self._retrier.accepts = failure.violation, lambda failure: True
         if not violation.fails(self._interpreter.subject.claims, self._search.strict):
-            self._show_once(failure, "warning")
+            self._warn(failure)
         elif self._needs_no_test(failure):
             self._tally.failing.add(violation.place)  # as the run has already, in this very place
         elif (on_base := self._on_base(failure)) == "alike":
             self._tally.suppressed[BY_THE_BASE] += 1
-            self._show_once(failure, "base")
+            self._show_as_preexisting(failure)
         elif self._known_at(violation, "engine") and self._is_the_engines(failure):
             self._tally.suppressed[BY_THE_ENGINE] += 1
         else:
@@ -106,12 +106,21 @@ class Triage:
                 self._retrier.accepts = lambda smaller: self._on_base(smaller) != "alike"
             self._pursue(failure)
 
-    def _show_once(self, failure: Failure, standing: Standing) -> None:
-        if self._known_at(failure.violation, standing):
-            return
-        if standing == "base":
+    def _warn(self, failure: Failure) -> None:
+        """One lookup gives every miss the same place, so only conditions tell its bugs apart."""
+        shown = self._known_at(failure.violation, "warning")
+        if not any(known.signature.is_met_by(failure.signature) for known in shown):
+            self._show(failure, "warning")
+
+    def _show_as_preexisting(self, failure: Failure) -> None:
+        if not self._known_at(failure.violation, "base"):
             self._retrier.accepts = lambda smaller: self._on_base(smaller) == "alike"
+            self._show(failure, "base")
+
+    def _show(self, failure: Failure, standing: Standing) -> None:
         reduced, is_reduced = reduce(self._retrier, failure, self._allowance.limits(False))
+        if standing == "warning":
+            reduced = self._retrier.with_only_what_it_needs(reduced)
         if not (confirmed := self._confirmed(reduced, failure)):
             return
         found = examine(self._interpreter, reduced.case, confirmed, reduced.signature)
@@ -203,7 +212,7 @@ class Triage:
             return
         if self._on_base(failure) == "alike":
             self._tally.suppressed[BY_THE_BASE] += 1
-            self._show_once(failure, "base")
+            self._show_as_preexisting(failure)
             return
         found = examine(self._interpreter, failure.case, confirmed, signature)
         found.is_reduced = is_reduced

@@ -191,7 +191,7 @@ class Collector:
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
         self.begin(case.suite)
-        warnings = [f.signature.place for f in self.report.findings if f.warning and f.is_minor]
+        warnings = [f.signature for f in self.report.findings if f.warning and f.is_minor]
         job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
         collected = Collected(case.suite, None if reduce else case)
         self.collect(self._matches.replays.get(case.content) or self.ask(replay=job), collected)
