@@ -25,7 +25,9 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         "v1_runner": 4,
         "full_graphs": 2,
         "single_decoder": 2,  # it does nothing without ranks
+        "drafts": 5,
         "drafts with match_unit": 2,
+        "drafts with a window": 5,
     }
     """One set-up in so many has it. For other options that is three."""
     is_plain = False
@@ -85,10 +87,10 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         # Hits that end within a state's block, and drafts, each complicate what the other does.
         if self.can("match-unit") and has_states and self.chance(2):
             features.append({"match_unit": groups[0]["block_size"] // 2})
-        if self.can("drafts") and self.chance(
-            self.rarity["drafts with match_unit"] if features else 5
-        ):
-            drafts = self.pick((1, 2, 3))
+        has_a_window = any("window" in group for group in groups)
+        beside = " with match_unit" if features else " with a window" if has_a_window else ""
+        if self.can("drafts") and self.chance(self.rarity["drafts" + beside]):
+            drafts = self.pick((1, 2, 3, 3))
             features.append(
                 {"draft_tokens": drafts, "multi_module_draft": drafts > 1 and self.chance(2)}
             )

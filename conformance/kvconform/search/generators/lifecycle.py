@@ -151,7 +151,10 @@ class LifecycleGenerator(EngineActionGenerator):
         if workload := self._workload_for_the_setup():
             yield from workload
             return
-        changes = {"max_tokens": self.pick((4, 1, 6)), "priority": int(self.driver.setup.priority)}
+        setup = self.driver.setup
+        # Where output is stored too, the request should go on to fill blocks afterwards.
+        outputs = (4, 1, 6, *[3 * setup.alignment] * 2 * setup.offload_decode)
+        changes = {"max_tokens": self.pick(outputs), "priority": int(setup.priority)}
         request = self.submit().model_copy(update=changes)
         if not self._is_a_pair and not self.chance(3):
             yield from (request, Step(times=STEPS_TO_STORE), Reset())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from kvconform.cases.actions import Action, Reset, Step
+from kvconform.cases.actions import Action, Reset, Step, Submit
 from kvconform.core.setups import EngineSetup
 from kvconform.search.generators.engine_actions import STEPS_TO_STORE
 from kvconform.search.generators.lifecycle import LifecycleGenerator
@@ -12,13 +12,13 @@ from kvconform.search.generators.lifecycle import LifecycleGenerator
 class StoresGenerator(LifecycleGenerator):
     suite = "stores"
     length = 14
-    one_short_in = None
     always: ClassVar[dict[str, float]] = {"submit": 2, "step": 5, "append": 8}
     sometimes: ClassVar[dict[str, float]] = {"abort": 2, "reset": 1, "hold": 0.5}
     # With drafts, few rules can say what the tier should have got.
     rarity: ClassVar[dict[str, int]] = LifecycleGenerator.rarity | {
         "lazy": 6,
         "drafts with match_unit": 5,
+        "drafts with a window": 3,  # they change which of its chunks must be stored
     }
 
     def groups(self) -> list[dict[str, Any]]:
@@ -30,9 +30,10 @@ class StoresGenerator(LifecycleGenerator):
         return [{"block_size": self.pick((16, 32, 8))}, self.window_group()]
 
     def setup(self) -> dict[str, Any]:
+        groups = self.groups()
         setup: dict[str, Any] = {
-            "groups": self.groups(),
-            "max_model_len": self.pick((64, 96)),
+            "groups": groups,
+            "max_model_len": max(self.pick((64, 96)), 3 * groups[0]["block_size"]),
             "token_budget": self.rng.integer(6, 48),
             "async_scheduling": self.chance(2),
             **self.options(),
@@ -54,11 +55,24 @@ class StoresGenerator(LifecycleGenerator):
         # Output would fill a prompt's partial block, which is then stored as any other.
         return 1 if setup.match_unit and self.chance(2) else super().output_length(setup)
 
+    def _first_request(self, setup: EngineSetup) -> Submit:
+        """Mostly of over two segments, since a shorter prompt leaves the rules little to judge."""
+        request, least = self.submit(), 2 * setup.alignment + 1
+        if request.tokens >= least or least >= setup.max_model_len or self.chance(4):
+            return request
+        # Whole segments are added, so that it ends as far from a boundary as was drawn.
+        tokens = least + (request.tokens - least) % setup.alignment
+        return request.model_copy(update={"tokens": min(tokens, setup.max_model_len - 1)})
+
+    def short_example(self) -> Iterator[Action]:
+        """With drafts, a second prompt that forks from the first would exempt both."""
+        return self.opening()
+
     def opening(self) -> Iterator[Action]:
         setup = self.driver.setup
         for submit in self._back_to_back(setup) if setup.lazy else ():
             yield from (submit, Step(times=STEPS_TO_STORE))
-        yield (first := self.submit())
+        yield (first := self._first_request(setup))
         if setup.has_state or (setup.kinds != {"full"} and self.chance(2)):
             # Its local hit shows which window, state or partial block the tier should have got.
             yield Step(times=STEPS_TO_STORE)
