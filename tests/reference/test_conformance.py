@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from kvconform.cases.actions import SUITES
+from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.rules import RULES
 from kvconform.runner.session import Session
@@ -50,6 +51,17 @@ def test_the_reference_holds_every_rule(interpreter):
         fuzzers["lifecycle"].run(lambda o: take(o) and "lookup-repeatable" not in exercised)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
     assert exercised == set(RULES) - {"device-portable"}
+
+
+def test_a_tier_that_held_stores_still_fill_is_not_blamed(interpreter):
+    actions = [
+        {"hold": {"role": "store"}},
+        {"submit": {"request": "A", "tokens": 8}},
+        {"step": {"times": 4}},
+        {"submit": {"request": "B", "tokens": 12}},
+    ]
+    case = Case(format=1, suite="lifecycle", setup={"host_blocks": 4}, actions=actions)
+    assert interpreter().run(case).violations == []
 
 
 def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from kvconform import trace
@@ -90,7 +91,7 @@ class ComputedIsStored(Checker):
     takes = "a host tier of known size"
     _PATIENCE = 6
     _IN_FLIGHT_STEPS = 4
-    _is_holding = False
+    _steps_since_a_hold = math.inf
 
     def setup(self) -> None:
         self._due: dict[str, list[_Due]] = {}
@@ -112,6 +113,11 @@ class ComputedIsStored(Checker):
             return None
         return setup
 
+    @property
+    def _may_have_late_stores(self) -> bool:
+        """A store that was held keeps its room until it is reported, however early it began."""
+        return self._steps_since_a_hold < self._IN_FLIGHT_STEPS
+
     def on_submitted(self, event: trace.Submitted) -> None:
         if event.to_an_idle_engine:
             self._had_room, self._due = self._had_room | self._due, {}
@@ -122,7 +128,7 @@ class ComputedIsStored(Checker):
         if setup and isinstance(event.hit_tokens, int) and setup.blocks_for(setup.alignment) == 1:
             end = event.local_tokens + event.hit_tokens + setup.alignment
             may_hit = not self.ledger.requests[event.request].skips_cache
-            if may_hit and end < event.num_tokens and not self._is_holding:
+            if may_hit and end < event.num_tokens and not self._may_have_late_stores:
                 self._missed[event.request] = end, self.ledger.steps_ago(self._IN_FLIGHT_STEPS)
 
     def _room_if_alone(self, request: str, setup: EngineSetup) -> int:
@@ -153,7 +159,7 @@ class ComputedIsStored(Checker):
         self._ran_in_step[event.request] = record
         due = self._due.setdefault(event.request, [])
         for item in due:
-            item.passes += not self._is_holding
+            item.passes += self._steps_since_a_hold > 0
         self._judge(event.request, [item for item in due if item.passes > self._PATIENCE])
         due[:] = [item for item in due if item.passes <= self._PATIENCE]
         step = setup.alignment
@@ -165,10 +171,10 @@ class ComputedIsStored(Checker):
                 due.append(_Due(end, since if end == missed else 0))
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
-        self._is_holding = event.holding
+        self._steps_since_a_hold = 0 if event.holding else self._steps_since_a_hold + 1
         setup = self._setup if any(self._due.values()) else None
-        is_crowded = setup and not self.ledger.intact_tier()
-        if setup and is_crowded and (event.holding or not self._fits_beside_the_rest(setup)):
+        crowded = None if self.ledger.intact_tier() else setup
+        if crowded and (self._may_have_late_stores or not self._fits_beside_the_rest(crowded)):
             self.exempt("the tier may have had no room")
             self._due.clear()
         self._ran_in_step.clear()
