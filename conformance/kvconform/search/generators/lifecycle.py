@@ -81,6 +81,8 @@ class LifecycleGenerator(EngineActionGenerator):
         # Output is stored a step late, and a large tier keeps a bad store until the audit.
         if self._has_few_spare_blocks and setup.offload_decode and self.chance(2):
             return [*self._back_to_back(setup), Step(times=STEPS_TO_STORE)]
+        if self._has_few_spare_blocks and setup.async_scheduling and self.chance(4):
+            return self._load_behind_a_step_in_flight(setup)
         return None
 
     def opening(self) -> Iterator[Action]:
@@ -104,6 +106,19 @@ class LifecycleGenerator(EngineActionGenerator):
             end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
             output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
+
+    def _load_behind_a_step_in_flight(self, setup: EngineSetup) -> Iterator[Action]:
+        """A load waits for the blocks of a request that is aborted while the device writes them."""
+        stored = Submit(request=self.new_name(), tokens=setup.max_model_len - 1)
+        yield from (stored, Step(times=STEPS_TO_STORE), Reset(), Hold(role="compute"))
+        output = setup.max_model_len // 4
+        tokens = setup.max_model_len - output
+        yield (owner := Submit(request=self.new_name(), tokens=tokens, max_tokens=output))
+        yield self.again(stored)
+        # Until its prompt is stored, the connector may hold on to its blocks.
+        yield Step(times=tokens // setup.longest_chunk + self.pick((4, 5, 1)))
+        yield Abort(request=owner.request, mid_step=self.chance(2))
+        yield Step(times=2)  # the hold ends with the last action
 
     def _hand_overs_side_by_side(self) -> Iterator[Action]:
         """Each is slow, fails or is lost by the proxy, and then time passes for their leases."""
