@@ -18,6 +18,7 @@ VERDICTS = runpy.run_path(str(Path(__file__).parents[1] / "subjects" / "everyday
 STYLES, settings_of = VERDICTS["STYLES"], VERDICTS["settings_of"]
 CASES = files.load_folder(files.BUNDLED / "shared_store")
 SLOW = {"KeepsItsFirstPageSize"}  # it takes four processes
+RARE = {"CountsItsJobs"}  # its threads lose an update in about one example of 15
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in STYLES]
 
 
@@ -39,7 +40,7 @@ def test_the_correct_form_passes(searched, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_faulty_form_fails_by_its_rule(searched, name):
-    report = searched(name, faulty=True, examples=24)
+    report = searched(name, faulty=True, examples=72 if name in RARE else 24)
     assert {finding.rule for finding in report.findings if finding.fails} & STYLES[name][0]
 
 
