@@ -128,9 +128,12 @@ class EngineActionGenerator(EngineSetupGenerator):
         return self.driver.setup.max_model_len - request.length - request.submitted.max_tokens
 
     def _length(self, setup: EngineSetup, longest: int) -> int:
-        """Any length, but often one at or next to a block's edge."""
+        """Any length, but often one at or next to the edge of a block or an attention chunk."""
         tokens = self.rng.integer(1, longest)
-        if self.chance(3):
+        chunk = max(group.attention_chunk or 0 for group in setup.groups)
+        if chunk and self.chance(2):  # few examples have chunks, and all is freed at their ends
+            tokens = max(1, tokens // chunk) * chunk + self.pick((0, 0, 1, -1))
+        elif self.chance(3):
             block = setup.largest_block
             if self.subject.space.span and self.chance(2):
                 block = self.subject.space.span

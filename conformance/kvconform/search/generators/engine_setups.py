@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _ONE_AS_SERVED_IN = 10
 # Most bugs that a layout has show in its first few examples, so each gets a small share.
 _LAYOUT_RARITY = 24
+_TIER_THAT_FILLS = 4
 Keys = dict[str, Any]
 
 
@@ -130,6 +131,9 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
                 setup = self._with(setup, layout)
         for feature in self._features(setup["groups"]):
             setup = self._with(setup, feature)
+        # Each stage sizes its own tier, and they disagree only about its last blocks.
+        if setup.get("stages", 1) > 1 and self.can("host-tier") and self.chance(2):
+            setup = self._with(setup, {"host_blocks": _TIER_THAT_FILLS})
         return setup
 
     def whole_setup(self) -> Keys:
