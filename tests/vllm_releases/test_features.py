@@ -118,6 +118,14 @@ def test_a_pin_shows_in_a_tier_that_is_too_large_to_fill(broken_rules):
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector", strict=True) == set()
 
 
+@pytest.mark.parametrize("setup", ["ranks: 1", "ranks: 2", "ranks: 2, mla: true"])
+def test_the_host_tier_has_all_its_blocks_on_each_rank(broken_rules, setup):
+    """The prompts fill over half of it, and leave the room in which the rules expect every hit."""
+    prompts = [{"submit": {"request": name, "tokens": 17}} for name in "ABCDEF"]
+    case = case_of(f"{{{setup}, host_blocks: 40, max_model_len: 20, max_running: 1}}", str(prompts))
+    assert broken_rules(case, subject="vllm:OffloadingConnector", strict=True) == set()
+
+
 def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
     case = case_of(
         "{lazy: true, max_model_len: 32, spare_blocks: 0}",

@@ -142,8 +142,10 @@ def report_hook(connector: Any) -> Any:
 def offloading_features() -> set[str]:
     """What this release's OffloadingConnector can do."""
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
     features = {
+        "region-per-rank": getattr(CPUOffloadingSpec, "SHARED_REGION_PER_RANK", False),
         "sync_load": has_field(common.TransferJob, "sync"),
         "load-failure": has_field(common.OffloadingWorkerMetadata, "failed_jobs"),
     }

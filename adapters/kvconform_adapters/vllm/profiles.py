@@ -97,6 +97,8 @@ def offloading(extra: Extra) -> Profile:
     def sizes(setup: EngineSetup) -> Extra:
         blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
         unit = mmap.PAGESIZE if setup.disk_tier or "spec_name" in extra else alignment
+        if "region-per-rank" in features and not (setup.disk_tier or "secondary_tiers" in extra):
+            unit *= setup.workers  # each one's part of a chunk is rounded up on its own
         chunk_bytes = -(-setup.block_bytes * blocks // unit) * unit
         size = {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
         disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
