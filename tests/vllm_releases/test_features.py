@@ -126,6 +126,21 @@ def test_the_host_tier_has_all_its_blocks_on_each_rank(broken_rules, setup):
     assert broken_rules(case, subject="vllm:OffloadingConnector", strict=True) == set()
 
 
+def test_a_deferred_lookup_that_is_never_made_again_is_not_the_connectors_hang(session, tmp_path):
+    """B and C hang in the scheduler, and take all the running slots."""
+    case = case_of(
+        "{groups: [{}, {state: true}], max_running: 2, match_unit: 2,"
+        " draft_tokens: 2, multi_module_draft: true}",
+        """[submit: {request: A, tokens: 4}, submit: {request: B, tokens: 5},
+        submit: {request: C, tokens: 13, prefix: A}, submit: {request: D, tokens: 4, prefix: C}]""",
+    )
+    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    run.run_case(tmp_path, case, optional=False)
+    [finding] = run.report.findings
+    assert (finding.rule, finding.suspect) == ("eventually-completes", "engine")
+    assert "D waits to be scheduled; last came a lookup" in finding.evidence
+
+
 def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
     case = case_of(
         "{lazy: true, max_model_len: 32, spare_blocks: 0}",

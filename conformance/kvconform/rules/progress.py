@@ -31,6 +31,7 @@ class EventuallyCompletes(Checker):
     def setup(self) -> None:
         self._waits: dict[str, _Wait] = {}
         """In the order of their last hooks."""
+        self._looked_up_at: dict[str, int] = {}
 
     def _note(self, request: str, wait: _Wait) -> None:
         self._waits.pop(request, None)
@@ -39,6 +40,7 @@ class EventuallyCompletes(Checker):
     def on_looked_up(self, event: trace.LookedUp) -> None:
         state = _LOOKUP if event.hit_tokens is None else _SCHEDULER
         self._note(event.request, _Wait(state, "a lookup", event.site))
+        self._looked_up_at[event.request] = self.ledger.trace.now
 
     def on_granted(self, event: trace.Granted) -> None:
         if event.external_tokens and event.is_async:
@@ -68,6 +70,11 @@ class EventuallyCompletes(Checker):
             name: wait for name, wait in reversed(self._waits.items()) if name in event.requests
         }
         stuck |= {name: _UNSEEN for name in event.requests if name not in stuck}
+        # A deferral holds a request back only while the scheduler goes on asking.
+        lately = self.ledger.steps_ago(max(1, event.steps // 2))
+        for name, wait in stuck.items():
+            if wait.state == _LOOKUP and self._looked_up_at[name] < lately:
+                stuck[name] = wait._replace(state=_SCHEDULER)
         name = min(stuck, key=lambda name: _MOST_TELLING_FIRST.index(stuck[name].state))
         names, wait = ", ".join(event.requests), stuck[name]
         self.fail(
