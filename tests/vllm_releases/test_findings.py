@@ -23,7 +23,8 @@ assert len(FINDINGS) == PAGE.count("`vllm:") == 33
 
 @pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
 def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject, change):
-    run, path = session(subject=subject, vllm="0.35.0"), next(files.BUNDLED.rglob(f"{name}.yaml"))
+    run = session(subject=subject, vllm="0.35.0", worker="real")
+    path = next(files.BUNDLED.rglob(f"{name}.yaml"))
 
     def errors(case):
         assert run.run_case(path, case, optional=True).verdict != "inconclusive"
