@@ -18,6 +18,7 @@ class _Wait(NamedTuple):
     state: str
     last_hook: str
     site: Site | None = None
+    looked_up_at: int = 0
 
 
 _UNSEEN = _Wait(_SCHEDULER, "no hook")
@@ -31,7 +32,6 @@ class EventuallyCompletes(Checker):
     def setup(self) -> None:
         self._waits: dict[str, _Wait] = {}
         """In the order of their last hooks."""
-        self._looked_up_at: dict[str, int] = {}
 
     def _note(self, request: str, wait: _Wait) -> None:
         self._waits.pop(request, None)
@@ -39,8 +39,7 @@ class EventuallyCompletes(Checker):
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         state = _LOOKUP if event.hit_tokens is None else _SCHEDULER
-        self._note(event.request, _Wait(state, "a lookup", event.site))
-        self._looked_up_at[event.request] = self.ledger.trace.now
+        self._note(event.request, _Wait(state, "a lookup", event.site, self.ledger.trace.now))
 
     def on_granted(self, event: trace.Granted) -> None:
         if event.external_tokens and event.is_async:
@@ -73,7 +72,7 @@ class EventuallyCompletes(Checker):
         # A deferral holds a request back only while the scheduler goes on asking.
         lately = self.ledger.steps_ago(max(1, event.steps // 2))
         for name, wait in stuck.items():
-            if wait.state == _LOOKUP and self._looked_up_at[name] < lately:
+            if wait.state == _LOOKUP and wait.looked_up_at < lately:
                 stuck[name] = wait._replace(state=_SCHEDULER)
         name = min(stuck, key=lambda name: _MOST_TELLING_FIRST.index(stuck[name].state))
         names, wait = ", ".join(event.requests), stuck[name]
@@ -82,7 +81,7 @@ class EventuallyCompletes(Checker):
             None,
             "\n".join(
                 f"{name} {state}; last came {hook}" + (f", at {site}" if site else "")
-                for name, (state, hook, site) in sorted(stuck.items())
+                for name, (state, hook, site, _) in sorted(stuck.items())
             ),
             detail=f"{wait.state}{AT}{wait.last_hook}",
         )
