@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from kvconform.core.losses import Loss
 from kvconform.core.space import ServedModel, Space
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
 WorkerKind = Literal["real", "fast"]
+"""`real` is vLLM's own worker wherever one can run, and `fast` is the imitation of it."""
 Side = Literal["prefill", "decode"]
 Capability = Literal[
     "hybrid",  # takes several KV cache groups
@@ -172,8 +174,9 @@ class Subject:
     """Takes a `config.json` or a Hugging Face name. A string says why it is not modelled."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
-    load_real_worker: Callable[[], object] | None = None
-    """For a subject that can run on vLLM's own worker as well as on an imitation."""
+    load_worker: Callable[[WorkerKind, bool], object] | None = None
+    """For a connector in vLLM's engine. Given `Bench.worker` and whether the device is simulated,
+    it imports the worker ahead of the first example."""
     control: Callable[[], Subject] | None = None
     """The same engine with a correct connector."""
     answers_for_engine: bool = True
@@ -185,12 +188,15 @@ class Subject:
     notes: Sequence[str] = ()
     problems: Sequence[str] = ()
     """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
+    losses: Sequence[Loss] = ()
+    """The features for which its adapter has found a name of vLLM's missing."""
     vllm_version: str | None = None
+    newest_tested: str | None = None
+    """For a subject that runs vLLM's code: the newest release that its adapter is tested with."""
 
     def as_a_pair(self) -> Subject:
-        """The reference connector hands nothing over, so it cannot tell whose fault it is."""
         capabilities: set[Capability] = {*self.capabilities, "prefill-decode"}
-        return replace(self, capabilities=capabilities - NOT_FOR_A_PAIR, control=None)
+        return replace(self, capabilities=capabilities - NOT_FOR_A_PAIR)
 
 
 class Mismatch(NamedTuple):
@@ -291,7 +297,7 @@ class Bench:
     model: Model
     detects_races: bool
     prompt_salt: str = ""
-    worker: WorkerKind = "fast"
+    worker: WorkerKind = "real"
     subject: Subject = field(default_factory=lambda: Subject(name=""))
     """With what the settings and probing have added."""
     stores: list[StoreFaults] = field(default_factory=list)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from kvconform.core.missing import not_the_subjects_fault
+from kvconform.core.missing import misfit, not_the_subjects_fault
 from kvconform.core.source import Site
 from kvconform.core.validation import suggestion
 
@@ -243,6 +243,8 @@ class Inconclusive(Event):
     """The harness cannot follow the subject, so nothing that comes after this is judged."""
 
     reason: str
+    is_a_misfit: bool = False
+    """Whether the cause is that the adapter and this vLLM do not fit together."""
 
 
 LostTrack = Inconclusive  # engines that were written against the first release emit this name
@@ -250,6 +252,8 @@ LostTrack = Inconclusive  # engines that were written against the first release 
 
 def failure(error: BaseException, site: Site) -> Crashed | Inconclusive:
     """What an exception in the subject means."""
+    if cause := misfit(error):
+        return Inconclusive(cause, is_a_misfit=True)
     if cause := not_the_subjects_fault(error):
         return Inconclusive(f"{cause} (at {site})")
     return Crashed(error, site)
@@ -404,17 +408,10 @@ class ChangedHands(Event):
 
 
 @dataclass
-class HookCalled(Event):
-    """The runner is about to call its connector. Emitted only if somebody listens for it."""
+class WorkerChosen(Event):
+    """An engine of vLLM's is about to start, on vLLM's own worker unless a reason is given."""
 
-    name: str
-
-
-@dataclass
-class RunnerImitated(Event):
-    """vLLM's own worker was asked for, and cannot run."""
-
-    reason: str
+    imitated_because: str | None
 
 
 @dataclass

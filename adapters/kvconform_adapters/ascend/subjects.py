@@ -11,7 +11,7 @@ import torch
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
-from kvconform_adapters.vllm import platform
+from kvconform_adapters.vllm.subjects import loaded
 
 _KV_POOL = "vllm_ascend.distributed.kv_transfer.kv_pool"
 
@@ -46,7 +46,6 @@ def _simple(version: str) -> Subject:
     )
 
 
-@platform.refusing_an_older_torch()
 def subject(name: str, kv_transfer_config: object = None) -> Subject:
     makers = {"simple": _simple, "prefetch": _prefetch}
     if name not in makers:
@@ -57,4 +56,4 @@ def subject(name: str, kv_transfer_config: object = None) -> Subject:
         raise UsageError("vllm-ascend is not installed; choose a release with --vllm VERSION")
     # As a plugin it would patch vLLM's models and kernels too, which needs the whole CANN toolkit.
     os.environ["VLLM_PLUGINS"] = ""
-    return dataclasses.replace(makers[name](platform.install()), name=f"ascend:{name}")
+    return dataclasses.replace(loaded(f"ascend:{name}", makers[name]), name=f"ascend:{name}")

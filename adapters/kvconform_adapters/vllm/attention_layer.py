@@ -6,7 +6,10 @@ from typing import Any
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend
 
+from kvconform_adapters.vllm import seams
 
+
+@seams.stand_in
 class FingerprintBackend(AttentionBackend):  # type: ignore[misc]
     @staticmethod
     def get_name() -> str:
@@ -21,10 +24,13 @@ class FingerprintBackend(AttentionBackend):  # type: ignore[misc]
 
 @functools.cache
 def _taking_blocks_of(size: int, backend: type) -> type:
+    taking = type(backend.__name__, (backend,), {})
     sizes = staticmethod(lambda *args, **kwargs: [size])
-    return type(backend.__name__, (backend,), {"get_supported_kernel_block_sizes": sizes})
+    seams.patch(taking, get_supported_kernel_block_sizes=sizes)
+    return taking
 
 
+@seams.stand_in
 class AttentionLayer(AttentionLayerBase):  # type: ignore[misc]
     kv_cache: Any = None
     backend: type = FingerprintBackend

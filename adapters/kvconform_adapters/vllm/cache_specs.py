@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.utils import get_pp_indices
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.engine import core
-from vllm.v1.worker import utils as worker_utils
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvconform.core.setups import SCALE_BYTES, EngineSetup, Group
 from kvconform.protocols import Capability
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, seams
 
-HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+specs: Any = seams.module_of(AttentionSpec)
+managers: Any = seams.module_of(FullAttentionManager)
+HAS_LAYER_CONFIGS = seams.has(specs, "KVCacheLayerConfig", ">=0.35")
 """Before, a spec's class said how its blocks are managed."""
 
 
@@ -24,9 +22,9 @@ def layouts_of_this_release() -> set[Capability]:
     has: dict[Capability, bool] = {
         "chunked-local": True,
         "indexer": True,
-        "hybrid-mla": HAS_LAYER_CONFIGS or hasattr(specs, "SlidingWindowMLASpec"),
-        "circular": HAS_LAYER_CONFIGS and hasattr(managers, "CircularBufferManager"),
-        "quantised": compat.has_field(specs.AttentionSpec, "state_content_bytes"),
+        "hybrid-mla": True,
+        "circular": HAS_LAYER_CONFIGS,
+        "quantised": seams.has(AttentionSpec, "state_content_bytes", ">=0.28"),
         "kernel-blocks": compat.LAYS_OUT_BY_HEAD,
     }
     return {layout for layout, is_there in has.items() if is_there}
@@ -57,8 +55,16 @@ def caches_of(setup: EngineSetup, stage: int) -> dict[str, Cache]:
 def _state_spec(setup: EngineSetup, group: Group, as_in_mamba2: bool) -> Any:
     size = setup.page_bytes // 2
     shapes = ((size // 2, 1), (1, 2, size // 4)) if as_in_mamba2 else ((size,),)
-    shape = {"shapes": shapes, "dtypes": (torch.float16,) * len(shapes)}
-    spec = functools.partial(specs.MambaSpec, block_size=group.block_size, **shape)
+    spec = functools.partial(
+        specs.MambaSpec,
+        block_size=group.block_size,
+        shapes=shapes,
+        dtypes=(torch.float16,) * len(shapes),
+    )
+    if not as_in_mamba2:  # which is the default kind, and has two states
+        from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+
+        spec = functools.partial(spec, mamba_type=MambaAttentionBackendEnum.LINEAR)
     drafts = {"num_speculative_blocks": setup.draft_tokens}
     if HAS_LAYER_CONFIGS:
         return managers.MambaManager.layer_config(spec(), enable_prefix_caching=True, **drafts)
@@ -98,42 +104,42 @@ def layer_spec(setup: EngineSetup, cache: Cache, is_of_a_pair: bool) -> Any:
     }[group.kind]
     shape = _page_shape(setup, cache)
     if HAS_LAYER_CONFIGS:
-        spec = (specs.MLAAttentionSpec if setup.mla else specs.AttentionSpec)(**shape)
-        return getattr(managers, f"{kind}Manager").layer_config(spec, **parameters)
+        spec = (specs.MLAAttentionSpec if setup.mla else AttentionSpec)(**shape)
+        return seams.get(managers, f"{kind}Manager").layer_config(spec, **parameters)
     if setup.mla:
         kind = "SlidingWindowMLA" if group.window else "MLAAttention"
-    return getattr(specs, f"{kind}Spec")(**shape, **parameters)
+    return seams.get(specs, f"{kind}Spec")(**shape, **parameters)
+
+
+def _is_of_kind(group: Any, kind: str) -> bool:
+    if HAS_LAYER_CONFIGS:
+        return issubclass(group.manager_cls, seams.get(managers, f"{kind}Manager"))
+    return isinstance(specs_in(group)[0], getattr(specs, f"{kind}Spec", ()))
 
 
 def kind_of(group: Any) -> dict[str, Any] | None:
     """The keys of a `Group` that say how one of vLLM's is managed, unless there are none for it."""
-    if HAS_LAYER_CONFIGS:
-        manager, parameters = group.manager_cls, group.manager_config.params
-        is_state, is_full = (
-            issubclass(manager, base)
-            for base in (managers.MambaManager, managers.FullAttentionManager)
-        )
-        if manager is getattr(managers, "CircularBufferManager", None):
-            return {"circular": True}
-    else:
-        parameters = next(iter(specs_in(group)))
-        is_state = isinstance(parameters, specs.MambaSpec)
-        is_full = isinstance(parameters, specs.FullAttentionSpec)
-    if is_state or is_full:
-        return {"state": True} if is_state else {}
-    if chunk := getattr(parameters, "attention_chunk_size", None):
-        return {"attention_chunk": chunk}
-    # With a multi-module drafter, vLLM allocates and caches some history before the window. A
-    # connector that does not load it leaves those blocks to be hit with whatever they held.
-    if window := getattr(parameters, "sliding_window", None):
-        return {"window": window + getattr(parameters, "extra_retained_tokens", 0)}
+    parameters = group.manager_config.params if HAS_LAYER_CONFIGS else specs_in(group)[0]
+    if _is_of_kind(group, "Mamba"):
+        return {"state": True}
+    if HAS_LAYER_CONFIGS and _is_of_kind(group, "CircularBuffer"):
+        return {"circular": True}
+    if _is_of_kind(group, "FullAttention"):
+        return {}
+    if _is_of_kind(group, "ChunkedLocalAttention"):
+        return {"attention_chunk": parameters.attention_chunk_size}
+    if _is_of_kind(group, "SlidingWindow"):
+        # With a multi-module drafter, vLLM allocates and caches some history before the window. A
+        # connector that does not load it leaves those blocks to be hit with whatever they held.
+        history = seams.optional(parameters, "extra_retained_tokens", ">=0.28", 0)
+        return {"window": parameters.sliding_window + history}
     return None
 
 
 def specs_in(group: Any) -> list[Any]:
     """One for each of the group's layers."""
     holder = group if HAS_LAYER_CONFIGS else group.kv_cache_spec
-    if hasattr(holder, "kv_cache_specs"):
+    if hasattr(holder, seams.spelling(holder, "kv_cache_specs")):
         return list(holder.kv_cache_specs.values())
     return [holder] * max(1, len(group.layer_names))
 
@@ -147,8 +153,12 @@ def grouped(config: Any, layers: dict[str, Any]) -> list[Any]:
     if compat.LAYS_OUT_BY_HEAD:
         config.cache_config.kv_cache_layout = "LBNHC"
     if HAS_LAYER_CONFIGS:
-        return list(core.get_global_kv_cache_groups(config, [layers]))
-    return list(kv_cache_utils.get_kv_cache_groups(config, layers))
+        from vllm.v1.engine.core import get_global_kv_cache_groups
+
+        return list(get_global_kv_cache_groups(config, [layers]))
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
+
+    return list(get_kv_cache_groups(config, layers))
 
 
 def as_pages(cache: Any) -> torch.Tensor:
@@ -160,29 +170,3 @@ def as_pages(cache: Any) -> torch.Tensor:
         return first
     size = sum(state.numel() for state in cache) // len(first)
     return first.as_strided((len(first), size), (first.stride(0), 1))
-
-
-def allocate(
-    config: Any, kv_cache_config: Any, setup: EngineSetup, layers: dict[str, Any], device: Any
-) -> dict[str, torch.Tensor]:
-    if compat.LAYS_OUT_BY_HEAD:
-        layout = config.cache_config.get_resolved_kv_cache_layout()
-        kernel_sizes = [
-            block_size_of(group) if kind_of(group) == {"state": True} else setup.kernel_block_size
-            for group in kv_cache_config.kv_cache_groups
-        ]
-        sizes = kernel_sizes if setup.kernel_block_size else None
-        return dict(worker_utils.allocate_kv_cache(kv_cache_config, device, layout, sizes))
-    caches: dict[str, Any] = {}
-    for tensor in kv_cache_config.kv_cache_tensors:
-        raw = torch.zeros(tensor.size, dtype=torch.int8, device=device)
-        for name in tensor.shared_by:
-            spec = layers[name]
-            if isinstance(spec, specs.MambaSpec):
-                pages = raw.view(kv_cache_config.num_blocks, 1, 1, -1)
-                as_states = [pages.view(torch.float16).flatten(1)]
-                caches[name] = pages if hasattr(AttentionLayerBase, "bind_kv_cache") else as_states
-                continue
-            shape = kv_cache_config.num_blocks, spec.block_size, spec.num_kv_heads, -1
-            caches[name] = raw.view(spec.dtype).view(shape).transpose(1, 2)
-    return caches

@@ -1,41 +1,43 @@
-"""Which worker an example gets."""
+"""Chooses between vLLM's own worker and the imitation of it. Nothing else makes that choice."""
 
 import functools
-import sys
 
 import torch
 
 from kvconform import trace
-from kvconform.core.errors import describe
 from kvconform.core.setups import EngineSetup
-from kvconform.protocols import Bench
-from kvconform_adapters.vllm import platform
-from kvconform_adapters.vllm.imitation.worker import ImitatedWorker
+from kvconform.protocols import Bench, WorkerKind
+from kvconform_adapters.vllm import platform, seams
 from kvconform_adapters.vllm.worker import Worker
 
 
-@functools.cache
-def load_real_worker() -> type[Worker] | str:
-    """Or why this release's cannot be loaded."""
+def _why_imitate(asked_for: WorkerKind, is_simulated: bool) -> str | None:
+    if not is_simulated:
+        return "as always on a real device"
     if hasattr(torch, "npu"):
-        return "vllm-ascend has a runner of its own"
-    try:
-        with platform.without_triton():
-            from kvconform_adapters.vllm.real.worker import RealWorker
-    except Exception as error:
-        return f"this release's cannot be loaded here ({describe(error)})"
+        return "since vllm-ascend has a runner of its own"
+    if seams.is_among("<0.26"):
+        return "as always before vLLM 0.26"
+    return "with --worker fast" if asked_for == "fast" else None
+
+
+@functools.cache
+def load_worker(asked_for: WorkerKind, is_simulated: bool) -> type[Worker]:
+    """Call it before the first example too, since vLLM's imports must not see the device."""
+    if _why_imitate(asked_for, is_simulated):
+        from kvconform_adapters.vllm.imitation.worker import ImitatedWorker
+
+        return ImitatedWorker
+    with platform.without_triton():
+        from kvconform_adapters.vllm.real.worker import RealWorker
     return RealWorker
 
 
 def worker_for(setup: EngineSetup, bench: Bench) -> type[Worker]:
+    reason = _why_imitate(bench.worker, bench.detects_races)
+    reason = reason or ("for the V1 runner" if setup.v1_runner else None)
+    bench.trace.emit(trace.WorkerChosen(imitated_because=reason))
+    worker = load_worker("fast" if reason else bench.worker, bench.detects_races)
     # No real device traces or holds a Triton kernel, so there vLLM is to take its plain copies.
-    if offloader := sys.modules.get("vllm.v1.kv_offload.cpu.gpu_worker"):
-        vars(offloader).update(HAS_TRITON=bench.detects_races and not hasattr(torch, "npu"))
-    if bench.worker == "fast":
-        return ImitatedWorker
-    real = "the V1 runner was asked for" if setup.v1_runner else load_real_worker()
-    real = "it was one stage of a pipeline" if setup.stages > 1 else real
-    if isinstance(real, str):
-        bench.trace.emit(trace.RunnerImitated(real))
-        return ImitatedWorker
-    return real
+    platform.offer_triton(bench.detects_races)
+    return worker

@@ -12,13 +12,14 @@ from vllm import config
 from vllm.model_executor.models.registry import ModelRegistry
 
 from kvconform.core.setups import EngineSetup
-from kvconform_adapters.vllm import compat, images
+from kvconform_adapters.vllm import compat, images, seams
 
 _MODEL_FOLDER = Path(__file__).parent / "model"
 _DRAFTER_FOLDER = Path(__file__).parent / "drafter"
 _engine_numbers = itertools.count()
 
 
+@seams.stand_in
 class FingerprintForCausalLM(torch.nn.Module):
     """Has the methods by which vLLM knows a text generator. It is never built or run; without
     it, vLLM would inspect a real architecture in a subprocess."""
@@ -128,6 +129,7 @@ def vllm_config(
             block_size=setup.largest_block // setup.shards,
             enable_prefix_caching=True,
             num_gpu_blocks_override=setup.device_blocks,
+            cache_dtype="int8_per_token_head" if setup.quantised else "auto",
             **compat.cache_options(setup),
         ),
         scheduler_config=config.SchedulerConfig(

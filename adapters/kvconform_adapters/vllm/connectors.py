@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import pkgutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, disk_tier, platform
-from kvconform_adapters.vllm.choice_of_worker import load_real_worker
+from kvconform_adapters.vllm.choice_of_worker import load_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.engine_group import Replicas
@@ -46,10 +47,10 @@ def connector_subject(
 ) -> Subject:
     compat.prepare()
     model_config(EngineSetup())  # its imports are better done outside an example
-    platform.claim_triton()
+    platform.offer_triton(True)
     load_general_plugins()  # one may register the connector
     connector = TransferConfig({"kv_connector": name} | given, profile)
-    platform.claim_cuda()
+    platform.claim_rocm()
     capabilities = connector.capabilities()
     options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
     options["full_graphs"] = (False, True)
@@ -106,8 +107,8 @@ def connector_subject(
             spare_blocks=setup.device_blocks,
             host_blocks=setup.host_blocks,
         )
-        bench = dataclasses.replace(bench, worker="fast")  # no runner takes part
-        return connector.profile.queue(one_engine(bench, engine_setup, None, Placement()), bench)
+        make = pkgutil.resolve_name(connector.profile.queue)
+        return make(one_engine(bench, engine_setup, None, Placement()), bench)
 
     def read_model(config: str) -> ServedModel | str:
         with platform.without_triton():
@@ -124,16 +125,15 @@ def connector_subject(
         options=options,
         claims=connector.profile.claims,
         keeps_state=keeps_state,
-        load_real_worker=load_real_worker,
+        load_worker=load_worker,
         read_model=read_model,
-        control=None
-        if "prefill-decode" in capabilities
-        else lambda: _as_control(reference_subject("", version)),
+        control=lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,
         loaded=[str(part) for part in connector],
         notes=[note for part in connector for note in part.profile.notes],
         problems=[problem for part in connector for problem in part.profile.problems],
+        losses=[loss for part in connector for loss in part.losses],
         vllm_version=version,
     )
 

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from kvconform.protocols import Bench
 from kvconform.sim.libraries import Library
 from kvconform.sim.shim import returning
+from kvconform_adapters.vllm import seams
 
 
 class _Ring:
@@ -91,10 +92,13 @@ def _answer(server: Any, request: Any, **options: Any) -> Any:
 @contextlib.contextmanager
 def embedded(bench: Bench) -> Iterator[None]:
     """A connector that is built in this scope reaches this example's server, by no socket."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.hf3fs import hf3fs_metadata_server as module
+    from vllm.distributed.kv_transfer.kv_connector.v1.hf3fs.hf3fs_metadata_server import (
+        Hf3fsMetadataServer,
+    )
 
+    module = seams.module_of(Hf3fsMetadataServer)
     if "hf3fs" not in bench.kept:
-        bench.kept["hf3fs"] = module.Hf3fsMetadataServer()
+        bench.kept["hf3fs"] = Hf3fsMetadataServer()
     adapter = mock.NonCallableMock(send=functools.partial(_answer, bench.kept["hf3fs"]))
     # It closes its files only as the process exits, and would take over the process's signals.
     with (

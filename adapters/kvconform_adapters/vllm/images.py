@@ -1,13 +1,13 @@
-"""What makes the fake model a multimodal one to vLLM. An image is one token, and has no pixels."""
+"""What makes the fake model a multimodal one to vLLM. An image is one token."""
 
 from typing import Any
 
 
 def features(image: str) -> list[Any]:
-    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
     position = PlaceholderRange(offset=0, length=1)
-    return [MultiModalFeatureSpec(None, "image", image, position)]
+    return [MultiModalFeatureSpec(MultiModalKwargsItem.dummy(), "image", image, position)]
 
 
 def with_a_processor(model: type) -> type:

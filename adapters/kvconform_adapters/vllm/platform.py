@@ -1,11 +1,13 @@
-"""Imports vLLM on a platform that has a device but no kernels and no network."""
+"""Imports vLLM on its own CUDA platform, and answers only for the hardware and the kernels."""
 
 import contextlib
 import functools
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,73 +17,111 @@ import torch
 
 from kvconform.core import coverage, source
 from kvconform.core.errors import UsageError
+from kvconform.sim.libraries import cover_operators
+from kvconform.sim.shim import TOTAL_MEMORY
 from kvconform.sim.triton import package
-from kvconform_adapters.vllm import flashinfer, hf3fs, ranks
+from kvconform_adapters.vllm import flashinfer, hf3fs, ranks, seams
+from kvconform_adapters.vllm.releases import NEWEST_TESTED
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1."
 _OFFLOADERS = ("vllm.v1.kv_offload.", "vllm.v1.simple_kv_offload.")
+_COMPILED_MODULE = re.compile(r"vllm(\.\w+)*\._(\w*_)?C(_\w+)?")
 
 
 def _answer(value: Any) -> Any:
     return classmethod(lambda *args, **kwargs: value)
 
 
-def _import_kernels(cls: type) -> None:
-    """Only a real GPU has a use for them, and a fetched release has none."""
-    for module in ("vllm._C", "vllm._C_stable_libtorch") if torch.cuda.is_available() else ():
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+class _EmptyKernels:
+    """Imports vLLM's compiled modules as empty ones, since a fetched release has none. Their
+    operators are then the simulator's, or are refused by name when they are used."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        loader: Any = self
+        is_compiled = _COMPILED_MODULE.fullmatch(name)
+        return importlib.machinery.ModuleSpec(name, loader) if is_compiled else None
+
+    def create_module(self, spec: Any) -> None: ...
+    def exec_module(self, module: Any) -> None: ...
 
 
-def claim_cuda() -> None:
-    """vLLM's offloaders refuse other platforms. Said only once they have been imported, since
-    some modules would take it as a reason to probe for compiled kernels."""
+def _cuda_platform() -> type:
+    # Only a real GPU has a use for the kernels of an installed vLLM.
+    sys.meta_path.insert(len(sys.meta_path) if torch.cuda.is_available() else 0, _EmptyKernels())
+    # As they are imported, some modules ask which kernels there are.
+    cover_operators(lambda name: (lambda *args: False) if "_support" in name else None)
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    platform = type("KVConformPlatform", (NonNvmlCudaPlatform,), {})
+    seams.patch(platform, get_device_capability=_answer(DeviceCapability(9, 0)))
+    return platform
+
+
+def _npu_platform() -> type:
+    """vllm-ascend's own would need the whole CANN toolkit."""
+    from vllm.platforms.interface import Platform, PlatformEnum
+
+    members = {
+        "_enum": PlatformEnum.OOT,
+        "device_name": "npu",
+        "device_type": "npu",
+        "set_device": classmethod(lambda cls, device: vars(torch)["npu"].set_device(device)),
+        "import_kernels": _answer(None),
+        "support_hybrid_kv_cache": _answer(True),
+        "is_pin_memory_available": _answer(True),
+        "get_device_capability": _answer(None),
+    }
+    return type("KVConformPlatform", (Platform,), members)
+
+
+def _platform() -> Any:
+    platform: Any = _npu_platform() if hasattr(torch, "npu") else _cuda_platform()
+    platform.device_count = _answer(8)
+    seams.patch(
+        platform,
+        # For vLLM's operators written in Python, whichever memory their tensors are really in.
+        dispatch_key="CompositeExplicitAutograd",
+        get_device_name=_answer("kvconform"),
+        get_device_total_memory=_answer(TOTAL_MEMORY),
+    )
+    return platform()
+
+
+def claim_rocm() -> None:
+    """On an AMD GPU. Said only once the connector has been imported, since some modules would take
+    it as a reason to load AMD's libraries. The simulator is an NVIDIA GPU on any build of torch."""
     from vllm.platforms import current_platform
+    from vllm.platforms.interface import PlatformEnum
 
-    type(current_platform).is_cuda_alike = lambda self: self.device_type == "cuda"
-    # The simulator is an NVIDIA GPU on any build of torch, and hides the real ones.
-    is_rocm = bool(torch.version.hip) and torch.cuda.is_available()
-    type(current_platform).is_rocm = lambda self: is_rocm
-
-
-def _triton_utils() -> dict[str, Any]:
-    return vars(importlib.import_module("vllm.triton_utils"))
+    if current_platform.device_type == "cuda":
+        is_rocm = torch.version.hip and torch.cuda.is_available()
+        type(current_platform)._enum = PlatformEnum.ROCM if is_rocm else PlatformEnum.CUDA
 
 
-def claim_triton() -> None:
-    """For connectors. Said only once the engine has been imported, which would take it as a reason
+def _triton_utils() -> Any:
+    from vllm import triton_utils
+
+    return triton_utils
+
+
+@functools.cache
+def offer_triton(is_offered: bool) -> None:
+    """To connectors. Said only once the engine has been imported, which would take it as a reason
     to reach for Triton's compiler."""
-    _triton_utils().update(HAS_TRITON=package.is_installed() and not hasattr(torch, "npu"))
+    has_triton = is_offered and package.is_installed() and not hasattr(torch, "npu")
+    seams.patch(_triton_utils(), HAS_TRITON=has_triton)
+    flag = seams.spelling(_triton_utils(), "HAS_TRITON")
+    for name, module in list(sys.modules.items()):  # each that has imported the flag already
+        if _is_a_connectors(name) and flag in vars(module):
+            setattr(module, flag, has_triton)
 
 
 @contextlib.contextmanager
 def without_triton() -> Iterator[None]:
-    with mock.patch("vllm.triton_utils.HAS_TRITON", False):
+    with mock.patch.object(_triton_utils(), seams.spelling(_triton_utils(), "HAS_TRITON"), False):
         yield
-
-
-def _platform(device_type: str) -> Any:
-    from vllm.platforms.interface import Platform, PlatformEnum
-
-    members = {
-        # As CUDA, importing the engine would probe for compiled kernels.
-        "_enum": PlatformEnum.OOT,
-        "device_name": device_type,
-        "device_type": device_type,
-        # For vLLM's operators written in Python, whichever memory their tensors are really in.
-        "dispatch_key": "CompositeExplicitAutograd",
-        "set_device": classmethod(
-            lambda cls, device: getattr(torch, device_type).set_device(device)
-        ),
-        "import_kernels": classmethod(_import_kernels),
-        "support_hybrid_kv_cache": _answer(True),
-        "is_pin_memory_available": _answer(True),
-        "device_count": _answer(8),
-        "get_device_capability": _answer(None),
-        "get_device_name": _answer("kvconform"),
-        "get_device_total_memory": _answer(1 << 36),
-    }
-    return type("KVConformPlatform", (Platform,), members)()
+    offer_triton.cache_clear()  # a connector's module may have been imported meanwhile
 
 
 @contextlib.contextmanager
@@ -115,7 +155,7 @@ def install() -> str:
     """Call before anything else imports vLLM. Returns the release's version."""
     if importlib.util.find_spec("vllm") is None:
         raise UsageError(
-            "vLLM is not installed; choose a release with --vllm, such as --vllm 0.35.0"
+            f"vLLM is not installed; choose a release with --vllm, such as --vllm {NEWEST_TESTED}"
         )
     # A fetched release has no bytecode, and compiling it again would triple every start.
     sys.dont_write_bytecode = False
@@ -126,12 +166,16 @@ def install() -> str:
 
     # A failing step would log the whole configuration.
     logging.getLogger("vllm.logging_utils.dump_input").disabled = True
-    vllm.platforms._current_platform = _platform("npu" if hasattr(torch, "npu") else "cuda")
-    kernels = {"triton": package.triton, "tl": package.triton.language}
-    _triton_utils().update(kernels if package.is_installed() else {}, HAS_TRITON=False)
+    seams.patch(vllm.platforms, _current_platform=_platform())
+    if package.is_installed():
+        seams.patch(_triton_utils(), triton=package.triton, tl=package.triton.language)
+    seams.patch(_triton_utils(), HAS_TRITON=False)
     ranks.install()
     flashinfer.install()
     hf3fs.install()
-    source.look_through("vllm._custom_ops")
-    source.look_through("vllm.v1.kv_offload.cpu.swap_blocks_triton")
+    from vllm._custom_ops import swap_blocks_batch
+
+    source.look_through(swap_blocks_batch.__module__)
+    if seams.is_among("<0.36"):  # since then the copy kernel shares a module with other code
+        source.look_through("vllm.v1.kv_offload.cpu.swap_blocks_triton")
     return str(vllm.__version__)

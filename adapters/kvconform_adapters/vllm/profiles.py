@@ -4,26 +4,22 @@ A profile only widens the search. A connector without one is run as its config s
 """
 
 import dataclasses
-import functools
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import vllm
-
 from kvconform.config.environment import TMP
-from kvconform.core.setups import EngineSetup
+from kvconform.core.setups import STORE_TRIGGERS, EngineSetup
 from kvconform.protocols import Bench, Capability
-from kvconform_adapters.vllm import cache_specs, compat, hf3fs, lmcache, mooncake, mori, nixl
-from kvconform_adapters.vllm.queues import ConnectorQueue, OffloadingQueue, SimpleQueue
+from kvconform_adapters.vllm import cache_specs, hf3fs, lmcache, mooncake, mori, nixl, seams
+from kvconform_adapters.vllm.seams import sources
 
 Extra = Mapping[str, Any]
 """A `kv_connector_extra_config`."""
 
-SIZE_KEYS = ("cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "num_cpu_blocks")
+_QUEUES = "kvconform_adapters.vllm.queues"
 _UNSIZED = (
     "vLLM would refuse this config, since cpu_bytes_to_use must be specified; "
     "here each set-up has a size of its own"
@@ -37,12 +33,17 @@ class Option:
     key: str
     spellings: Mapping[Any, Any]
     """The value there for each neutral value to try, the default first."""
+    releases: str | None = ""
+    """Those of vLLM that are known to read the key. None if it is not for vLLM's code."""
+    applies_to: Callable[[EngineSetup], bool] = lambda setup: True
 
 
 @dataclass(frozen=True)
 class Profile:
     sizes: Callable[[EngineSetup], Extra] | None = None
     """Takes the place of a serving-size host tier, which would never fill and might not fit."""
+    size_keys: Sequence[str] = ()
+    """The keys of the user's config that `sizes` replaces."""
     options: Mapping[str, Option] = field(default_factory=dict)
     capabilities: Sequence[Capability] = ()
     always: Mapping[str, Any] = field(default_factory=dict)
@@ -50,7 +51,8 @@ class Profile:
     lacks: Sequence[Capability] = ()
     """What its class would otherwise suggest that it has."""
     claims: Sequence[str] = ()
-    queue: type[ConnectorQueue] | None = None
+    queue: str | None = None
+    """Its `ConnectorQueue`, as `module:Class`. Only the queue suite imports it."""
     defaults: Extra = field(default_factory=dict)
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
@@ -68,83 +70,128 @@ class Profile:
     """Why `vllm serve` would not take the config, although it runs here."""
 
 
-@functools.cache
-def _offloaders_source() -> str:
-    root = Path(vllm.__file__).parent
-    parts = ("v1/kv_offload", "v1/simple_kv_offload", "distributed/kv_transfer/kv_connector/v1")
-    paths = (path for part in parts for path in (root / part).rglob("*.py"))
-    return "".join(
-        path.read_text("utf-8") for path in paths if "offload" in str(path.relative_to(root))
-    )
-
-
 def _unless_altered(profile: Profile, extra: Extra) -> Profile:
     """A further key that vLLM reads may change what is stored, where, and what a failed copy
     means. One that it does not read is for the user's own code."""
-    others = extra.keys() - {*SIZE_KEYS, *(option.key for option in profile.options.values())}
-    if not (read := sorted(key for key in others if f'"{key}"' in _offloaders_source())):
+    others = extra.keys() - {*profile.size_keys, *(o.key for o in profile.options.values())}
+    if not (read := sorted(key for key in others if sources.connectors_mention(key, "offload"))):
         return profile
     note = (
         f"the rules on a host tier are off, since {read[0]} may change what is stored; "
         "host_tier under [capabilities] turns them on"
     )
-    return Profile(profile.sizes, profile.options, ranks_can_share_a_process=False, notes=[note])
+    return Profile(
+        profile.sizes,
+        profile.size_keys,
+        profile.options,
+        lacks=profile.lacks,
+        ranks_can_share_a_process=False,
+        notes=[note],
+    )
+
+
+def _size_key() -> str:
+    return str(seams.config_key("cpu_bytes_to_use", ""))
+
+
+def _offloading_tier_bytes(setup: EngineSetup, extra: Extra) -> int:
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+
+    blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
+    unit: int = mmap.PAGESIZE
+    if not (setup.disk_tier or "spec_name" in extra):
+        unit = seams.optional(CPUOffloadingSpec, "BLOCK_SIZE_ALIGNMENT", ">=0.23", 1)
+    is_tiered = setup.disk_tier or "secondary_tiers" in extra
+    if not is_tiered and seams.optional(CPUOffloadingSpec, "SHARED_REGION_PER_RANK", ">=0.35"):
+        unit *= setup.workers  # each one's part of a chunk is rounded up on its own
+    return max(1, setup.host_blocks // blocks) * (-(-setup.block_bytes * blocks // unit) * unit)
+
+
+def _offloading_options(extra: Extra) -> dict[str, Option]:
+    """Without those that the user's own keys settle, or rule out."""
+    options = {
+        "offload_decode": Option(
+            "offload_prompt_only",
+            {False: True, True: False},
+            ">=0.23",
+            applies_to=lambda setup: setup.store_trigger == "on_compute",
+        ),
+        "eviction": Option("eviction_policy", {"lru": "lru", "arc": "arc"}),
+        "blocks_per_chunk": Option("blocks_per_chunk", {1: 1, 2: 2, 3: 3}, ">=0.26"),
+        "disk_tier": Option(
+            "spec_name", {False: "CPUOffloadingSpec", True: "TieringOffloadingSpec"}
+        ),
+        "sync_load": Option("sync_load_budget_bytes", {False: 0, True: 1 << 20}, ">=0.33"),
+        "store_trigger": Option(
+            "store_trigger", {trigger: trigger for trigger in STORE_TRIGGERS}, ">=0.36"
+        ),
+    }
+    spills = extra.get("store_trigger") == "on_preemption"
+    is_ruled_out = {
+        "offload_decode": spills,
+        "blocks_per_chunk": "block_size" in extra,  # another way to say the same
+        "disk_tier": spills or "spec_name" in extra,
+        "store_trigger": not spills and extra.keys() & {"offload_prompt_only", "spec_name"},
+    }
+    return {name: option for name, option in options.items() if not is_ruled_out.get(name)}
+
+
+def _offloading_survives_a_failed_load() -> bool:
+    if seams.is_among(">=0.34"):
+        return True
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+        OffloadingWorkerMetadata,
+    )
+
+    return seams.has(OffloadingWorkerMetadata, "failed_jobs", ">=0.34")
 
 
 def offloading(extra: Extra) -> Profile:
-    features, alignment = compat.offloading_features(), compat.offloading_chunk_alignment()
+    size_key = _size_key()
 
     def sizes(setup: EngineSetup) -> Extra:
-        blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
-        unit = mmap.PAGESIZE if setup.disk_tier or "spec_name" in extra else alignment
-        if "region-per-rank" in features and not (setup.disk_tier or "secondary_tiers" in extra):
-            unit *= setup.workers  # each one's part of a chunk is rounded up on its own
-        chunk_bytes = -(-setup.block_bytes * blocks // unit) * unit
-        size = {"cpu_bytes_to_use": max(1, setup.host_blocks // blocks) * chunk_bytes}
+        size = {size_key: _offloading_tier_bytes(setup, extra)}
         disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
         return {**size, "secondary_tiers": [disk]} if setup.disk_tier else size
 
-    options = {
-        "offload_decode": Option("offload_prompt_only", {False: True, True: False}),
-        "eviction": Option("eviction_policy", {"lru": "lru", "arc": "arc"}),
-    }
     capabilities: list[Capability] = ["host-tier", "window-only"]
-    if "block_size" not in extra:  # another way to say the same
-        options["blocks_per_chunk"] = Option("blocks_per_chunk", {1: 1, 2: 2, 3: 3})
-    if "spec_name" not in extra:
-        specs = {False: "CPUOffloadingSpec", True: "TieringOffloadingSpec"}
-        options["disk_tier"] = Option("spec_name", specs)
-    if "sync_load" in features:
-        options["sync_load"] = Option("sync_load_budget_bytes", {False: 0, True: 1 << 20})
-    if "load-failure" in features:
-        capabilities.append("load-failure")
-    claims = ("stores-are-reachable", "tail-stored-once")
-    profile = Profile(
-        sizes, options, capabilities, claims=claims, queue=OffloadingQueue, keeps_state=False
-    )
-    profile = _unless_altered(profile, extra)
+    capabilities += ["load-failure"] if _offloading_survives_a_failed_load() else []
     # Its secondary tiers are meant to survive a reset.
     lacks: list[Capability] = ["external-reset"] if "secondary_tiers" in extra else []
-    is_unsized = extra and not extra.keys() & {"cpu_bytes_to_use", "spec_module_path"}
-    return dataclasses.replace(profile, lacks=lacks, problems=[_UNSIZED] if is_unsized else [])
+    lacks += ["state", "match-unit"] if extra.get("store_trigger") == "on_preemption" else []
+    profile = Profile(
+        sizes,
+        [size_key],
+        _offloading_options(extra),
+        capabilities,
+        lacks=lacks,
+        claims=("stores-are-reachable", "tail-stored-once"),
+        queue=f"{_QUEUES}.offloading:OffloadingQueue",
+        keeps_state=False,
+    )
+    is_unsized = extra and not extra.keys() & {size_key, "spec_module_path"}
+    problems = [_UNSIZED] if is_unsized else []
+    return dataclasses.replace(_unless_altered(profile, extra), problems=problems)
 
 
 def simple(extra: Extra) -> Profile:
+    size_key = _size_key()
     profile = Profile(
         # And a null block.
-        sizes=lambda setup: {"cpu_bytes_to_use": (1 + setup.host_blocks) * setup.block_bytes},
+        sizes=lambda setup: {size_key: (1 + setup.host_blocks) * setup.block_bytes},
+        size_keys=[size_key, "cpu_bytes_to_use_per_rank"],
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
         always={"offload_decode": True},
         capabilities=("host-tier",),
         claims=("distinct-event-per-store",),
-        queue=SimpleQueue,
+        queue=f"{_QUEUES}.simple:SimpleQueue",
         keeps_state=False,
     )
     return _unless_altered(profile, extra)
 
 
 def _mooncake(extra: Extra) -> Profile:
-    options = {"offload_decode": Option("save_decode_cache", {False: False, True: True})}
+    options = {"offload_decode": Option("save_decode_cache", {False: False, True: True}, ">=0.29")}
     lacks: list[Capability] = ["stages"]  # they would agree on a layout through torch.distributed
     if mooncake.has_real_store():
         return Profile(options=options, lacks=lacks, stand_ins=mooncake.lookup_channel)
@@ -227,8 +274,8 @@ def _reference(extra: Extra) -> Profile:
     return Profile(
         sizes=lambda setup: {"host_blocks": setup.host_blocks},
         options={
-            "offload_decode": Option("offload_decode", {False: False, True: True}),
-            "sync_load": Option("sync_load", {False: False, True: True}),
+            "offload_decode": Option("offload_decode", {False: False, True: True}, None),
+            "sync_load": Option("sync_load", {False: False, True: True}, None),
         },
         capabilities=("host-tier", "window-only", "load-failure", "sync-load-failure"),
         lacks=("context-parallel",),
@@ -236,32 +283,39 @@ def _reference(extra: Extra) -> Profile:
     )
 
 
-# By where the class is defined: an out-of-tree connector may reuse a built-in one's name.
-_BUILT_IN = "vllm.distributed.kv_transfer.kv_connector.v1"
-_PROFILES: dict[str, Callable[[Extra], Profile]] = {
-    f"{_BUILT_IN}.offloading_connector": offloading,
-    f"{_BUILT_IN}.simple_cpu_offload_connector": simple,
-    f"{_BUILT_IN}.mooncake.store.connector": _mooncake,
-    f"{_BUILT_IN}.mooncake_store.connector": _mooncake,
-    f"{_BUILT_IN}.mooncake.mooncake_connector": _mooncake_transfer,
-    f"{_BUILT_IN}.nixl.connector": _nixl,
-    f"{_BUILT_IN}.hf3fs.hf3fs_connector": _hf3fs,
-    f"{_BUILT_IN}.umbp.connector": _umbp,
-    f"{_BUILT_IN}.lmcache_connector": _lmcache,
-    f"{_BUILT_IN}.example_connector": _example,
-    f"{_BUILT_IN}.multi_connector": _multi,
-    "kvconform_adapters.vllm.reference_connector": _reference,
+# By the names under which vLLM registers them.
+_BUILT_IN: dict[str, Callable[[Extra], Profile]] = {
+    "OffloadingConnector": offloading,
+    "SimpleCPUOffloadConnector": simple,
+    "MooncakeStoreConnector": _mooncake,
+    **dict.fromkeys(("MooncakeConnector", "MooncakePullConnector"), _mooncake_transfer),
+    **dict.fromkeys(
+        ("NixlConnector", "NixlPullConnector", "NixlPushConnector", "NixlBaseConnector"), _nixl
+    ),
+    "HF3FSKVConnector": _hf3fs,
+    "UMBPStoreConnector": _umbp,
+    "LMCacheConnectorV1": _lmcache,
+    "ExampleConnector": _example,
+    "MultiConnector": _multi,
 }
 
 
-def of(cls: type, extra: Extra) -> Profile:
+def _maker_for(cls: type, names: Sequence[str]) -> Callable[[Extra], Profile] | None:
+    if cls.__module__ == "kvconform_adapters.vllm.reference_connector":
+        return _reference
+    if cls.__module__.partition(".")[0] != "vllm":  # it may reuse a built-in one's name
+        return None
+    spellings = {seams.new_spelling(name): make for name, make in _BUILT_IN.items()} | _BUILT_IN
+    return next((spellings[name] for name in names if name in spellings), None)
+
+
+def of(cls: type, registered_as: str, extra: Extra) -> Profile:
     """A subclass can do what its parent can. It need not store as much, and may keep state."""
-    for ancestor in cls.__mro__:
-        if make := _PROFILES.get(ancestor.__module__):
-            profile = make(extra)
-            if ancestor.__module__ == cls.__module__:
-                return profile
+    if make := _maker_for(cls, [registered_as, cls.__name__]):
+        return make(extra)
+    for ancestor in cls.__mro__[1:]:
+        if make := _maker_for(ancestor, [ancestor.__name__]):
             return dataclasses.replace(
-                profile, claims=(), keeps_state=True, ranks_can_share_a_process=False
+                make(extra), claims=(), keeps_state=True, ranks_can_share_a_process=False
             )
     return Profile(ranks_can_share_a_process=False)

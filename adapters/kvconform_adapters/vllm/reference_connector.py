@@ -5,14 +5,19 @@ this file is all that vLLM's hooks ask of a connector beyond deciding and copyin
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
 
 from kvconform_adapters.reference import parts_of
-from kvconform_adapters.vllm import cache_specs, compat
+from kvconform_adapters.vllm import cache_specs, compat, seams
 from kvconform_reference.config import NULL_BLOCK, Config, Group
 from kvconform_reference.messages import Plan, Report, Step
 from kvconform_reference.planner import OffloadPlanner
@@ -22,12 +27,13 @@ __all__ = ["ReferenceConnector", "parts_of"]
 
 
 @dataclass
-class PlanMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
+class PlanMetadata(KVConnectorMetadata):  # type: ignore[misc]
     plan: Plan
 
 
+@seams.stand_in
 @dataclass
-class EndedJobs(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+class EndedJobs(KVConnectorWorkerMetadata):  # type: ignore[misc]
     jobs: list[tuple[int, bool]] = field(default_factory=list)
     """From each rank on which a job has ended, whether it succeeded."""
     failed_loads: list[str] = field(default_factory=list)
@@ -79,7 +85,7 @@ class SchedulerSide:
 
     def build_plan(self, output: Any) -> Plan:
         step = Step(new_blocks={b for load in self.planner.plan.loads for b in load.blocks})
-        for copy in getattr(output, "kv_cache_block_copies", None) or ():
+        for copy in compat.block_copies(output):
             step.new_blocks.add(copy.dst_block_id)  # a copy on write, which no block table names
         for name in output.preempted_req_ids or ():
             if name in self.ours:  # its blocks are gone, so nothing may be stored when it ends
@@ -155,16 +161,17 @@ def _planner_config(vllm_config: Any, kv_cache_config: Any) -> Config:
     )
 
 
-class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        super().__init__(vllm_config, role, kv_cache_config)
+@seams.stand_in
+class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any, **more: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config, **more)
         self.config = _planner_config(vllm_config, kv_cache_config)
         self.parts = parts_of(vllm_config.kv_transfer_config.get_from_extra_config("variant", ""))
         self.scheduler = SchedulerSide(
             self.parts.planner(self.config), vllm_config.parallel_config.world_size
         )
         self.worker: Any = None
-        self.report = Report()
+        self.plan, self.report = Plan(), Report()
         self.load_blocks: dict[str, list[int]] = {}
         self.invalid_blocks: set[int] = set()
 
@@ -208,12 +215,14 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self.worker = self.parts.worker(queue, self.config.sync_load)
 
     def handle_preemptions(self, kv_connector_metadata: PlanMetadata) -> None:
-        """The one hook that comes before the forward pass in every step."""
-        plan = kv_connector_metadata.plan
-        self.load_blocks.update({load.request: load.blocks for load in plan.loads})
-        self.worker.before_forward(plan)
+        """Flushes the stores of blocks that this step reuses. It is no place for loads, since
+        the runner may zero their blocks afterwards."""
+        self.plan = kv_connector_metadata.plan
+        self.worker.before_forward(replace(self.plan, loads=[]))
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None: ...
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self.load_blocks.update({load.request: load.blocks for load in self.plan.loads})
+        self.worker.before_forward(replace(self.plan, flush=False))
 
     def wait_for_layer_load(self, layer_name: str) -> None: ...
 
@@ -223,7 +232,7 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         """Not the place for stores: some releases skip it in a step with no tokens."""
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        self.report = report = self.worker.after_forward(self._get_connector_metadata().plan)
+        self.report = report = self.worker.after_forward(self.plan)
         ended = self.load_blocks.keys() if self.config.sync_load else report.received
         loaded = {request: self.load_blocks.pop(request, []) for request in list(ended)}
         if self.config.sync_load or not compat.REPORTS_FAILED_REQUESTS:
@@ -231,9 +240,11 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return set(report.sent), set(report.received)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
         sent, received = self.get_finished(finished_req_ids)
         failed = set() if self.config.sync_load else set(self.report.failed)
-        return base.KVConnectorTransferResults(sent, received, failed)
+        return KVConnectorTransferResults(sent, received, failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self.invalid_blocks
@@ -245,3 +256,8 @@ class ReferenceConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def shutdown(self) -> None:
         if self.worker:
             self.worker.queue.shutdown()
+
+
+seams.require_overridden(
+    ReferenceConnector, has_pending_push_work=">=0.26", get_transfer_results=">=0.30"
+)

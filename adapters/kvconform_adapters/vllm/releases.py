@@ -24,7 +24,7 @@ from packaging.version import Version
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import expanded, is_version
 
-NEWEST_TESTED = "0.35.0"
+OLDEST_TESTED, NEWEST_TESTED = "0.21.0", "0.36.0"
 _NOT_FOR_A_CPU = re.compile(
     "torch|triton|nvidia-|cuda-|cupy|nvtx|pynvvideocodec|flashinfer|apache-tvm-ffi|tilelang"
     "|fastsafetensors|instanttensor|quack-|tokenspeed|humming"

@@ -11,22 +11,20 @@ from typing import Any
 
 import torch
 from vllm import config
-from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder, MultipleOf
-from vllm.v1.worker.gpu import attn_utils
 
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.setups import MAX_GROUPS, Group
 from kvconform.core.space import ServedModel
 from kvconform.core.validation import read_text
-from kvconform_adapters.vllm import cache_specs, ranks
+from kvconform_adapters.vllm import cache_specs, ranks, seams
 from kvconform_adapters.vllm.attention_layer import FingerprintBackend
+from kvconform_adapters.vllm.cache_specs import specs
 
 _KIND_NAMES = {
     "full": "full attention",
@@ -97,8 +95,9 @@ def _vllm_config(name: str, folder: Path, hybrid: bool) -> Any:
 def _groups_by_vllm(vllm_config: Any) -> list[Any]:
     platform = type(current_platform)
     platform.device_type, platform.current_device = "meta", lambda self: torch.device("meta")
-    platform.get_attn_backend_cls = lambda *args, **kwargs: f"{__name__}.{Backend.__name__}"
-    vars(parallel_state).update(dict.fromkeys(("_EP", "_DP", "_EPLB"), ranks.Alone()))
+    backend = f"{__name__}.{Backend.__name__}"
+    seams.patch(platform, get_attn_backend_cls=lambda *args, **kwargs: backend)
+    seams.patch(ranks.parallel_state(), **dict.fromkeys(("_EP", "_DP", "_EPLB"), ranks.Alone()))
     with config.set_current_vllm_config(vllm_config):
         with set_default_torch_dtype(vllm_config.model_config.dtype), torch.device("meta"):
             initialize_model(vllm_config)
@@ -107,8 +106,13 @@ def _groups_by_vllm(vllm_config: Any) -> list[Any]:
 
 
 def _layer_specs(vllm_config: Any) -> Any:
-    ask = getattr(attn_utils, "get_kv_cache_layer_configs", None)
-    return (ask or attn_utils.get_kv_cache_spec)(vllm_config)
+    if cache_specs.HAS_LAYER_CONFIGS:
+        from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+        return get_kv_cache_layer_configs(vllm_config)
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
+
+    return get_kv_cache_spec(vllm_config)
 
 
 def _shape_of(spec: Any) -> dict[str, Any]:

@@ -1,24 +1,57 @@
 """The subjects `vllm:prefetch` and `vllm:<ConnectorName>`."""
 
-from typing import Any
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from kvconform.core.errors import UsageError
+from kvconform.core.losses import Loss, one_line
 from kvconform.protocols import Subject
-from kvconform_adapters.vllm import platform
+from kvconform_adapters.vllm.releases import NEWEST_TESTED
+from kvconform_adapters.vllm.seams import loader
 
 
-@platform.refusing_an_older_torch()
+def _never_started(*args: Any) -> NoReturn:
+    raise AssertionError("a subject that has lost everything is not run")
+
+
+def loaded(name: str, make: Callable[[str], Subject]) -> Subject:
+    """What `make` returns for vLLM's version, or else a subject that says why it cannot be run."""
+    loader.install()
+    # The other modules import vLLM, which binds to its platform as it is imported.
+    from kvconform_adapters.vllm import platform
+
+    try:
+        with platform.refusing_an_older_torch():
+            return dataclasses.replace(make(platform.install()), newest_tested=NEWEST_TESTED)
+    except UsageError:
+        raise
+    except Exception as error:
+        is_a_ring = name.endswith(":prefetch")
+        return Subject(
+            name=name,
+            engine=None if is_a_ring else _never_started,
+            ring=_never_started if is_a_ring else None,
+            losses=[Loss(None, one_line(error))],
+            vllm_version=getattr(sys.modules.get("vllm"), "__version__", None),
+            newest_tested=NEWEST_TESTED,
+        )
+
+
 def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
     if not name:
         raise UsageError("name what to test: vllm:<ConnectorName> or vllm:prefetch")
-    # The other modules import vLLM, which binds to its platform as it is imported.
-    version = platform.install()
-    if name == "prefetch":
-        from kvconform_adapters.vllm.prefetch import ring
 
-        return Subject(name="vllm:prefetch", ring=ring, vllm_version=version)
-    from kvconform_adapters.vllm.connectors import connector_subject, reference_subject
+    def make(version: str) -> Subject:
+        if name == "prefetch":
+            from kvconform_adapters.vllm.prefetch import ring
 
-    if name.partition(":")[0] == "reference":
-        return reference_subject(name.partition(":")[2], version)
-    return connector_subject(name, kv_transfer_config or {}, version)
+            return Subject(name="vllm:prefetch", ring=ring, vllm_version=version)
+        from kvconform_adapters.vllm.connectors import connector_subject, reference_subject
+
+        if name.partition(":")[0] == "reference":
+            return reference_subject(name.partition(":")[2], version)
+        return connector_subject(name, kv_transfer_config or {}, version)
+
+    return loaded(f"vllm:{name}", make)

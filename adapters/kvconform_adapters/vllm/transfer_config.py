@@ -1,5 +1,6 @@
 """Reads a `--kv-transfer-config`: which classes it names, and what those can do."""
 
+import dataclasses
 import difflib
 import inspect
 import sys
@@ -12,10 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 
 from kvconform.core import source
 from kvconform.core.errors import UsageError, describe
+from kvconform.core.losses import Loss
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import NOT_FOR_A_PAIR, Capability
-from kvconform_adapters.vllm import cache_specs, compat, profiles
-from kvconform_adapters.vllm.profiles import Extra, Profile
+from kvconform_adapters.vllm import cache_specs, compat, profiles, seams
+from kvconform_adapters.vllm.profiles import Extra, Option, Profile
 
 EXTRA = "kv_connector_extra_config"
 
@@ -26,24 +28,33 @@ class TransferConfig:
     def __init__(self, given: dict[str, Any], profile: Callable[[Extra], Profile] | None) -> None:
         self.transfer = {"kv_role": "kv_both"} | given
         source.own_packages.update(own_packages(_modules_named_in(given)))  # before it is imported
+        name = str(given.get("kv_connector"))
         try:
             self.cls = KVConnectorFactory.get_connector_class(KVTransferConfig(**self.transfer))
         except Exception as error:
-            name = str(given.get("kv_connector"))
             cause = describe(error) + _near_names(name, given.get("kv_connector_module_path"))
             raise UsageError(f"cannot load the connector {name}: {cause}") from None
         extra = given.get(EXTRA) or {}
         ancestors = (c.__module__ for c in self.cls.__mro__ if issubclass(c, KVConnectorBase_V1))
         source.own_packages.update(own_packages(ancestors))
-        self.profile = profile(extra) if profile else profiles.of(self.cls, extra)
+        self.profile = profile(extra) if profile else profiles.of(self.cls, name, extra)
         source.own_packages.update(filter(None, [self.profile.wraps]))
-        dropped = profiles.SIZE_KEYS if self.profile.sizes else ()
+        self.losses: list[Loss] = []
+        self._options = dict(self._options_of_this_release())
         self.extra = {
             **self.profile.defaults,
-            **{k: v for k, v in extra.items() if k not in dropped},
+            **{k: v for k, v in extra.items() if k not in self.profile.size_keys},
         }
         within = self.extra[self.profile.children] if self.profile.children else ()
         self.children = [TransferConfig(child, None) for child in within]
+
+    def _options_of_this_release(self) -> Iterator[tuple[str, Option]]:
+        for feature, option in self.profile.options.items():
+            with seams.needed_for(feature, self.losses):
+                if option.releases is None:
+                    yield feature, option
+                elif key := seams.config_key(option.key, option.releases):
+                    yield feature, dataclasses.replace(option, key=key)
 
     def __iter__(self) -> Iterator["TransferConfig"]:
         yield self
@@ -54,7 +65,7 @@ class TransferConfig:
         options: dict[str, Sequence[Any]] = {key: [v] for key, v in self.profile.always.items()}
         if "prefill-decode" in self.profile.capabilities and compat.LAYS_OUT_BY_HEAD:
             options["single_decoder"] = (False, True)
-        for key, option in self.profile.options.items():
+        for key, option in self._options.items():
             options[key] = tuple(option.spellings)
             if option.key in self.extra:  # the user's own value stays as it is
                 own = self.extra[option.key]
@@ -88,8 +99,9 @@ class TransferConfig:
 
     def config_for(self, setup: EngineSetup) -> dict[str, Any]:
         profile, extra = self.profile, {}
-        for key, option in profile.options.items():
-            extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
+        for key, option in self._options.items():
+            if option.applies_to(setup):
+                extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
         extra |= {**self.extra, **(profile.sizes(setup) if profile.sizes else {})}
         if profile.children:
             extra[profile.children] = [child.config_for(setup) for child in self.children]
@@ -133,4 +145,6 @@ def _unlisted(key: str, value: Any) -> Any:
     """The neutral value for one of the user's own that the search would not have tried."""
     if key == "eviction":
         return "arc"  # any policy but LRU is treated alike
+    if key == "store_trigger":
+        return "on_compute"
     return value if key == "blocks_per_chunk" else bool(value)

@@ -1,6 +1,6 @@
 """What makes one finding distinct from another: its place, and the conditions that it needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -33,6 +33,7 @@ _SWITCHES = (
     "quantised",
     "kernel_block_size",
 )
+_CHOICES = ("eviction", "store_trigger")
 _COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines", "stages")
 _SIZES = ("host_blocks", "spare_blocks")
 _KEYS_THAT_GO_WITH = {
@@ -43,6 +44,7 @@ _KEYS_THAT_GO_WITH = {
 }
 REMOVABLE = (
     *_SWITCHES,
+    *_CHOICES,
     *_COUNTS,
     *GROUP_KINDS,
     *REQUEST_OPTIONS,
@@ -59,13 +61,24 @@ def injected_faults(case: Case) -> frozenset[str]:
     return frozenset(fault for action in case.actions for fault in action.injected_faults)
 
 
-def features(case: Case) -> frozenset[str]:
-    found = {key for key in _SWITCHES if case.setup.get(key)}
-    found |= {action.name for action in case.actions if action.name in ("flush", "shutdown")}
-    found |= {key for key in _COUNTS if case.setup.get(key, 1) > 1}
-    groups = case.setup.get("groups", ())
+def features_of(setup: Mapping[str, Any]) -> frozenset[str]:
+    defaults = {key: EngineSetup.model_fields[key].default for key in (*_CHOICES, *_COUNTS)}
+    found = {key for key in _SWITCHES if setup.get(key)}
+    found |= {key for key, default in defaults.items() if setup.get(key, default) != default}
+    groups = setup.get("groups", ())
     found |= {kind for kind in GROUP_KINDS if any(group.get(kind) for group in groups)}
     return frozenset(found)
+
+
+def features(case: Case) -> frozenset[str]:
+    calls = {action.name for action in case.actions if action.name in ("flush", "shutdown")}
+    return features_of(case.setup) | calls
+
+
+def removable_in(case: Case) -> frozenset[str]:
+    """All that `leave_out` could take out of a case."""
+    options = {key for a in case.actions for key in a.arguments() if key in REQUEST_OPTIONS}
+    return features_of(case.setup) | injected_faults(case) | options
 
 
 def pressure(case: Case) -> frozenset[str]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError, describe
+from kvconform.core.losses import RENAMED
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
 from kvconform.rules import user_checks
@@ -75,8 +76,10 @@ class SubjectChoice(BaseModel):
     lossy: bool = False
     leave_out: tuple[str, ...] = ()
     twins: dict[str, str] = {}
+    renamed: dict[str, str] = {}
 
     def load(self) -> Subject:
+        RENAMED.update(self.renamed)
         subject = load_subject(self.name, self.kv_transfer_config)
         subject = self.model.applied_to(self.capabilities.added_to(subject, resolve))
         for claim in self.claims:
@@ -104,6 +107,8 @@ class SubjectChoice(BaseModel):
             fixed={**shape, **subject.space.fixed},
             left_out=frozenset(self.leave_out),
         )
+        if "queue" in self.leave_out:
+            changes["queue"] = None
         if self.leave_out:
             note = f"the settings leave out {', '.join(self.leave_out)}"
             changes["notes"] = (*subject.notes, note)

@@ -29,7 +29,9 @@ from kvconform.core.validation import (
     validate,
 )
 
-Feature = Annotated[str, one_of(REMOVABLE, "feature"), WithJsonSchema({"enum": list(REMOVABLE)})]
+_FEATURES = (*REMOVABLE, "queue")
+Feature = Annotated[str, one_of(_FEATURES, "feature"), WithJsonSchema({"enum": list(_FEATURES)})]
+PythonName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$")]
 Operator = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
 _OF_THE_SUBJECT = (
     "claims",
@@ -86,6 +88,7 @@ class Settings(Environment):
     lossy: bool = False
     leave_out: tuple[Feature, ...] = ()
     twins: dict[Operator, Hook] = Field(default_factory=dict)
+    renamed: dict[PythonName, PythonName] = Field(default_factory=dict)
 
     @field_validator("kv_transfer_config", mode="before")
     @classmethod
@@ -111,7 +114,7 @@ class Settings(Environment):
             )
         return release
 
-    @field_validator("twins", mode="before")
+    @field_validator("twins", "renamed", mode="before")
     @classmethod
     def _join_dotted_keys(cls, table: Any) -> Any:
         """TOML takes `a.b = ...` without quotes for a table within a table."""

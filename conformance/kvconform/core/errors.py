@@ -21,6 +21,13 @@ class Unmodelled(RuntimeError):
     """The subject used something that the harness does not model, so nothing after it counts."""
 
 
+class MissingName(Unmodelled):
+    """kvconform relies on a name that this vLLM does not have."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"kvconform relies on {name}, which this vLLM does not have")
+
+
 class Deadlock(BaseException):
     """The engine's thread can never go on.
 

@@ -29,8 +29,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "NAME", "help": "sim (default), sim-npu, cuda or npu"},
     "worker": {
         "metavar": "real|fast|auto",
-        "help": "vLLM's own worker and model runner, a faster imitation, or (default) the first "
-        "for cases, for confirming each finding and for a share of the search",
+        "help": "auto (default) and real: vLLM's own worker and model runner, wherever they can "
+        "run; fast: an imitation of them, which is blind to bugs in the runner",
     },
     "out": {"metavar": "DIR", "help": "where the report and cases go (default: kvconform-out)"},
     "strict": {"action": "store_true", "help": "fail on waste and delay too"},

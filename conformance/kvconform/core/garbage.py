@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from unittest import mock
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -32,3 +33,11 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def ignoring_calls_to_collect() -> Iterator[None]:
+    """For the start of an engine. It expects a process of its own, so it runs full collections and
+    then freezes the heap, which would keep every example's engine alive."""
+    with mock.patch.multiple(gc, collect=lambda generation=2: 0, freeze=lambda: None):
+        yield

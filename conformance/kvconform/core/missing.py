@@ -1,10 +1,13 @@
 """Tells an error of the subject from one that comes of what this machine or the simulator lacks."""
 
+import functools
 import re
+import sys
 import traceback
 
 from kvconform.core import source
-from kvconform.core.errors import Unmodelled, describe
+from kvconform.core.errors import MissingName, Unmodelled, describe
+from kvconform.core.losses import one_line
 
 # How torch says that it has no driver, or no CPU kernel for what a GPU can do.
 _NO_GPU = re.compile(
@@ -16,6 +19,40 @@ _NO_GPU = re.compile(
 _NO_LIBRARY = re.compile("cannot open shared object|undefined symbol|dlopen")
 # What torch raises for wrong arguments. The simulator passes those on, as a GPU would.
 _OF_ARGUMENTS = (RuntimeError, ValueError, IndexError)
+_ADAPTER = "kvconform_adapters.vllm"
+_WRONG_ARGUMENTS = re.compile(r"([\w.]+)\(\) (?:got|takes|missing) ")
+
+
+def _is_a_stand_in(qualified_name: str) -> bool:
+    def defines_it(module: object) -> bool:
+        found = functools.reduce(
+            lambda x, n: getattr(x, n, None), qualified_name.split("."), module
+        )
+        return str(getattr(found, "__module__", "")).startswith(_ADAPTER)
+
+    return any(defines_it(m) for name, m in list(sys.modules.items()) if name.startswith(_ADAPTER))
+
+
+def _does_not_fit(error: BaseException) -> bool:
+    site, call = source.origin(error), _WRONG_ARGUMENTS.match(str(error))
+    is_in_the_adapter = bool(site and site.path.replace("/", ".").startswith(_ADAPTER))
+    if isinstance(error, AttributeError):
+        owner = error.obj if isinstance(error.obj, type) else type(error.obj)
+        return is_in_the_adapter or owner.__module__.startswith(_ADAPTER)
+    if isinstance(error, TypeError):
+        return is_in_the_adapter or bool(call and _is_a_stand_in(call[1]))
+    return False
+
+
+def misfit(error: BaseException) -> str | None:
+    """One line on an error that says that the adapter and this vLLM do not fit together: one of
+    them asked the other for a name that it lacks, or called it with other arguments."""
+    for each in source.with_causes(error):
+        if isinstance(each, MissingName):
+            return str(each)
+        if _does_not_fit(each):
+            return f"kvconform's adapter does not fit this vLLM: {one_line(each)}"
+    return None
 
 
 def _cause_of(error: BaseException) -> str | None:
@@ -38,4 +75,4 @@ def not_the_subjects_fault(error: BaseException) -> str | None:
             return str(each)
         if cause := _cause_of(each):
             return f"{cause}: {describe(each)}"
-    return None
+    return misfit(error)

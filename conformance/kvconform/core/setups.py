@@ -1,6 +1,6 @@
 """What a case may say about the system before its first action. The keys name no subject."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -21,6 +21,8 @@ KVHeads = Annotated[int, Field(ge=1, le=128)]
 HeadSize = Annotated[int, Field(ge=2, le=1024, multiple_of=2)]
 IndexerBytes = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
 DType = Literal["float16", "bfloat16", "float32"]
+StoreTrigger = Literal["on_compute", "on_preemption"]
+STORE_TRIGGERS = get_args(StoreTrigger)
 
 
 class Strict(BaseModel):
@@ -102,6 +104,8 @@ class EngineSetup(Strict):
     blocks_per_chunk: int = Field(default=1, ge=1, le=64)
     offload_decode: bool = False
     eviction: Literal["lru", "arc"] = "lru"
+    store_trigger: StoreTrigger = "on_compute"
+    """With `on_preemption`, a tier stores only the KV of preempted requests."""
     lazy: bool = False
     sync_load: bool = False
     retention: bool = False
@@ -173,6 +177,11 @@ class EngineSetup(Strict):
     @property
     def workers(self) -> int:
         return self.ranks * self.stages
+
+    @property
+    def sampling_rank(self) -> int:
+        """The first rank of the last stage, whose tokens the engine takes."""
+        return self.workers - self.ranks
 
     @property
     def caches(self) -> int:
@@ -299,6 +308,7 @@ OPTIONS = (
     "blocks_per_chunk",
     "offload_decode",
     "eviction",
+    "store_trigger",
     "lazy",
     "sync_load",
     "retention",

@@ -132,6 +132,14 @@ def blame(error: BaseException, started_at: Site | None = None) -> Site | None:
     return started_at
 
 
+def origin(error: BaseException) -> Site | None:
+    """The line that raised `error`, whether it is the subject's or the harness's."""
+    for frame, line in _frames_of(error):
+        if _owner(module := frame.f_globals.get("__name__", "builtins")) is not _Owner.PLUMBING:
+            return _site(module, frame.f_code, line)
+    return None
+
+
 def is_deliberate(error: BaseException) -> bool:
     """Whether a `raise` or an `assert` made it, and not an operation that went wrong."""
     frame = error.__traceback__

@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import ValidationError
@@ -16,7 +16,8 @@ from kvconform.cases.format import Case
 from kvconform.cases.signature import features
 from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
-from kvconform.core.missing import not_the_subjects_fault
+from kvconform.core.losses import advice
+from kvconform.core.missing import misfit, not_the_subjects_fault
 from kvconform.core.setups import OPTIONS, EngineSetup, Strict
 from kvconform.harness import logged_errors
 from kvconform.harness.drivers.driver import Driver, NotApplicable
@@ -62,6 +63,8 @@ class Outcome:
     """Why the subject could not start with this set-up."""
     inconclusive: str | None = None
     """Why the harness could not follow the subject."""
+    misfit: str | None = None
+    """The same, if that was because the adapter and this vLLM do not fit together."""
     unapplied: list[str] = field(default_factory=list)
     before_audit: list[Violation] = field(default_factory=list)
     stats: Counter[str] = field(default_factory=Counter)
@@ -77,9 +80,8 @@ class Outcome:
     has_stalled: bool = False
     may_vary: bool = False
     """Whether real time had a part in it."""
-    worker: WorkerKind = "fast"
-    imitated_because: str | None = None
-    """If the real worker was asked for, and could not run it."""
+    worker: trace.WorkerChosen | None = None
+    """None unless vLLM's engine ran."""
     met_earlier_state: bool = False
     """Whether the subject's store held one of its prompts from the start."""
 
@@ -120,7 +122,7 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     return None
 
 
-def _setup_or_why_not(subject: Subject, case: Case) -> tuple[Strict, str | None]:
+def setup_or_why_not(subject: Subject, case: Case) -> tuple[Strict, str | None]:
     try:
         setup = resolve_setup(subject, case.suite, case.setup)
     except ValidationError as error:
@@ -161,14 +163,14 @@ class Example:
         self.driver: Driver | None = None
         self._journal, self._left_out = journal, subject.space.left_out
         self._actions: list[Action] = []
-        self._outcome = Outcome(case, worker=interpreter.worker)
+        self._outcome = Outcome(case)
         self.violations: list[Violation] = []
         self._refused_with: Exception | None = None
 
         events = trace.Trace()
         events.listen(trace.Inconclusive, self._stop_judging)
         session = device.session(events, case.schedule)
-        setup, misfit = _setup_or_why_not(subject, case)
+        setup, why_not = setup_or_why_not(subject, case)
         nonce = 0 if device.detects_races else next(_nonces)
         is_lossy = subject.is_lossy and isinstance(setup, EngineSetup)
         model = Model(session, events, nonce, getattr(setup, "dtype", "float16"), is_lossy)
@@ -184,7 +186,7 @@ class Example:
         events.listen(trace.ShutDown, self._note_threads)
         events.listen(trace.Unseen, lambda event: self._outcome.unseen.add(event.what))
         events.listen(trace.Stalled, self._note_stall)
-        events.listen(trace.RunnerImitated, self._note_imitation)
+        events.listen(trace.WorkerChosen, self._note_worker)
         ledger = Ledger(subject, setup, bench)
         self._checkers = [
             checker(ledger, self.violations)
@@ -216,6 +218,8 @@ class Example:
             except Unreachable as error:
                 events.emit(trace.Inconclusive(f"the subject did not start: {error}"))
             except Exception as error:
+                if misfit(error):
+                    raise
                 site = source.blame(error)
                 cause = describe(error) + (f" (at {site})" if site else "")
                 if _may_be_the_machines_fault(error) or not_the_subjects_fault(error):
@@ -225,7 +229,7 @@ class Example:
                 else:
                     raise
 
-        self._outcome.refusal = misfit
+        self._outcome.refusal = why_not
         for feature in sorted(features(case) & self._left_out):
             self._outcome.refusal = f"the settings leave out {feature}"
         if not self.decided:
@@ -249,6 +253,9 @@ class Example:
         # After an error, trouble in the harness most likely just follows from it.
         if not self.decided:
             self._outcome.inconclusive = event.reason
+            if event.is_a_misfit:
+                self._outcome.misfit = event.reason
+                self._outcome.inconclusive += f"\n{advice(self.bench.subject.newest_tested)}"
         self.bench.trace.close()
 
     def _note_threads(self, event: trace.ShutDown) -> None:
@@ -257,8 +264,8 @@ class Example:
     def _note_stall(self, event: trace.Stalled) -> None:
         self._outcome.has_stalled = True
 
-    def _note_imitation(self, event: trace.RunnerImitated) -> None:
-        self._outcome.imitated_because = event.reason
+    def _note_worker(self, event: trace.WorkerChosen) -> None:
+        self._outcome.worker = event
 
     def _checkpoint(self) -> None:
         self._journal.alive()
@@ -284,6 +291,8 @@ class Example:
         except (Exception, SystemExit) as error:
             if site := source.blame(error):
                 events.emit(trace.failure(error, site))
+            elif cause := misfit(error):
+                events.emit(trace.Inconclusive(cause, is_a_misfit=True))
             else:
                 stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
                 events.emit(trace.Inconclusive(f"an error in the harness:\n{clipped(stack, 5000)}"))
@@ -378,15 +387,9 @@ class Interpreter:
     salts: Salts = field(default_factory=Salts)
     watch: Callable[[Example], None] | None = None
     """Given each example before its subject starts, to listen to its trace after the rules."""
-    worker: WorkerKind = "fast"
-    may_imitate: bool = True
-    """Whether the imitation may run what the real worker cannot."""
+    worker: WorkerKind = "real"
     base_starts_with: Callable[[Case], bool] = lambda case: False
     stall_speed: int = 1
-
-    @property
-    def fast(self) -> "Interpreter":
-        return replace(self, worker="fast")
 
     def start(self, case: Case) -> Example:
         return Example(self, case)
@@ -407,16 +410,7 @@ class Interpreter:
 
     def settled(self, outcome: Outcome, case: Case, audit: bool = True) -> Outcome:
         """The outcome that counts, which may take another run of the case."""
-        if self._met_an_earlier_process(outcome):
-            outcome = self.run_once(case, audit)
-        if outcome.inconclusive and outcome.worker == "real" and self.may_imitate:
-            imitated = self.fast.run_once(case, audit)
-            if not imitated.inconclusive:
-                reason = outcome.inconclusive.splitlines()
-                imitated.imitated_because = " ".join(dict.fromkeys([reason[0], reason[-1]]))
-                imitated.worker = "real"
-                return imitated
-        return outcome
+        return self.run_once(case, audit) if self._met_an_earlier_process(outcome) else outcome
 
     def _met_an_earlier_process(self, outcome: Outcome) -> bool:
         """What an earlier process stored, perhaps with a bug that is now fixed, must not count."""

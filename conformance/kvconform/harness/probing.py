@@ -54,9 +54,20 @@ def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
     )
 
 
-def asked_twice(space: Space) -> Case:
+def _preempted(space: Space) -> Case:
+    """Two requests that start side by side, in a pool that holds only one of them at its end."""
+    tokens = 2 * max(space.span, *space.block_sizes, _SPANS[0])
+    case = round_trip(space, tokens, max_model_len=4 * tokens, spare_blocks=0)
+    first = case.actions[0].model_copy(update={"max_tokens": 2 * tokens})
+    return case.model_copy(update={"actions": (first, first.model_copy(update={"request": "B"}))})
+
+
+def asked_twice(subject: Subject) -> Case:
     """A round trip for the doctor. Some connectors hit only the very same prompt, and only if it
     goes on for two tokens past a block."""
+    space = subject.space
+    if "on_preemption" in subject.options.get("store_trigger", ())[:1]:
+        return _preempted(space)
     case = round_trip(space, max(space.span, _SPANS[0]) + 1)
     again = case.actions[0].model_copy(update={"request": "B", "prefix": "A"})
     return case.model_copy(update={"actions": (*case.actions, Step(times=40), Reset(), again)})
@@ -246,7 +257,7 @@ def probe(interpreter: Interpreter) -> Probed:
         prober.leave_out_what_is_refused()
         outcome = prober.find_the_span()
         has_missed = not (outcome.stats["loads"] or outcome.failed or outcome.inconclusive)
-        if has_missed and interpreter.subject.load_real_worker:
+        if has_missed and interpreter.subject.load_worker:
             outcome = prober.try_as_a_pair() or outcome
         if "engines" in prober.capabilities:
             prober.learn_whether_engines_may_share()

@@ -2,51 +2,26 @@
 
 import contextlib
 import dataclasses
-import functools
 import pkgutil
-import sys
-from collections import defaultdict
 from collections.abc import Callable
 from typing import cast
 
-from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core import changed_lines, coverage
-from kvconform.core.errors import UsageError
-from kvconform.core.garbage import long_lived
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
-from kvconform.harness.probing import Probed, asked_twice, probe
-from kvconform.harness.refused_connections import Unreachable, giving_up_soon
-from kvconform.harness.salts import Salts
+from kvconform.harness.round_trips import RoundTrips
 from kvconform.process.journal import JournalWriter
-from kvconform.protocols import Device, Subject
+from kvconform.process.loaded_subject import LoadedSubject
+from kvconform.protocols import Device
 from kvconform.results.coverage import FileCoverage
-from kvconform.results.messages import (
-    Command,
-    Job,
-    Message,
-    OnBase,
-    Replay,
-    SubjectInfo,
-    Tally,
-    View,
-)
+from kvconform.results.messages import Command, Job, Message, OnBase, Replay, Search, Tally, View
 from kvconform.rules.checker import Violation
 from kvconform.search.campaign import Campaign, count
 from kvconform.search.examination import at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import Limits, reduce
-from kvconform.sim import twins
 
-# Run once before a suite's first job. Imports and caches that fill on first use would otherwise
-# count as search time, and make a replay differ from the search that found the case.
-_WARM_UP = {
-    "engine": [{"submit": {"request": "warm-up", "tokens": 9}}],
-    "queue": [{"store": {"job": "warm-up"}}],
-    "ring": ["forward"],
-}
 # A hold that a real device had to lift mostly holds on another try, with other streams.
 _TRIES_TO_HOLD = 3
 
@@ -60,11 +35,8 @@ class Server:
         receive: Callable[[], bytes],
     ) -> None:
         self._device, self._journal, self._send, self._receive = device, journal, send, receive
-        self._salts: defaultdict[str, Salts] = defaultdict(Salts)
-        self._warm: set[tuple[str, ...]] = set()
-        self._loaded: dict[str, Subject] = {}
-        self._probed: dict[str, Probed] = {}
-        self._loaders: set[object] = set()
+        self._loaded: dict[tuple[str, str], LoadedSubject] = {}
+        self._round_trips = RoundTrips()
         self._campaign: dict[str, Campaign] = {}
         self._run = ""
         self._own_packages: set[str] = set()
@@ -93,45 +65,54 @@ class Server:
         if news:
             self._send(Message(coverage=news))
 
-    def _serve(self, job: Job) -> None:
-        key = job.subject.model_dump_json()
-        if key not in self._loaded:
-            self._loaded[key] = _within_reach_of(self._device, _load(job.subject, self._device))
-        subject = self._loaded[key]
-        self._own_packages = {name.partition(".")[0] for name in subject.modules}
-        load_real_worker = subject.load_real_worker
-        is_real = load_real_worker and job.worker != "fast" and self._device.detects_races
-        if is_real and load_real_worker and load_real_worker not in self._loaders:
-            self._loaders.add(load_real_worker)
-            with long_lived():
-                load_real_worker()
-        self._send(Message(subject=_describe(self._probed.get(key, Probed(subject)), self._device)))
-        interpreter = Interpreter(subject, self._device, self._journal, salts=self._salts[key])
-        if job.probe and subject.engine and subject.keeps_state and key not in self._probed:
-            self._probed[key] = probe(interpreter)
-            self._loaded[key] = self._probed[key].subject
-            self._serve(job)
-            return
-        if is_real:
-            interpreter = dataclasses.replace(
-                interpreter, worker="real", may_imitate=job.worker == "auto"
+    def _subject_for(self, job: Job) -> LoadedSubject:
+        if (key := (job.subject.model_dump_json(), job.worker)) not in self._loaded:
+            self._loaded[key] = LoadedSubject(
+                job.subject, job.worker, self._device, self._journal, self._round_trips
             )
-        ask_base = self._ask_base if job.base_roots else None
-        if ask_base:
-            interpreter = dataclasses.replace(interpreter, base_starts_with=self._base_starts_with)
+        loaded = self._loaded[key]
+        self._own_packages = {name.partition(".")[0] for name in loaded.subject.modules}
+        if job.probe and not loaded.is_tried_out:
+            self._send(Message(subject=loaded.describe()))  # the watchdog starts with this
+            loaded.try_out()
+        return loaded
+
+    def _is_ready(self, loaded: LoadedSubject, suite: str, case: Case | None = None) -> bool:
+        losses, can_run = loaded.prepare(suite, case)
+        if losses:
+            self._send(Message(subject=loaded.describe(), tally=Tally(inconclusive=set(losses))))
+        return can_run
+
+    def _serve(self, job: Job) -> None:
+        loaded = self._subject_for(job)
+        self._send(Message(subject=loaded.describe()))
         if job.search:
-            self._warm_up(interpreter, job.search.suite)
-            if job.search.campaign not in self._campaign:
-                campaign = Campaign(
-                    interpreter, self._send, ask_base, self._ask_machine, job.search, job.base_roots
-                )
-                self._campaign = {job.search.campaign: campaign}
-            self._campaign[job.search.campaign].take_turn(job.search)
+            if self._is_ready(loaded, job.search.suite):
+                self._search(self._interpreter_for(job, loaded), job.search, job.base_roots)
         elif job.replay:
-            self._replay(interpreter, job.replay)
+            case = Case.model_validate(job.replay.case)
+            if self._is_ready(loaded, case.suite, case):
+                self._replay(self._interpreter_for(job, loaded), case, job.replay)
+        elif job.prove:
+            for suite in job.prove:
+                self._is_ready(loaded, suite)
+            self._send(Message(returned=loaded.prove()))
         elif job.call:
             function, argument = job.call
-            self._send(Message(returned=pkgutil.resolve_name(function)(interpreter, argument)))
+            answer = pkgutil.resolve_name(function)(self._interpreter_for(job, loaded), argument)
+            self._send(Message(returned=answer))
+
+    def _interpreter_for(self, job: Job, loaded: LoadedSubject) -> Interpreter:
+        if not job.base_roots:
+            return loaded.interpreter
+        return dataclasses.replace(loaded.interpreter, base_starts_with=self._base_starts_with)
+
+    def _search(self, interpreter: Interpreter, search: Search, base: changed_lines.Roots) -> None:
+        if search.campaign not in self._campaign:
+            ask_base = self._ask_base if base else None
+            campaign = Campaign(interpreter, self._send, ask_base, self._ask_machine, search, base)
+            self._campaign = {search.campaign: campaign}
+        self._campaign[search.campaign].take_turn(search)
 
     def _ask_base(self, case: Case, violation: Violation | None) -> OnBase:
         self._send(Message(for_the_base=(case.to_data(), violation)))
@@ -144,17 +125,7 @@ class Server:
         self._send(Message(view=view))
         return Command.model_validate_json(self._receive())
 
-    def _warm_up(self, interpreter: Interpreter, suite: str) -> None:
-        drives = SUITES[suite].drives
-        if (kind := (interpreter.subject.name, drives, interpreter.worker)) not in self._warm:
-            self._warm.add(kind)
-            data = {"format": 1, "suite": suite, "actions": _WARM_UP[drives]}
-            with long_lived():
-                interpreter.run(Case.model_validate(data))
-
-    def _replay(self, interpreter: Interpreter, replay: Replay) -> None:
-        case = Case.model_validate(replay.case)
-        self._warm_up(interpreter, case.suite)
+    def _replay(self, interpreter: Interpreter, case: Case, replay: Replay) -> None:
         watching = debugger.debugging if replay.debug else contextlib.nullcontext
         with watching(interpreter) as watched:
             for _ in range(_TRIES_TO_HOLD):
@@ -176,55 +147,3 @@ class Server:
                 self._send(Message(found=found))
         count(tally, outcome)
         self._send(Message(tally=tally))
-
-
-def _load(choice: SubjectChoice, device: Device) -> Subject:
-    for name, twin in choice.twins.items() if device.detects_races else ():
-        twins.install(name, functools.partial(resolve, twin))
-    try:
-        with long_lived(), giving_up_soon():
-            subject = choice.load()
-            for twin in choice.twins.values():
-                resolve(twin)
-            return subject
-    except Unreachable as error:
-        raise UsageError(f"cannot load {choice.name}: {error}") from None
-
-
-def _within_reach_of(device: Device, subject: Subject) -> Subject:
-    """Only the simulator can stand for several devices, or choose between threads."""
-    if device.detects_races:
-        return subject
-    simulated = {"ranks", "stages", "engines", "thread-switches"}
-    return dataclasses.replace(subject, capabilities=set(subject.capabilities) - simulated)
-
-
-def _describe(probed: Probed, device: Device) -> SubjectInfo:
-    subject = probed.subject
-    return SubjectInfo(
-        name=subject.name,
-        loaded=list(subject.loaded),
-        vllm_version=subject.vllm_version,
-        suites=[name for name, suite in SUITES.items() if getattr(subject, suite.drives)],
-        capabilities=sorted(subject.capabilities),
-        options={key: list(values) for key, values in subject.options.items()},
-        space=subject.space,
-        keeps_state=subject.keeps_state,
-        has_a_runner=subject.load_real_worker is not None,
-        claims=sorted(subject.claims),
-        checks=[check.name for check in subject.checks],
-        answers_for_engine=subject.answers_for_engine,
-        notes=[*subject.notes, *probed.notes],
-        problems=list(subject.problems),
-        other_block_sizes=probed.other_block_sizes,
-        refused=[case.to_data() for case in probed.refused],
-        out_of_reach=probed.out_of_reach,
-        logged_errors=probed.logged_errors,
-        files=[
-            f for name in subject.modules if (f := getattr(sys.modules.get(name), "__file__", ""))
-        ],
-        round_trip=asked_twice(subject.space).to_data(),
-        import_roots=sys.path,
-        device=device.describe(),
-        detects_races=device.detects_races,
-    )

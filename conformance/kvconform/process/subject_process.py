@@ -43,7 +43,8 @@ class SubjectProcess:
         around = Environment(env=env | settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
         launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
-        return dataclasses.replace(launch, twins=tuple(settings.twins.items()), **self._changes)
+        code: dict[str, Any] = {"twins": (*settings.twins.items(),), "renamed": (*settings.renamed.items(),)}
+        return dataclasses.replace(launch, **code | self._changes)
 
     @cached_property
     def _choice(self) -> plugins.SubjectChoice:
@@ -61,6 +62,7 @@ class SubjectProcess:
             lossy=settings.lossy,
             leave_out=settings.leave_out,
             twins=settings.twins,
+            renamed=settings.renamed,
         )
 
     def for_block_size(self, size: int | None) -> "SubjectProcess":
@@ -91,12 +93,14 @@ class SubjectProcess:
                 subject=self._choice,
                 run=self._run,
                 probe=self._probes,
-                worker=self._settings.worker,
+                worker="fast" if self._settings.worker == "fast" else "real",
                 **work,
             ),
             [],
         )
         for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):
+            if message.subject and "info" in vars(self):  # it may have lost a feature since
+                self.info = message.subject
             errors += [message.usage_error] if message.usage_error else []
             yield message
         if errors:

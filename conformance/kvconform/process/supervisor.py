@@ -68,12 +68,13 @@ class Launch:
     checkout: Path | None = None
     """The connector's source, to be found before any installed copy."""
     twins: tuple[tuple[str, str], ...] = ()
+    renamed: tuple[tuple[str, str], ...] = ()
     is_interactive: bool = False
     """Whether it has the terminal in place of a log, and all the time that it wants."""
 
     @property
     def key(self) -> str:
-        code = self.import_paths, self.checkout, self.twins
+        code = self.import_paths, self.checkout, self.twins, self.renamed
         return repr((self.device, code, self.environment, self.home, self.role))
 
 

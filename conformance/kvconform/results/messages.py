@@ -9,6 +9,7 @@ from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
+from kvconform.protocols import WorkerKind
 from kvconform.results.coverage import FileCoverage
 from kvconform.results.report import Line, Suspect
 from kvconform.results.timeline import Timeline
@@ -105,7 +106,7 @@ class Replay(BaseModel):
 
 
 class Job(BaseModel):
-    """Load a subject, and then replay, search or call if asked to."""
+    """Load a subject, and then replay, search, call or prove if asked to."""
 
     subject: SubjectChoice
     run: str = ""
@@ -114,10 +115,12 @@ class Job(BaseModel):
     search: Search | None = None
     call: tuple[str, Any] | None = None
     """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
+    prove: tuple[str, ...] = ()
+    """Suites whose round trips are to run, as before a search. Returns the features that passed."""
     probe: bool = True
     base_roots: tuple[str, ...] = ()
     """The `import_roots` of the base, if there is one."""
-    worker: Literal["real", "fast", "auto"] = "auto"
+    worker: WorkerKind = "real"
 
 
 class SubjectInfo(BaseModel):
@@ -129,7 +132,6 @@ class SubjectInfo(BaseModel):
     options: dict[str, list[Any]]
     space: Space
     keeps_state: bool
-    has_a_runner: bool
     claims: list[str]
     checks: list[str]
     answers_for_engine: bool

@@ -135,7 +135,8 @@ class _Drains(Checker):
 
 
 class FlushDrainsQueue(_Drains):
-    """A flush returns only after every job submitted before it, launched or not, is copied."""
+    """Once a flush has returned, no further kernel runs on the compute stream until every job that
+    was submitted before it, launched or not, is copied. The host or that stream may do the wait."""
 
     name, consequence = "flush-drains-queue", "delay"
     takes = "a copy queue"

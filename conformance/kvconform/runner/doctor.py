@@ -14,6 +14,10 @@ _NO_HIT = (
 )
 
 
+def _say_problem(problem: str, say: Callable[[str], None]) -> None:
+    say("PROBLEM  " + problem.replace("\n", "\n         "))
+
+
 def examine(session: Session, say: Callable[[str], None]) -> int:
     say(f"...      loading {session.settings.subject_name}, and trying it out")
     subject = session.subject
@@ -30,15 +34,19 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"logged   {error}")
     problems = [*subject.problems, *filter(None, [subject.out_of_reach])]
     for problem in problems:
-        say(f"PROBLEM  {problem}")
+        _say_problem(problem, say)
     if problems:
         return EXIT_STATUS["inconclusive"]
     say(f"ok       suites: {', '.join(subject.suites)}")
-    if "stores" not in subject.suites:
-        return 0
+    report = session.report
+    if proven := session.prove() if subject.suites else []:
+        say(f"ok       {len(proven)} features passed their round trips on the reference connector")
+    for reason in report.inconclusive:
+        _say_problem(reason, say)
+    if "stores" not in subject.suites or report.inconclusive:
+        return EXIT_STATUS[report.verdict]
     say("...      storing a prompt, and asking for it again")
     session.run_case(Path("the round trip"), Case.model_validate(subject.round_trip), False)
-    report = session.report
     for finding in report.findings:
         say(f"\n{describe_finding(finding)}")
     if report.verdict == "pass":
@@ -47,7 +55,7 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
     for error in (error for error in report.logged_errors if error not in subject.logged_errors):
         say(f"logged   {error}")
     for reason in report.inconclusive:
-        say(f"PROBLEM  {reason}")
+        _say_problem(reason, say)
     if report.verdict == "pass":
         say("ok       a prompt was stored, hit and loaded, and its KV was right")
     return EXIT_STATUS[report.verdict]

@@ -80,6 +80,10 @@ class Session:
             raise RuntimeError("\n".join(self.take_report().inconclusive))
         return next((answer for answer in answers if answer is not None), None)
 
+    def prove(self) -> list[str]:
+        """Run every round trip, and return the features that passed."""
+        return self._collector.prove(*self.suites)
+
     def run_all(self, cases: Mapping[Path, Case]) -> None:
         for path, case in cases.items():
             if case.suite in self.suites:
@@ -129,6 +133,8 @@ class Session:
             if collector.why_not_run(part.suite):
                 budget.drop(part.suite)
                 continue
+            if not turns:  # so that no suite's examples are drawn with a feature that is lost
+                collector.prove(*suites)
             losses = collector.losses.total()
             origin = (settings.seed, settings.shard[0], worker[0], part.suite, losses)
             resumes = part.method == "walker" and not turns[part]

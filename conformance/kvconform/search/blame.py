@@ -39,6 +39,8 @@ def _breaks_in_the_end(
 def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspect | None:
     if interpreter.subject.control is None or SUITES[case.suite].drives != "engine":
         return None
+    if "prefill-decode" in interpreter.subject.capabilities:  # the reference hands nothing over
+        return None
     if violation.rule not in RULES:  # the user's own may ask what no other connector promises
         return None
     reference = interpreter.subject.control()

@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable
 
-from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.core.changed_lines import Roots
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
-from kvconform.search import workers
 from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import SeededSource
@@ -26,9 +24,9 @@ def count(tally: Tally, outcome: Outcome) -> None:
     tally.reached.update(outcome.reached)
     tally.unseen |= outcome.unseen
     tally.notes |= {f"thread {name} ran on after shutdown" for name in outcome.threads_left}
-    if outcome.imitated_because:
-        tally.notes.add(f"vLLM's model runner was imitated where {outcome.imitated_because}")
-    elif outcome.worker == "real" and SUITES[outcome.case.suite].drives == "engine":
+    if outcome.worker and outcome.worker.imitated_because:
+        tally.notes.add(f"vLLM's model runner was imitated, {outcome.worker.imitated_because}")
+    elif outcome.worker:
         tally.stats["real_worker_steps"] += outcome.stats["steps"]
     if outcome.inconclusive:
         tally.inconclusive.add(outcome.inconclusive)
@@ -51,16 +49,7 @@ class Campaign:
         self._fuzzers: dict[str, Fuzzer] = {}
         self._triage = Triage(interpreter, send, ask_base, first)
         self._unsent = Tally()
-        self._next_interpreter = workers.turns(interpreter, self._may_be_fast()).__next__
         interpreter.salts.reseed(first.seed)
-
-    def _may_be_fast(self) -> bool:
-        real = self._interpreter
-        if real.worker == "fast" or not real.may_imitate:
-            return False
-        if difference := workers.difference(real):
-            self._unsent.notes.add(f"only vLLM's own worker searched, since {difference}")
-        return not difference
 
     def _fuzzer(self, search: Search) -> Fuzzer:
         if search.suite not in self._fuzzers:
@@ -77,13 +66,13 @@ class Campaign:
         self._seconds, self._examples = 0.0, 0
         self._restart_clocks()
         if not search.start:
-            self._fuzzer(search).run(self._take, self._next_interpreter)
+            self._fuzzer(search).run(self._take)
         elif outcome := self._example_of_a_machine(search, search.start):
             self._take(outcome)
         self._send_tally()
 
     def _example_of_a_machine(self, search: Search, start: Start) -> Outcome | None:
-        example = self._next_interpreter().start_empty(search.suite, start.setup, start.schedule)
+        example = self._interpreter.start_empty(search.suite, start.setup, start.schedule)
         generator = GENERATORS[search.suite](SeededSource(), self._interpreter.subject)
         return relay(example, generator, self._ask_machine, self._triage.fails_the_test)
 
@@ -95,8 +84,7 @@ class Campaign:
         self._unsent = Tally()
 
     def _take(self, outcome: Outcome) -> bool:
-        interpreter = self._interpreter if outcome.worker == "real" else self._interpreter.fast
-        outcome = interpreter.settled(outcome, outcome.case)
+        outcome = self._interpreter.settled(outcome, outcome.case)
         tally, search = self._unsent, self._search
         seconds = time.monotonic() - self._since[0]
         tally.seconds += seconds

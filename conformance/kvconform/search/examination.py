@@ -27,14 +27,10 @@ def _times_it_comes_back(interpreter: Interpreter, case: Case, failure: Failure)
     return sum(failure.violation.place in [v.place for v in violations] for violations in runs)
 
 
-def at_serving_sizes(real: Interpreter, failure: Failure) -> Scaled | None:
-    if not real.subject.load_real_worker or SUITES[failure.case.suite].drives != "engine":
+def at_serving_sizes(interpreter: Interpreter, failure: Failure) -> Scaled | None:
+    if not interpreter.subject.load_worker or SUITES[failure.case.suite].drives != "engine":
         return None
-    for interpreter in (real.fast, real) if failure.outcome.worker != real.worker else (real,):
-        larger, scaled = scale_up(Retrier(interpreter), failure)
-        if interpreter is real or Retrier(real).same_in(real.run(larger.case), failure):
-            return scaled
-    return None
+    return scale_up(Retrier(interpreter), failure)
 
 
 def examine(interpreter: Interpreter, case: Case, failure: Failure, signature: Signature) -> Found:

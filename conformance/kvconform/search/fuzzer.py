@@ -27,12 +27,9 @@ class Fuzzer:
         self._rng.shuffle(small_setups)  # so that workers begin on different ones
         self._small_setups = iter(small_setups)
 
-    def run(
-        self, take: Callable[[Outcome], bool], choose: Callable[[], Interpreter] | None = None
-    ) -> None:
+    def run(self, take: Callable[[Outcome], bool]) -> None:
         """Run examples while `take`, given each, returns True. Another call goes on from there."""
         while True:
-            self._interpreter = choose() if choose else self._interpreter
             case = self.corpus.take_inherited(self._rng) if next(self._reruns) else None
             varied = None if case else self._steering.case_to_vary(self._rng)
             with self._steering.watching() as reached:

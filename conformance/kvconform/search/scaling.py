@@ -78,7 +78,7 @@ def _with(case: Case, changes: dict[str, Any]) -> Iterator[Case]:
         yield case.model_copy(update={"setup": setup, "actions": tuple(actions)})
 
 
-def scale_up(retrier: Retrier, failure: Failure) -> tuple[Failure, Scaled]:
+def scale_up(retrier: Retrier, failure: Failure) -> Scaled:
     subject, tried, steps = retrier.interpreter.subject, {failure.case.content}, 0
 
     def attempt(case: Case) -> Failure | None:
@@ -111,4 +111,4 @@ def scale_up(retrier: Retrier, failure: Failure) -> tuple[Failure, Scaled]:
     departures = {key: getattr(setup, key) for key in (*keys, *sorted(pressure(best.case)))}
     if scale.factor > 1 and not larger:
         departures["block_size"] = setup.largest_block
-    return best, Scaled(case=best.case.to_data(), departures=departures)
+    return Scaled(case=best.case.to_data(), departures=departures)

@@ -6,7 +6,6 @@ only if it fails there too, and a baseline entry only if it needs all that the e
 
 import functools
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from kvconform.cases.format import Case
@@ -55,8 +54,6 @@ class Triage:
         self._waiting, self._tally = [outcome], tally
         while self._waiting:
             outcome = self._waiting.pop()
-            real = self._interpreter
-            self._retrier.interpreter = real if outcome.worker == "real" else real.fast
             for violation in outcome.violations:
                 tally.violations[violation.rule] += 1
                 since, runs = time.monotonic(), self._retrier.runs
@@ -121,35 +118,16 @@ class Triage:
         reduced, is_reduced = reduce(self._retrier, failure, self._allowance.limits(False))
         if standing == "warning":
             reduced = self._retrier.with_only_what_it_needs(reduced)
-        if not (confirmed := self._confirmed(reduced, failure)):
-            return
-        found = examine(self._interpreter, reduced.case, confirmed, reduced.signature)
+        found = examine(self._interpreter, reduced.case, reduced, reduced.signature)
         found.is_reduced, found.is_preexisting = is_reduced, standing == "base"
         self._report(found, standing)
-
-    def _confirmed(self, failure: Failure, example: Failure) -> Failure | None:
-        """What the imitated runner alone shows is kvconform's bug. The `example` that led to it is
-        then judged again, by what it does on the real one."""
-        real, violation = self._interpreter, failure.violation
-        if failure.outcome.worker == real.worker:
-            return failure
-        outcome = real.run(failure.case)
-        if confirmed := Retrier(real).same_in(outcome, failure):
-            return confirmed
-        self._waiting.append(outcome if failure is example else real.run(example.case))
-        self._tally.violations -= Counter([violation.rule])
-        self._tally.notes.add(
-            f"the imitated runner broke {violation.rule} in a case where vLLM's own did not, "
-            "so that case was judged on vLLM's"
-        )
-        return None
 
     def _report(self, found: Found, standing: Standing) -> None:
         self.known.append(Known(signature=found.signature, standing=standing))
         self._send(Message(found=found))
 
     def _is_the_engines(self, failure: Failure) -> bool:
-        return suspect(self._retrier.interpreter, failure.case, failure.violation) == "engine"
+        return suspect(self._interpreter, failure.case, failure.violation) == "engine"
 
     def _pursue(self, failure: Failure) -> None:
         failure, upheld = self._test_explanations(failure)
@@ -194,8 +172,6 @@ class Triage:
     def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
         """What is `upheld` explains all but a fault or an abort, which may only shift timing."""
         if not upheld:
-            if not self._confirmed(example, example):
-                return
             self._send(Message(reducing=as_found(example)))
         has_failed = any(known.standing == "fails" for known in self.known)
         failure, is_reduced = reduce(
@@ -208,13 +184,11 @@ class Triage:
         failure, signature = failure if is_reduced else calmest, calmest.signature
         if self._is_explained(calmest, [*upheld, *self._known_at(failure.violation, "fails")]):
             return
-        if not (confirmed := self._confirmed(failure, example)):
-            return
         if self._on_base(failure) == "alike":
             self._tally.suppressed[BY_THE_BASE] += 1
             self._show_as_preexisting(failure)
             return
-        found = examine(self._interpreter, failure.case, confirmed, signature)
+        found = examine(self._interpreter, failure.case, failure, signature)
         found.is_reduced = is_reduced
         if found.suspect == "engine" and not self._answers_for_engine:
             self._tally.suppressed[BY_THE_ENGINE] += 1

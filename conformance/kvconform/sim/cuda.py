@@ -97,14 +97,22 @@ class _Version(ModuleType):
         return built_with or (_CUDA_VERSION if shim.asker_sees_the_device() else None)
 
 
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise active().refuse(f"the device property {name}")
+
+
 def install() -> None:
     major, minor = _COMPUTE_CAPABILITY
-    properties = SimpleNamespace(
+    properties = _Properties(
         name="kvconform's simulator",
         major=major,
         minor=minor,
         total_memory=shim.TOTAL_MEMORY,
         multi_processor_count=132,
+        is_integrated=0,
         uuid=uuid.UUID(int=0),
     )
     answers = {

@@ -56,30 +56,31 @@ def _in_a_simulation(name: str) -> Callable[..., Any] | None:
     return unmodelled(name) if local.simulation else None
 
 
+_stand_ins: list[Callable[[str], Any]] = []
+_find_operator: Any = torch._ops._OpNamespace.__getattr__
+
+
+def _find_or_stand_in(operators: Any, name: str) -> Any:
+    try:
+        return _find_operator(operators, name)
+    except AttributeError:
+        is_kernel = operators.name not in ("aten", "prims") and not name.startswith("_")
+        # `hasattr` must still see that it is missing, or the subject would skip its fallback.
+        frame = sys._getframe(1)
+        is_used = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
+        if is_kernel and is_used and not frame.f_globals["__name__"].startswith("torch."):
+            for stand_in in reversed(_stand_ins):
+                if function := stand_in(f"torch.ops.{operators.name}.{name}"):
+                    return function
+        raise
+
+
 def cover_operators(stand_in: Callable[[str], Any] = _in_a_simulation) -> None:
-    """An operator whose library is not loaded is this machine's gap, not the subject's crash."""
+    """An operator whose library is not loaded is this machine's gap, not the subject's crash.
+    `stand_in` gives a function in its place, or None to leave that to an earlier one."""
+    _stand_ins.append(stand_in)
     namespace: Any = torch._ops._OpNamespace
-    find = namespace.__getattr__
-
-    def find_or_refuse(operators: Any, name: str) -> Any:
-        try:
-            return find(operators, name)
-        except AttributeError:
-            is_kernel = operators.name not in ("aten", "prims") and not name.startswith("_")
-            # `hasattr` must still see that it is missing, or the subject would skip its fallback.
-            frame = sys._getframe(1)
-            is_used = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
-            refusal = stand_in(f"torch.ops.{operators.name}.{name}")
-            if (
-                is_kernel
-                and is_used
-                and refusal
-                and not frame.f_globals["__name__"].startswith("torch.")
-            ):
-                return refusal
-            raise
-
-    namespace.__getattr__ = find_or_refuse
+    namespace.__getattr__ = _find_or_stand_in
 
 
 def _asker() -> str:

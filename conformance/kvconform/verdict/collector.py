@@ -49,6 +49,7 @@ class Collected:
     on_corpus_entry: Callable[[CorpusEntry], None] = lambda entry: None
     tally: Tally = field(default_factory=Tally)
     findings: list[Finding] = field(default_factory=list)
+    returned: Any = None
     is_lost: bool = False
     """Whether the child died or hung."""
 
@@ -176,9 +177,6 @@ class Collector:
         described.fixed, described.changed = matches.fixed, list(matches.changed)
         described.suites = [suite for suite in suites if suite in subject.suites]
         described.notes += self._base.check(subject) if self._base else []
-        if subject.has_a_runner and (self.settings.worker == "fast" or not subject.detects_races):
-            why = "with --worker fast" if subject.detects_races else "as always on a real device"
-            described.notes.append(f"vLLM's model runner was imitated, {why}")
         described.rules = dict.fromkeys(subject.checks, NOT_EXERCISED)
         self.report.absorb(described)
         if not self._has_begun:
@@ -188,6 +186,12 @@ class Collector:
             # The search leaves these out, so it would not show that the change has lost them.
             for data in subject.refused if self._base else ():
                 self.replay(Case.model_validate(data), reduce=True)
+
+    def prove(self, *suites: str) -> list[str]:
+        """Run the round trips for a search of these suites. Returns the features that passed."""
+        collected = Collected(suites[0])
+        self.collect(self.ask(prove=suites), collected)
+        return collected.returned or []
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
         self.begin(case.suite)
@@ -212,6 +216,7 @@ class Collector:
                     into.on_tally(message.tally)
                 if message.coverage:
                     self.report.absorb(Report(coverage=message.coverage))
+                into.returned = message.returned or into.returned
                 if message.kept:
                     into.on_corpus_entry(message.kept)
                 if message.found:

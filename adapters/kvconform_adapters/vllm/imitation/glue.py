@@ -1,41 +1,72 @@
 """vLLM's own code that calls a worker's connector around the forward pass, for both runners."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm import compat, seams
+
+if compat.HAS_V1_RUNNER:
+    from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> Collection[str]:
+    return inspect.signature(function).parameters
+
+
+def _taken_by(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name in _parameters(function)}
 
 
 class V2Glue:
-    def __init__(self, config: Any, connector: Any, caches: dict[str, Any]) -> None:
-        self._glue = ActiveKVConnector(config, caches)
+    def __init__(self, config: Any, layout: Any, connector: Any, caches: dict[str, Any]) -> None:
+        arguments = _taken_by(ActiveKVConnector, kv_cache_config=layout, kv_caches_dict=caches)
+        if "output_copy_stream" in _parameters(ActiveKVConnector):
+            device = torch.get_device_module(config.device_config.device)
+            arguments["output_copy_stream"] = device.Stream()
+        self._glue = ActiveKVConnector(config, **arguments)
+
+    def _call(self, method: str, releases: str, *arguments: Any) -> Any:
+        function = seams.optional(self._glue, method, releases)
+        return function and function(*arguments)
 
     def before_blocks_change(self, step: Any) -> None:
-        """This runner zeroes and copies blocks before it calls any hook."""
+        """Older runners zero and copy blocks before they call any hook."""
+        self._call("handle_preemptions", ">=0.36", step)
 
     def no_forward(self, step: Any) -> Any:
         return self._glue.no_forward(step)
 
     @contextlib.contextmanager
     def forward(self, step: Any, inputs: Any, metadata: Any) -> Iterator[None]:
-        compat.pre_forward(self._glue, step, inputs, metadata)
+        known = {"input_batch": inputs, "attn_metadata": metadata}
+        self._glue.pre_forward(step, **_taken_by(ActiveKVConnector.pre_forward, **known))
         yield
-        compat.optional_hook(self._glue, "finish_forward")()
+        self._call("finish_forward", ">=0.30")
 
     def after_sampling(self, step: Any, output: Any, has_drafter: bool) -> Any:
         """Returns what to call with the output when the engine takes it, if anything."""
-        take_results = compat.optional_hook(self._glue, "transfer_results_taker")()
-        output.kv_connector_output = compat.post_forward(self._glue, step, has_drafter)
+        take_results = self._call("transfer_results_taker", ">=0.35")
+        parameters = _parameters(ActiveKVConnector.post_forward)
+        finished = step if "scheduler_output" in parameters else step.finished_req_ids
+        if has_drafter and "defer_finalize" in parameters:  # until the drafter has written its KV
+            output.kv_connector_output = self._glue.post_forward(finished, defer_finalize=True)
+            self._glue.finalize_step()
+        else:
+            output.kv_connector_output = self._glue.post_forward(finished)
         return take_results
 
 
 class V1Glue:
-    def __init__(self, config: Any, connector: Any, caches: dict[str, Any]) -> None:
-        self._config, self._connector, self._mixin = config, connector, compat.v1_runner_mixin()
+    def __init__(self, config: Any, layout: Any, connector: Any, caches: dict[str, Any]) -> None:
+        self._config, self._connector, self._mixin = config, connector, KVConnectorModelRunnerMixin
         connector.register_kv_caches(caches)
         connector.set_host_xfer_buffer_ops(copy_kv_blocks)
 

@@ -3,6 +3,7 @@
 All of it comes from the scheduler's output, in the order that vLLM's runners do it.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,14 @@ from kvconform.model import Work
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
 from kvconform_adapters.vllm import compat
+from kvconform_adapters.vllm.seams import sources
+
+
+@functools.cache
+def _keeps_prefills_out_of_graphs() -> bool:
+    """Even one of a single token. The runner's source is read, since importing it may fail."""
+    runner = sources.text_of("vllm.v1.worker.gpu.model_runner")
+    return "has_prefill" in runner and "decode_graph_eligible" not in runner
 
 
 @dataclass
@@ -100,7 +109,7 @@ class Runner:
     def is_a_decode(self, batch: list[Work]) -> bool:
         """Whether it has the one shape for which vLLM captures full CUDA graphs."""
         prefills = (work.start < self._requests[work.request].num_known for work in batch)
-        if compat.keeps_prefills_out_of_graphs() and any(prefills):
+        if _keeps_prefills_out_of_graphs() and any(prefills):
             return False
         return all(
             work.start and work.end - work.start == 1 + work.drafts == 1 + self._setup.draft_tokens

@@ -6,31 +6,66 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.forward_context import set_forward_context
-from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from kvconform_adapters.vllm import cache_specs, compat
+from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.attention_layer import AttentionLayer
+from kvconform_adapters.vllm.imitation.allocation import allocate
 from kvconform_adapters.vllm.imitation.attention_metadata import AttentionMetadata
 from kvconform_adapters.vllm.imitation.glue import V1Glue, V2Glue
 from kvconform_adapters.vllm.imitation.runner import Runner
 from kvconform_adapters.vllm.worker import Worker
 
 
+@seams.stand_in
 class ImitatedWorker(Worker):
-    def initialize(self, kv_cache_config: Any) -> None:
-        config, setup, device = self._config, self.setup, self.bench.device.torch_device
+    """Its public methods answer the engine's calls of the same name."""
+
+    def call(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+        answer = getattr(self, method)(*args, **kwargs)
+        return answer if callable(answer) else lambda: answer
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        return self.layer_specs()
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def set_kv_cache_layout(self, *layout: Any) -> None:
+        """The engine has already noted it in the config that this worker shares."""
+
+    set_mamba_block_size = set_kv_cache_layout
+
+    def notify_kv_cache_ready(self) -> None:
+        self.connector.on_kv_cache_ready()
+
+    def get_kv_connector_handshake_metadata(self) -> Any:
+        metadata = self.connector.get_handshake_metadata()
+        return None if metadata is None else {(self._stage, self._rank_in_stage): metadata}
+
+    def get_simple_cpu_offload_num_cpu_blocks(self) -> Any:
+        return getattr(getattr(self.connector, "worker_handler", None), "num_cpu_blocks", None)
+
+    def synchronize_device(self) -> None:
+        torch.accelerator.synchronize()
+
+    def initialize_from_config(self, kv_cache_configs: list[Any]) -> None:
+        config, setup, device = self.config, self.setup, self.bench.device.torch_device
+        kv_cache_config = kv_cache_configs[self.rank]
         self._accelerator = torch.get_device_module(device)
         # Connectors reach the caches and the attention back end through these, too.
         layers = {name: AttentionLayer(setup.kernel_block_size) for name in self.caches}
         config.compilation_config.static_forward_context.update(layers)
-        self._create_connector(kv_cache_config)
-        caches = cache_specs.allocate(
-            config, kv_cache_config, setup, self.get_kv_cache_spec(), device
-        )
+        role = KVConnectorRole.WORKER
+        self.connector = KVConnectorFactory.create_connector(config, role, kv_cache_config)
+        self.enter()
+        caches = allocate(config, kv_cache_config, setup, self.layer_specs(), device)
         for name, cache in caches.items():
             layers[name].kv_cache = cache
-        self._glue = (V1Glue if setup.v1_runner else V2Glue)(config, self.connector, caches)
+        glue = V1Glue if setup.v1_runner else V2Glue
+        self._glue = glue(config, kv_cache_config, self.connector, caches)
         self._note_caches(kv_cache_config, caches)
         self._tensors = {layer.name: layer.tensor for layer in self.layers} | caches
         self._runner = Runner(setup, self.bench, self.layers)
@@ -38,7 +73,7 @@ class ImitatedWorker(Worker):
         self._indices = torch.arange(setup.max_running, dtype=torch.int32, device=device)
         self._accelerator.synchronize()  # as vLLM's worker does: the cache's zeros must be there
 
-    def execute_model(self, step: Any) -> Callable[[], Any]:
+    def execute_model(self, step: Any) -> Any:
         with torch._C._InferenceMode(True):
             self._step = step
             self._glue.before_blocks_change(step)
@@ -46,9 +81,8 @@ class ImitatedWorker(Worker):
             self._runner.prepare_blocks(step)
             if step.total_num_scheduled_tokens:
                 self._forward(step)
-                return lambda: None
-            output = self._glue.no_forward(step)
-            return lambda: output
+                return None
+            return self._glue.no_forward(step)
 
     def _forward(self, step: Any) -> None:
         self._batch = batch = self._runner.prepare_batch(step)
@@ -69,7 +103,7 @@ class ImitatedWorker(Worker):
         )
         is_a_graph = self._has_full_graphs and self._runner.is_a_decode(batch)
         has_context = self.setup.v1_runner or not is_a_graph
-        context = set_forward_context(metadata, self._config) if has_context else None
+        context = set_forward_context(metadata, self.config) if has_context else None
         with context or contextlib.nullcontext(), self._glue.forward(step, inputs, metadata):
             self.bench.model.forward(
                 batch,
@@ -81,7 +115,12 @@ class ImitatedWorker(Worker):
     def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:
         batch = self._batch
         sampled: dict[str, list[int]] = {work.request: [] for work in batch}
-        output = compat.runner_output(sampled)
+        rows = {request: row for row, request in enumerate(sampled)}
+        output = ModelRunnerOutput(
+            req_ids=list(sampled),
+            sampled_token_ids=list(sampled.values()),
+            **seams.fields(ModelRunnerOutput, "<0.34", req_id_to_index=rows),
+        )
         # vLLM launches this just after the output's copy. Only a connector that is faster than one
         # small kernel could overtake it, so all are given the benefit of the doubt.
         sampling = self._runner.finish_batch(batch)
@@ -94,7 +133,7 @@ class ImitatedWorker(Worker):
         def collect() -> Any:
             forward_done.synchronize()
             self.bench.device.observe()
-            for work in batch if self.rank == 0 else ():
+            for work in batch if self.rank == self.setup.sampling_rank else ():
                 tokens = self.bench.model.sample(work)
                 sampled[work.request] += tokens if work in sampling else []
             if take_results:

@@ -5,19 +5,29 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from unittest import mock
 
 import zmq
-from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvconform.core import source
+from kvconform.core.errors import MissingName
 from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
-from kvconform_adapters.vllm import zmq_sockets
+from kvconform_adapters.vllm import seams, zmq_sockets
 from kvconform_adapters.vllm.nixl import agent
 
 source.look_through(agent.__name__)
-_PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl."
+
+
+def _users_of_the_library() -> list[tuple[ModuleType, str]]:
+    """The connector's modules have bound the library's class by now, to None if it is missing."""
+    names = {"NixlWrapper", seams.new_spelling("NixlWrapper")}
+    modules = [module for name, module in list(sys.modules.items()) if ".kv_transfer." in name]
+    if not (users := [(module, name) for module in modules for name in names & {*vars(module)}]):
+        raise MissingName("NixlWrapper")
+    return users
 
 
 @contextlib.contextmanager
@@ -30,15 +40,12 @@ def embedded(bench: Bench) -> Iterator[None]:
         bench.kept["nixl"] = fabric = agent.Fabric()
         bench.links.append(fabric.set_up)
         bench.cleanup.enter_context(mock.patch.object(zmq, "Context", zmq_sockets.Network()))
-        # vLLM has bound the library's class by now, to None if it is not installed.
-        for name, module in list(sys.modules.items()):
-            if name.startswith(_PACKAGE) and hasattr(module, "NixlWrapper"):
-                wrapper = functools.partial(agent.Agent, fabric)
-                bench.cleanup.enter_context(mock.patch.object(module, "NixlWrapper", wrapper))
+        wrapper = functools.partial(agent.Agent, fabric)
+        for module, name in _users_of_the_library():
+            bench.cleanup.enter_context(mock.patch.object(module, name, wrapper))
     port = 5600 + len(bench.kept["nixl"].agents)
     # The connector asks for this layout of states. The simulated model has no other.
     settings = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port), "VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     with mock.patch.dict(os.environ, settings):
-        if layout := getattr(mamba_utils, "get_conv_state_layout", None):
-            layout.cache_clear()  # another connector's engine may have read it in this process
+        get_conv_state_layout.cache_clear()  # another connector's engine may have read it
         yield

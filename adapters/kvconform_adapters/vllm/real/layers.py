@@ -1,14 +1,15 @@
 """The model's layers, as the runner sees them."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 from kvconform.core.setups import EngineSetup
 from kvconform.sim.simulation import active
+from kvconform_adapters.vllm import compat, seams
 from kvconform_adapters.vllm.attention_layer import AttentionLayer, FingerprintBackend
 
 _COMMON_FIELDS = (
@@ -30,54 +31,59 @@ class _Metadata(SimpleNamespace):
         raise active().refuse(f"attention metadata ({name})")
 
 
+@seams.stand_in
 class _Builder(AttentionMetadataBuilder):  # type: ignore[misc]
-    def __init__(self, spec: Any, layer_names: list[str], config: Any, *more: Any) -> None:
-        super().__init__(spec, layer_names, config, *more)
+    def __init__(
+        self, spec: Any, layer_names: list[str], config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(spec, layer_names, config, *args, **kwargs)
         self._layers = [config.compilation_config.static_forward_context[n] for n in layer_names]
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Any:
-        fields = {name: getattr(common_attn_metadata, name) for name in _COMMON_FIELDS}
+        fields = {name: seams.get(common_attn_metadata, name) for name in _COMMON_FIELDS}
         metadata = _Metadata(block_table=common_attn_metadata.block_table_tensor, **fields)
         for layer in self._layers:  # a replayed graph has no forward context to read it from
             layer.metadata = metadata
         return metadata
 
 
+@seams.stand_in
 class _Backend(FingerprintBackend):
     @staticmethod
     def get_builder_cls() -> type:
         return _Builder
 
 
+@functools.cache
+def _with_heads_of(elements: int) -> type:
+    """Older releases ask the back end for a cache's shape, which MLA and scales change."""
+
+    def shape(blocks: int, block_size: int, heads: int, *args: Any, **kwargs: Any) -> Any:
+        return blocks, heads, block_size, elements
+
+    return type(f"Backend{elements}", (_Backend,), {"get_kv_cache_shape": staticmethod(shape)})
+
+
+@seams.stand_in
+class _Implementation:
+    need_to_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
+
+
+@seams.stand_in
 class Attention(AttentionLayer, torch.nn.Module):
     metadata: Any = None
     backend: type = _Backend
-    impl = SimpleNamespace(
-        need_to_return_lse_for_decode=True, supports_mtp_with_cp_non_trivial_interleave_size=True
-    )
+    impl = _Implementation()
 
     def __init__(self, spec: Any, setup: EngineSetup) -> None:
         torch.nn.Module.__init__(self)
         AttentionLayer.__init__(self, setup.kernel_block_size)
         self._spec = spec
+        if not compat.LAYS_OUT_BY_HEAD and hasattr(spec, "num_kv_heads"):
+            slots = spec.block_size * spec.num_kv_heads * spec.dtype.itemsize
+            self.backend = _with_heads_of(spec.page_size_bytes // slots)
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
         return self._spec
 
     get_kv_cache_config = get_kv_cache_spec
-
-
-class State(Attention, MambaBase):  # type: ignore[misc]
-    @property
-    def _mamba_spec(self) -> Any:
-        return getattr(self._spec, "spec", self._spec)
-
-    @property
-    def mamba_type(self) -> Any:
-        return self._mamba_spec.mamba_type
-
-    def get_state_shape(self) -> Any:
-        return self._mamba_spec.shapes
-
-    def get_state_dtype(self) -> Any:
-        return self._mamba_spec.dtypes

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
-from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
-from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from kvconform import trace
 from kvconform.model import Work
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.sim.tensors import raw
-from kvconform_adapters.vllm.real.layers import Attention, State
+from kvconform_adapters.vllm import compat, seams
+from kvconform_adapters.vllm.real.layers import Attention
 from kvconform_adapters.vllm.worker import Worker
 
 
@@ -23,59 +21,70 @@ def _with_hooks(attend: Callable[[], None], layer_name: str) -> None:
     attend()
 
 
-class _NamesTheRequests:
-    """By vLLM's hook for a model's own inputs."""
+def _layer_class(is_state: bool) -> type[Attention]:
+    if not is_state:
+        return Attention
+    from kvconform_adapters.vllm.real.state_layer import State
 
-    model: "FingerprintModel"
-
-    def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
-        self.model.inputs, self.model.accepted = (
-            input_batch,
-            vars(self).get("num_accepted_tokens_gpu"),
-        )
-        return super().prepare_inputs(input_batch, req_states)  # type: ignore[misc]
+    return State
 
 
-class _DefaultState(_NamesTheRequests, DefaultModelState): ...  # type: ignore[misc]
+def _for_the_next_stage(hidden: torch.Tensor) -> Any:
+    from vllm.sequence import IntermediateTensors
+
+    return IntermediateTensors({"hidden_states": hidden})
 
 
-class _HybridState(_NamesTheRequests, MambaHybridModelState): ...  # type: ignore[misc]
-
-
+@seams.stand_in
 class FingerprintModel(torch.nn.Module):
-    def __init__(self, worker: Worker, config: Any) -> None:
+    def __init__(self, worker: Worker) -> None:
         super().__init__()
-        self._worker, specs = worker, Worker.get_kv_cache_spec(worker)
-        self.layers = {
-            name: (State if cache.group.state else Attention)(specs[name], worker.setup)
+        self._worker, specs = worker, worker.layer_specs()
+        self.layers: dict[str, Any] = {
+            name: _layer_class(cache.group.state)(specs[name], worker.setup)
             for name, cache in worker.caches.items()
         }
-        config.compilation_config.static_forward_context.update(self.layers)
-        self._hidden = torch.zeros(
-            worker.setup.token_budget, 1, device=worker.bench.device.torch_device
-        )
+        worker.config.compilation_config.static_forward_context.update(self.layers)
+        self._hidden = self._activations(worker.setup.token_budget)
+        self._runner: Any = None
+        self._new_requests: Collection[str] = ()
         self.inputs: Any = None
-        self.accepted: Any = None
-        self.new_requests: Collection[str] = ()
         self.batch: list[Work] = []
+        self.has_run = False
+        """Whether the forward pass for `inputs` has been launched."""
 
-    def get_model_state_cls(self) -> type:
-        return _HybridState if self._worker.setup.has_state else _DefaultState
+    def _activations(self, tokens: int) -> torch.Tensor:
+        return torch.zeros(tokens, 1, device=self._worker.bench.device.torch_device)
+
+    def follow(self, runner: Any) -> None:
+        """Learn each step's requests from the runner, which tells a real model only tensors."""
+
+        def prepare(hook: Callable[..., Any], step: Any, *args: Any, **kwargs: Any) -> Any:
+            resumed = compat.resumed_requests(step.scheduled_cached_reqs)
+            self._new_requests = {*(new.req_id for new in step.scheduled_new_reqs), *resumed}
+            self.inputs, self.has_run = hook(step, *args, **kwargs), False
+            return self.inputs
+
+        self._runner = runner
+        seams.tap(runner, "prepare_inputs", prepare)
 
     def get_mamba_state_copy_func(self) -> Any:
-        state = next(layer for layer in self.layers.values() if isinstance(layer, State))
-        return (get_temporal_copy_spec,) * len(state.get_state_shape())
+        states = (name for name, cache in self._worker.caches.items() if cache.group.state)
+        return self.layers[next(states)].copy_functions()
 
     def get_mamba_state_copy_funcs(self, kinds: Any) -> Any:
         return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
 
     def embed_input_ids(self, input_ids: Any) -> None: ...
 
+    def make_empty_intermediate_tensors(self, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        return _for_the_next_stage(self._activations(batch_size))
+
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return hidden_states
 
-    def forward(self, *args: Any, has_hooks: bool = True, **kwargs: Any) -> torch.Tensor:
-        worker = self._worker
+    def forward(self, *args: Any, has_hooks: bool = True, **kwargs: Any) -> Any:
+        worker, self.has_run = self._worker, True
         with raw():
             self.batch = self._read_batch()
             hidden = self._hidden[: self.inputs.num_tokens]
@@ -83,9 +92,16 @@ class FingerprintModel(torch.nn.Module):
             self.batch,
             around_attention=_with_hooks if has_hooks else None,
             layers=worker.layers,
-            is_last_rank=worker.rank == worker.setup.ranks - 1,
+            is_last_rank=worker.rank == worker.setup.workers - 1,
         )
-        return hidden
+        return _for_the_next_stage(hidden) if worker.rank < worker.setup.sampling_rank else hidden
+
+    def _accepted_tokens(self) -> list[int] | None:
+        """For each request, how many its last step accepted, which says where its state lies."""
+        if not (self._worker.setup.has_state and self._worker.setup.draft_tokens):
+            return None
+        accepted = self._runner.model_state.num_accepted_tokens_gpu
+        return list(accepted[self.inputs.idx_mapping].tolist())
 
     def _read_batch(self) -> list[Work]:
         inputs, model = self.inputs, self._worker.bench.model
@@ -97,12 +113,12 @@ class FingerprintModel(torch.nn.Module):
         ]
         starts, ends = metadata[0].query_start_loc.tolist(), metadata[0].seq_lens.tolist()
         tokens, counts = inputs.input_ids.tolist(), inputs.num_draft_tokens_per_req
-        accepted = None if self.accepted is None else self.accepted[inputs.idx_mapping].tolist()
+        accepted = self._accepted_tokens()
         batch = []
         for row, name in enumerate(inputs.req_ids):
             given, end = tokens[starts[row] : starts[row + 1]], ends[row]
             start, drafts = end - len(given), 0 if counts is None else int(counts[row])
-            rejected = model.rejected_drafts(name, start, drafts, name in self.new_requests)
+            rejected = model.rejected_drafts(name, start, drafts, name in self._new_requests)
             # Beyond these, a row still holds what its last request left there.
             blocks = [
                 table[row][: self._blocks_in_use(layer, end)]
@@ -110,7 +126,8 @@ class FingerprintModel(torch.nn.Module):
             ]
             offset = accepted[row] - 1 if accepted else 0
             batch.append(Work(name, start, end, blocks, drafts, rejected, offset))
-            self._check_tokens(batch[-1], given)
+            if self._worker.rank < self._worker.setup.ranks:  # later stages read no tokens
+                self._check_tokens(batch[-1], given)
         for (_, layer), own in zip(groups, metadata, strict=True):
             if not (layer.is_state or layer.is_circular) and layer.shards == 1:
                 self._check_slots(batch, layer, own.slot_mapping.tolist())

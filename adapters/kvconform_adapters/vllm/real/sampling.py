@@ -1,6 +1,6 @@
-"""In place of the sampler and the drafter, whose kernels would take a hundred times a step."""
+"""In front of the sampler and in place of the drafter, whose kernels would take a hundred times
+as long as a step."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,38 +9,44 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from kvconform.model import Model
 from kvconform.sim.tensors import place, raw
+from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.real.model import FingerprintModel
-
-_UNUSED = SimpleNamespace(gpu=None)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+@seams.stand_in
 class Sampler:
-    penalties_state = SimpleNamespace(output_bin_counts=None)
-    sampling_states = SimpleNamespace(temperature=_UNUSED, seeds=_UNUSED)
-    add_request = apply_staged_writes = _nothing
+    """Chooses the tokens. Whatever else the runner asks, vLLM's own sampler answers."""
 
-    def __init__(self, model: Model, loaded: FingerprintModel, req_states: Any) -> None:
-        self._model, self._loaded, self.req_states = model, loaded, req_states
+    add_request = apply_staged_writes = _nothing  # no choice here depends on a request's options
 
-    def __call__(self, logits: Any, batch: Any, *draft_logits: Any) -> Any:
-        rows = [self._model.next_tokens(work) for work in self._loaded.batch]
-        width = 1 + max(work.drafts for work in self._loaded.batch)
+    def __init__(self, model: Model, loaded: FingerprintModel, runner: Any) -> None:
+        self._model, self._loaded = model, loaded
+        self._theirs, self._requests = runner.sampler, runner.req_states
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch, inputs = self._loaded.batch, self._loaded.inputs
+        rows = [self._model.next_tokens(work) for work in batch]
+        width = 1 + max(work.drafts for work in batch)
         with raw():
             tokens = torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows])
             counts = torch.tensor([len(row) for row in rows], dtype=torch.int32)
         for tensor in (tokens, counts):
             place(tensor, "device")
-        lengths = batch.seq_lens, batch.cu_num_logits, batch.idx_mapping
-        prefills = self.req_states.prefill_len.gpu
+        lengths = inputs.seq_lens, inputs.cu_num_logits, inputs.idx_mapping
+        prefills = self._requests.prefill_len.gpu
         return SamplerOutput(
             tokens, None, None, *get_num_sampled_and_rejected(counts, *lengths, prefills)
         )
 
 
+@seams.stand_in
 class Drafter:
     supports_mm_inputs, draft_logits = False, None
     init_cudagraph_manager = add_request = on_requests_finished = _nothing

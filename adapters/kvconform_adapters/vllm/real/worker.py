@@ -3,100 +3,155 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config import CUDAGraphMode
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.worker import gpu_worker
+from vllm.v1.serial_utils import run_method
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvconform.core.errors import describe
-from kvconform.core.setups import EngineSetup
+from kvconform.core.losses import one_line
+from kvconform.core.missing import misfit
 from kvconform.core.source import Site
-from kvconform.protocols import Bench
+from kvconform.model import Work
 from kvconform.sim.simulation import active
-from kvconform_adapters.tap import tap
-from kvconform_adapters.vllm import compat, ranks
+from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.config import model_config
 from kvconform_adapters.vllm.real import platform
 from kvconform_adapters.vllm.real.model import FingerprintModel
-from kvconform_adapters.vllm.real.sampling import Sampler
+from kvconform_adapters.vllm.real.sampling import Drafter, Sampler
 from kvconform_adapters.vllm.real.scope import InConnector, in_runner
-from kvconform_adapters.vllm.worker import HOOKS, Placement, Worker
+from kvconform_adapters.vllm.worker import Worker
+
+_HOOKS = [
+    name
+    for name, member in vars(KVConnectorBase_V1).items()
+    if callable(member) and not name.startswith("_")
+]
 
 
 @register_model_loader("kvconform")
+@seams.stand_in
 class _Loader(BaseModelLoader):  # type: ignore[misc]
-    model: ClassVar[FingerprintModel]
-
     def download_model(self, *args: Any) -> None: ...
     def load_weights(self, *args: Any) -> None: ...
 
     def load_model(self, *args: Any, **kwargs: Any) -> FingerprintModel:
-        return self.model
+        model: FingerprintModel = RealWorker.entered.model
+        return model
+
+
+def _create_connector(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The factory is vLLM's, and each rank's worker asks it."""
+    worker, bound = RealWorker.entered, functools.partial(create, *args, **kwargs)
+    return worker.adopt(bound) if worker and worker.awaits_its_connector else bound()
+
+
+seams.tap(KVConnectorFactory, "create_connector", _create_connector)
 
 
 class RealWorker(Worker):
-    def __init__(
-        self, config: Any, setup: EngineSetup, bench: Bench, placement: Placement, rank: int
-    ) -> None:
-        super().__init__(config, setup, bench, placement, rank)
-        platform.install()
-        self._has_sampled = False
-        self._in_connector = InConnector()
-        self._config.load_config.load_format = "kvconform"
-        self.enter()
-        with self._starting(), set_current_vllm_config(self._config):
-            in_runner(self._load_model)
-        ranks.become(0, setup)
+    entered: ClassVar[Any] = None
+    """The rank whose turn it is."""
+    awaits_its_connector = False
+    model: FingerprintModel
+
+    def enter(self) -> None:
+        RealWorker.entered = self
+        super().enter()
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
-        """Unless the connector raised it, an error says that this release needs more beneath it."""
+        """Unless the connector raised it, an error may come of what lies beneath the worker."""
         try:
             yield
         except Exception as error:
-            if error is self._in_connector.last_error:
-                raise
-            raise active().refuse(f"this start of vLLM's worker ({describe(error)})") from error
+            if error is not self._in_connector.last_error and not misfit(error):
+                active().give_up(f"vLLM's worker did not start: {one_line(error)}")
+            raise
+
+    def load_model(self) -> None:
+        self._in_connector = InConnector()
+        with self._starting():
+            platform.install()
+            in_runner(self._load_model)
 
     def _load_model(self) -> None:
-        config = self._config
+        config = self.config
+        config.load_config.load_format = "kvconform"
         if self.setup.multimodal:  # the model has no encoder, so the runner is not told
             config = copy.copy(config)
             config.model_config = model_config(self.setup.model_copy(update={"multimodal": False}))
-        self._worker = gpu_worker.Worker(config, 0, self.rank, "", self.rank == 0)
-        self._worker.init_device()
-        self._model = _Loader.model = FingerprintModel(self, self._config)
-        self._worker.load_model()
-        runner = self._worker.model_runner
-        if type(runner.model_state) is not self._model.get_model_state_cls():
-            raise NotImplementedError("its runner lets no model learn the requests' names")
-        runner.sampler = Sampler(self.bench.model, self._model, runner.req_states)
-        runner.rejection_sampler = runner.sampler if self.setup.draft_tokens else None
+        if self.setup.draft_tokens:
+            seams.patch(seams.module_of(GPUModelRunner), init_speculator=Drafter)
+        self._wrapper = WorkerWrapperBase(0, self.rank)
+        arguments = {
+            "vllm_config": config,
+            "local_rank": 0,
+            "rank": self.rank,
+            "distributed_init_method": "",
+            "is_driver_worker": self._rank_in_stage == 0,
+            "shared_worker_lock": threading.Lock(),
+        }
+        self._wrapper.init_worker([arguments])
+        self._wrapper.init_device()
+        self.model = FingerprintModel(self)
+        self._wrapper.load_model()
+        self._put_ours_beneath(self._wrapper.worker)
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        ask = getattr(self._worker, "get_kv_cache_layer_configs", None)
-        return dict((ask or self._worker.get_kv_cache_spec)())
+    def _put_ours_beneath(self, worker: Any) -> None:
+        runner = self._runner = worker.model_runner
+        self.model.follow(runner)
+        if self.rank >= self.setup.sampling_rank:
+            sampler = Sampler(self.bench.model, self.model, runner)
+            seams.patch(runner, sampler=sampler)
+            if self.setup.draft_tokens:
+                seams.patch(runner, rejection_sampler=sampler)
+        seams.tap(worker, "initialize_from_config", self._initialize)
+        seams.patch(
+            worker,
+            determine_available_memory=self.determine_available_memory,
+            compile_or_warm_up_model=self.compile_or_warm_up_model,
+            sleep=functools.partial(self._in_connector, self.sleep),
+            wake_up=functools.partial(self._in_connector, self.wake_up),
+        )
+        layouts = self.get_supported_kv_cache_layouts
+        seams.patch(worker, ">=0.29", get_supported_kv_cache_layouts=layouts)
 
-    get_kv_cache_layer_configs = get_kv_cache_spec
+    def shutdown(self) -> None:
+        self.awaits_its_connector = False
+        super().shutdown()
+        RealWorker.entered = None
 
-    def initialize(self, kv_cache_config: Any) -> None:
-        # Before vLLM would, since it then broadcasts the engine's id among the ranks.
-        self._create_connector(kv_cache_config)
-        for name in HOOKS:
-            tap(self.connector, name, self._in_connector)
+    def adopt(self, create: Callable[[], Any]) -> Any:
+        """Create the connector that vLLM's worker has asked for, and watch its hooks."""
+        self.awaits_its_connector = False  # a connector may create others within it
+        self.connector = self._in_connector(create)
+        for name in _HOOKS:
+            seams.tap(self.connector, name, self._in_connector)
+        return self.connector
+
+    def _initialize(self, hook: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+        self.awaits_its_connector = True
         with self._starting():
-            in_runner(self._worker.initialize_from_config, kv_cache_config)
-            caches = {name: layer.kv_cache for name, layer in self._model.layers.items()}
+            hook(kv_cache_config, *args, **kwargs)
+            if self.connector is None:
+                raise RuntimeError("it allocated the KV cache, and never created its connector")
+            caches = {name: layer.kv_cache for name, layer in self.model.layers.items()}
             self._note_caches(kv_cache_config, caches)
             if self.replays_full_graphs:
-                graphs = self._worker.model_runner.cudagraph_manager
-                tap(graphs, "dispatch", self._choose_graph)
-                graphs.run_fullgraph = lambda shape: self._model.forward(has_hooks=False)
+                graphs = self._runner.cudagraph_manager
+                seams.tap(graphs, "dispatch", self._choose_graph)
+                seams.patch(graphs, run_fullgraph=self._replay_graph)
         for layer in self.layers:
             storage = layer.tensor.untyped_storage()
             active().kv_cache.add(storage.data_ptr(), storage.nbytes())
@@ -109,37 +164,30 @@ class RealWorker(Worker):
             return shape
         return dataclasses.replace(shape, cg_mode=CUDAGraphMode.FULL, num_reqs=requests)
 
+    def _replay_graph(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.forward(has_hooks=False)
+
     def _name_operation(self, label: str, site: Site) -> str:
         """As the imitation does, so that a finding is the same one on both workers."""
         if "zero" in label:
             return "block zeroing"
         if "mamba" not in site.path:
             return "a copy on write"
-        return "the copy of a block's last state" if self._has_sampled else "the state move"
+        return "the copy of a block's last state" if self.model.has_run else "the state move"
 
-    def execute_model(self, step: Any) -> Callable[[], Any]:
-        active().name_runners_operation, self._has_sampled = self._name_operation, False
-        resumed = compat.resumed_requests(step.scheduled_cached_reqs)
-        self._model.new_requests = {*(new.req_id for new in step.scheduled_new_reqs), *resumed}
-        output = in_runner(self._worker.execute_model, step)
-        return lambda: output
+    def call(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+        active().name_runners_operation = self._name_operation
+        answer = in_runner(run_method, self._wrapper, method, args, kwargs)
+        if isinstance(answer, AsyncModelRunnerOutput):
+            return functools.partial(self._collect, answer, self.model.batch)
+        return lambda: answer
 
-    def sample_tokens(self, grammar_output: None) -> Callable[[], Any]:
-        active().name_runners_operation, self._has_sampled = self._name_operation, True
-        batch, pending = self._model.batch, in_runner(self._worker.sample_tokens, grammar_output)
-
-        def collect() -> Any:
-            if not isinstance(pending, AsyncModelRunnerOutput):
-                return pending
-            output = in_runner(pending.get_output)
-            # Only now is it known whether the pass read garbage, and so sampled wrong tokens.
-            for work, tokens in zip(batch, output.sampled_token_ids, strict=True):
-                sampled = self.bench.model.sample(work) if self.rank == 0 else tokens
-                if tokens and sampled != self.bench.model.next_tokens(work):
-                    tokens[:] = sampled
-            return output
-
-        return collect
-
-    def take_draft_token_ids(self) -> Any:
-        return in_runner(self._worker.take_draft_token_ids)
+    def _collect(self, pending: Any, batch: list[Work]) -> Any:
+        output, model = in_runner(pending.get_output), self.bench.model
+        # Only now is it known whether the pass read garbage, and so sampled wrong tokens.
+        is_taken = self.rank == self.setup.sampling_rank
+        for work, tokens in zip(batch, output.sampled_token_ids if is_taken else (), strict=False):
+            sampled = model.sample(work)
+            if tokens and sampled != model.next_tokens(work):
+                tokens[:] = sampled
+        return output

@@ -160,7 +160,10 @@ class QueueDriver(Driver):
         self.free_blocks += job.blocks
 
     def flush(self, action: Flush) -> None:
-        self._end_call(self._call("flush")[1])
+        call = self._call("flush")[1]
+        # A flush may leave the wait to the compute stream, whose next kernel is what matters.
+        torch.get_device_module(self.bench.device.torch_device).current_stream().synchronize()
+        self._end_call(call)
 
     def shutdown(self, action: Shutdown) -> None:
         call = self._call("shutdown")[1]

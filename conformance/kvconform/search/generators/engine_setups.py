@@ -23,6 +23,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
     driver: "EngineDriver"
     rarity: ClassVar[dict[str, int]] = {
         "disk_tier": 6,
+        "store_trigger": 5,  # and only in a pool that fills
         "v1_runner": 4,
         "full_graphs": 2,
         "single_decoder": 2,  # it does nothing without ranks
@@ -148,6 +149,9 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         has_states = any("state" in group for group in setup["groups"])
         if not self.is_plain:
             setup = self._varied(setup)
+        # vLLM refuses the first two, and without a preemption nothing would be stored.
+        if has_states or setup.get("disk_tier") or "spare_blocks" not in setup:
+            setup.pop("store_trigger", None)
         if has_states or "kernel_block_size" in setup:
             setup.pop("single_decoder", None)  # which a pair would refuse
         largest = max(group["block_size"] for group in setup["groups"])

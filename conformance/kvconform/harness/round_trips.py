@@ -1,0 +1,162 @@
+"""Proves, feature by feature, that the harness and this vLLM still work together.
+
+Each feature has one small case, which the reference connector passes on every supported release.
+If it does not pass here, a finding with that feature would say nothing about the subject. So the
+feature is lost: it is left out of the run, and the run cannot pass.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from kvconform.cases.format import Case
+from kvconform.cases.signature import removable_in
+from kvconform.core.losses import Loss, shortened
+from kvconform.harness.interpreter import Interpreter, Journal, Outcome, setup_or_why_not
+
+
+class RoundTrip(NamedTuple):
+    feature: str | None
+    """What is lost if it fails. None stands for everything."""
+    case: Case
+
+
+def _submit(request: str = "A", **arguments: Any) -> dict[str, Any]:
+    return {"submit": {"request": request, "tokens": 10, "max_tokens": 2} | arguments}
+
+
+def _steps(times: int) -> dict[str, Any]:
+    return {"step": {"times": times}}
+
+
+def _trip(feature: str | None, *actions: Any, **setup: Any) -> RoundTrip:
+    """The audit of the case drops its prompts from the device, and asks for them again."""
+    data = {"format": 1, "suite": "lifecycle", "setup": setup, "actions": actions or [_submit()]}
+    return RoundTrip(feature, Case.model_validate(data))
+
+
+def _switch(key: str, value: Any = True, **beside: Any) -> RoundTrip:
+    return _trip(key, **{key: value}, **beside)
+
+
+def _beside_full_attention(**kind: Any) -> dict[str, Any]:
+    return {"groups": [{"block_size": 4}, {"block_size": 4, **kind}]}
+
+
+_STATES = _beside_full_attention(state=True)
+_RUNNING = _submit(max_tokens=4), _steps(2)
+_STORED = _submit(), _steps(6), "reset"
+_FAILED_LOAD = *_STORED, "fail_load", _submit("B", prefix="A"), _steps(4)
+# Long enough for some speculative tokens to be accepted and some rejected, across a block's end.
+_SPECULATING = _submit(max_tokens=12)
+
+ROUND_TRIPS = (
+    _trip(None),
+    # The second request is preempted.
+    _trip(
+        None, *(_submit(n, tokens=7, max_tokens=4) for n in "AB"), spare_blocks=0, max_model_len=16
+    ),
+    _trip("async_scheduling", _submit(max_tokens=3), async_scheduling=True),
+    _switch("priority"),
+    _switch("retention", **_beside_full_attention(window=5)),
+    _switch("v1_runner"),
+    _switch("full_graphs"),
+    _switch("kv_heads", 2),
+    _switch("head_major", kv_heads=2),
+    _switch("sync_load"),
+    _switch("mla"),
+    _switch("indexer_bytes", 24, mla=True),
+    _switch("quantised"),
+    _switch("kernel_block_size", 2),
+    _switch("ranks", 2),
+    _switch("stages", 2),
+    _trip("multimodal", _submit(image="x"), multimodal=True),
+    _trip("window", **_beside_full_attention(window=5)),
+    _trip("attention_chunk", **_beside_full_attention(attention_chunk=8)),
+    _trip("circular", **_beside_full_attention(circular=True)),
+    _trip("state", _submit(max_tokens=4), **_STATES),
+    _switch("match_unit", 2, **_STATES),
+    _trip("draft_tokens", _SPECULATING, draft_tokens=3),
+    _trip("draft_tokens", _SPECULATING, draft_tokens=3, **_STATES),
+    _trip("multi_module_draft", _SPECULATING, draft_tokens=2, multi_module_draft=True),
+    _trip("salt", _submit(salt="x"), _steps(3), _submit("B", prefix="A", salt="y")),
+    _trip("adapter", _submit(adapter="x"), _steps(3), _submit("B", prefix="A", adapter="y")),
+    _trip("skips_cache", *_STORED, _submit("B", prefix="A", skips_cache=True)),
+    _trip("stops", _submit(stops=True)),
+    _trip("streams", _submit(streams=True), _steps(3), {"append": {"request": "A", "tokens": 5}}),
+    _trip(
+        "abort",
+        _submit("B", max_tokens=4),
+        *_RUNNING,
+        {"abort": {"request": "A", "mid_step": True}},
+        {"abort": {"request": "B", "error": True}},
+    ),
+    _trip("forced reset", *_RUNNING, {"reset": {"running": True}}),
+    _trip("external reset", *_STORED, {"reset": {"external": True}}, _submit("B", prefix="A")),
+    _trip("fail_load", *_FAILED_LOAD),
+    _trip("pause", *_RUNNING, "pause", _steps(3), "resume"),
+    _trip("sleep", *_RUNNING, "sleep", _steps(3), "resume"),
+)
+
+
+def _why_it_failed(outcome: Outcome) -> str | None:
+    if outcome.misfit:
+        return outcome.misfit
+    errors = [violation for violation in outcome.violations if not violation.is_warning]
+    if outcome.inconclusive:
+        lines = outcome.inconclusive.splitlines()
+        cause = " ".join(dict.fromkeys([lines[0], lines[-1]]))  # without a traceback
+    elif errors:
+        cause = f"{errors[0].rule} broke in {errors[0].where}: {errors[0].message}"
+    elif outcome.refusal:
+        cause = f"the engine refused to start: {outcome.refusal}"
+    elif outcome.unapplied or not outcome.stats["loads"]:
+        cause = next(iter(outcome.unapplied), "nothing was loaded")
+    else:
+        return None
+    return f"a round trip on the reference connector failed: {shortened(cause)}"
+
+
+@dataclasses.dataclass
+class _SignsOfLife:
+    """A journal that keeps no case, so that a death or a hang is no finding against the subject."""
+
+    journal: Journal
+
+    def alive(self, *news: Any) -> None:
+        self.journal.alive()
+
+    begin = action = alive
+
+
+class RoundTrips:
+    """For one process, and so for one vLLM. Each is run once, when it is first needed."""
+
+    def __init__(self) -> None:
+        self._causes: dict[tuple[str, str], str | None] = {}
+
+    def run(
+        self, interpreter: Interpreter, among: Collection[str]
+    ) -> dict[str | None, Loss | None]:
+        """Those that use no other features than these. Says of each feature whether it is lost."""
+        results: dict[str | None, Loss | None] = {}
+        if not (control := interpreter.subject.control):
+            return results
+        journal = _SignsOfLife(interpreter.journal)
+        reference = dataclasses.replace(interpreter, subject=control(), journal=journal)
+        for feature, case in _among(reference, among):
+            # A feature that is lost already would fail every round trip that it is in.
+            if any(results.get(other) for other in (None, *removable_in(case))):
+                continue
+            if (key := (interpreter.worker, case.content)) not in self._causes:
+                self._causes[key] = _why_it_failed(reference.run(case))
+            results[feature] = Loss(feature, cause) if (cause := self._causes[key]) else None
+        return results
+
+
+def _among(reference: Interpreter, features: Collection[str]) -> Iterator[RoundTrip]:
+    """The simplest come first. A release that is too old for a feature has no round trip for it."""
+    for trip in sorted(ROUND_TRIPS, key=lambda trip: len(removable_in(trip.case))):
+        is_wanted = removable_in(trip.case) <= set(features)
+        if is_wanted and not setup_or_why_not(reference.subject, trip.case)[1]:
+            yield trip
