@@ -41,7 +41,7 @@ _CHECKS = {
 def _on_the_fast_worker(measurement):
     """The only one that the first release had."""
     return lambda interpreter, argument: measurement(
-        getattr(interpreter, "fast", interpreter), argument
+        dataclasses.replace(interpreter, worker="fast"), argument
     )
 
 
@@ -160,25 +160,29 @@ def time_growth(interpreter, turns):
 
 def both_workers(real, examples):
     """Generated cases on each in turn. A verdict is the set of broken rules."""
-    real = dataclasses.replace(real, may_imitate=False)
-    cases, runs, differing = [], {"real": [], "fast": []}, []
+    fast = dataclasses.replace(real, worker="fast")
+    real.subject.load_worker("fast", True)
+    cases, runs, differing = [], [], []
     for suite, share in (("lifecycle", 3 / 4), ("stores", 1 / 4)):
         end = len(cases) + round(examples * share)
-        Fuzzer(real.fast, suite, 0).run(lambda o, end=end: cases.append(o.case) or len(cases) < end)
-    real.run(cases[0])
+        Fuzzer(fast, suite, 0).run(lambda o, end=end: cases.append(o.case) or len(cases) < end)
     gc.freeze()
     for case in cases:
         case = case.model_copy(update={"setup": case.setup | {"v1_runner": False}})
-        verdicts = []
-        for interpreter in (real, real.fast):
+        verdicts, costs = [], []
+        for interpreter in (real, fast):
             began, outcome = time.process_time(), interpreter.run(case)
-            runs[interpreter.worker].append((outcome.stats["steps"], time.process_time() - began))
+            costs.append((outcome.stats["steps"], time.process_time() - began))
             verdicts.append([sorted(v.rule for v in outcome.violations), outcome.inconclusive])
-        if verdicts[0] != verdicts[1]:
+        if verdicts[0] == verdicts[1]:  # or else one of them stopped early
+            runs.append(costs)
+        else:
             differing.append({"real, fast": verdicts, "case": case.to_data()})
     Path("differing.json").write_text(json.dumps(differing))
+    on_real, on_fast = zip(*runs, strict=True)
     return {
         "cases": len(cases),
         "with another verdict (in differing.json)": len(differing),
-        "a real step, in fast ones": _rate(runs["fast"]) / _rate(runs["real"]),
+        "CPU milliseconds for a real step": 1000 / _rate(on_real),
+        "a real step, in fast ones": _rate(on_fast) / _rate(on_real),
     }

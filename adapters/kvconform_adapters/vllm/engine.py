@@ -1,6 +1,5 @@
 """vLLM's real `EngineCore` with a connector in both roles, watched through its hooks."""
 
-import functools
 import json
 import zlib
 from collections.abc import Collection

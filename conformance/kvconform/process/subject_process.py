@@ -43,7 +43,10 @@ class SubjectProcess:
         around = Environment(env=env | settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
         launch = Launch(settings.device_name, tuple(paths), around, settings.home, logs)
-        code: dict[str, Any] = {"twins": (*settings.twins.items(),), "renamed": (*settings.renamed.items(),)}
+        code: dict[str, Any] = {
+            "twins": (*settings.twins.items(),),
+            "renamed": (*settings.renamed.items(),),
+        }
         return dataclasses.replace(launch, **code | self._changes)
 
     @cached_property

@@ -63,8 +63,12 @@ class _HostCapacity(Checker):
         self._writes.append(event)
 
     def _require_capacity(self, event: trace.CapacityProbed, message: str, detail: str) -> None:
-        self.exercised = True
         record = self.ledger.requests[event.request]
+        stored = self.ledger.stored_since(event.began_at)
+        if not all(page.last.belongs_to(record.text) for page in stored):
+            self.exempt("late stores of an earlier request took room in the host tier")
+            return
+        self.exercised = True
         probe = [e for e in self._writes if e.operation.launched_at > event.began_at]
         targets = [start for executed in probe for start, _ in executed.writes]
         last = record.prompt_tokens - 2  # the end of its last whole block

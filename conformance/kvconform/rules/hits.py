@@ -10,6 +10,7 @@ from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import Checker
 from kvconform.rules.lazy_tier import LazyTier
 from kvconform.rules.ledger import RequestRecord
+from kvconform.rules.victims import Victims
 
 
 class StoresAreReusable(Checker):
@@ -85,7 +86,8 @@ class ComputedIsStored(Checker):
     request computes: within six of its steps, or when it completes. So what a finished request has
     stored does not depend on the token budget, and what was evicted is stored again. A lazy tier
     stores a finished prompt's block before the device evicts it, given a step in which to. Of a
-    prompt that runs alone and is longer than an eager tier, the tier gets as much as fits."""
+    prompt that runs alone and is longer than an eager tier, the tier gets as much as fits. If
+    the tier stores only on preemption, a preempted request must resume from it instead."""
 
     name, consequence = "computed-is-stored", "waste"
     takes = "a host tier of known size"
@@ -105,6 +107,10 @@ class ComputedIsStored(Checker):
         setup = self.ledger.tiered
         if setup and setup.lazy and setup.is_one_chain and not setup.draft_tokens:
             self.ledger.trace.subscribe(LazyTier(self, setup))
+        setup = self.ledger.engine if self.ledger.stores_whole_pages else None
+        spills = setup and setup.store_trigger == "on_preemption"
+        if setup and spills and setup.is_one_chain and not setup.draft_tokens:
+            self.ledger.trace.subscribe(Victims(self, setup))
 
     @property
     def _setup(self) -> EngineSetup | None:

@@ -59,7 +59,7 @@ class Ledger:
         self.model = bench.model
         self.trace = bench.trace
         self.device_type = bench.device.torch_device.type
-        engine = setup if isinstance(setup, EngineSetup) else None
+        self.engine = engine = setup if isinstance(setup, EngineSetup) else None
         is_tier = "host-tier" in subject.capabilities
         # On a stage where one group has fewer layers than another, its blocks have unused pages.
         has_gaps = engine and (engine.match_unit or min(engine.stages, len(engine.groups)) > 1)

@@ -231,7 +231,14 @@ def resize(tensor: torch.Tensor, shape: Any, **memory_format: Any) -> torch.Tens
 
 
 def touches_kv_cache(simulation: Simulation, arguments: Any) -> bool:
-    return any(simulation.kv_cache.covers(tensor.data_ptr()) for tensor in _tensors(arguments))
+    covers = simulation.kv_cache.covers
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            if covers(value.data_ptr()):
+                return True
+        elif isinstance(value, list | tuple) and touches_kv_cache(simulation, value):
+            return True
+    return False
 
 
 def run_at_once(simulation: Simulation, operator: Any, args: Any, kwargs: Any) -> Any:

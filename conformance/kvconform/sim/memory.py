@@ -4,7 +4,7 @@ import ctypes
 import gc
 import sys
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -34,6 +34,13 @@ class AddressRanges:
     def covers(self, start: int, size: int = 1) -> bool:
         index = bisect_right(self._starts, start)
         return index > 0 and start + size <= self._ends[self._starts[index - 1]]
+
+    def covers_any(self, addresses: Iterable[int]) -> bool:
+        ordered = sorted(addresses)
+        return any(
+            bisect_left(ordered, start) < bisect_left(ordered, end)
+            for start, end in self._ends.items()
+        )
 
     def _start_of(self, address: int) -> int:
         return self._starts[bisect_right(self._starts, address) - 1]

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from kvconform.sim import kernels
 from kvconform.sim.methods import REWRITES, is_accelerator
+from kvconform.sim.shortcuts import SHORTCUTS
 from kvconform.sim.simulation import active, local
 from kvconform.sim.tensors import allocate, on_device, place
 
@@ -22,15 +23,6 @@ _ONLY_DESCRIBE = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "layout", "ndim")),
     *(getattr(torch.Tensor, name) for name in ("size", "stride", "dim", "numel", "element_size")),
 }
-# The calls that vLLM's runner makes most. Any other is only slower, and just as right.
-_UNINITIALISED = {torch.empty, torch.empty_like}
-_NEVER_WAIT = {torch.zeros, torch.arange, torch.Tensor.fill_, torch.Tensor.numpy, *_UNINITIALISED}
-_COPIES = {torch.Tensor.copy_, torch.Tensor.to}
-
-
-def _is_a_view(index: Any) -> bool:
-    parts = index if type(index) is tuple else (index,)
-    return all(type(part) in (slice, int) for part in parts)
 
 
 @functools.cache
@@ -44,23 +36,17 @@ class _Placement(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ONLY_DESCRIBE:
             return func(*args, **kwargs or {})
-        if local.is_in_runner:
-            if func is torch.Tensor.__getitem__ and _is_a_view(args[1]):
-                return func(*args)
-            return self._call_for_the_runner(func, args, kwargs or {})
-        return self._call_deferring(func, args, kwargs)
-
-    def _call_for_the_runner(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The dispatch mode is off here. It is needed only for a call that may wait for the device,
-        or that touches the KV cache."""
-        never_waits = func in _NEVER_WAIT or (func in _COPIES and kwargs.get("non_blocking"))
-        with torch._C.DisableTorchFunction():
-            is_plain = never_waits and not kernels.touches_kv_cache(active(), args)
-        if is_plain:
-            result = self._call(func, args, kwargs)
-            return kernels.poison(result) if func in _UNINITIALISED else result
-        with _Deferral():
+        if not local.is_in_runner:
             return self._call_deferring(func, args, kwargs)
+        if (shortcut := SHORTCUTS.get(func)) and (
+            result := shortcut(func, args, kwargs or {})
+        ) is not None:
+            return result
+        torch._C._push_on_torch_dispatch_stack(_DEFERRAL)
+        try:
+            return self._call_deferring(func, args, kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def _call_deferring(self, func: Any, args: Any, kwargs: Any) -> Any:
         local.temporaries = ()
@@ -160,6 +146,9 @@ class _Deferral(TorchDispatchMode):
             return kernels.dispatch(active(), kernels.Call(func, args, kwargs))
 
 
+_DEFERRAL = _Deferral()
+
+
 @contextlib.contextmanager
 def intercepting() -> Iterator[None]:
     """Enters each of the two modes, unless it is on."""
@@ -171,14 +160,21 @@ def intercepting() -> Iterator[None]:
         yield
 
 
+def _switch_to(is_the_runner: bool) -> None:
+    local.is_in_runner = is_the_runner
+    if is_the_runner:
+        torch._C._pop_torch_dispatch_stack(None)
+    else:
+        torch._C._push_on_torch_dispatch_stack(_DEFERRAL)
+
+
 def call_as(is_the_runner: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call vLLM's model runner, or a connector's hook from within it. The runner runs without the
-    dispatch mode, which would take a quarter of a step's time only to pass its calls on."""
+    dispatch mode, which would take much of a step's time only to pass its calls on."""
     if local.is_in_runner == is_the_runner:
         return function(*args, **kwargs)
-    local.is_in_runner = is_the_runner
+    _switch_to(is_the_runner)
     try:
-        with _pop_mode_temporarily() if is_the_runner else _Deferral():
-            return function(*args, **kwargs)
+        return function(*args, **kwargs)
     finally:
-        local.is_in_runner = not is_the_runner
+        _switch_to(not is_the_runner)

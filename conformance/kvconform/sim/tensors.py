@@ -4,8 +4,6 @@ Tagging the storage lets views, `set_` and `param.data = ...` follow by themselv
 `data_ptr()` real. Tensor subclasses and PrivateUse1 back ends have null pointers.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -22,11 +20,20 @@ _TAG = "_kvconform_placement"
 _real_device: Any = torch._C.TensorBase.device
 
 
-@contextlib.contextmanager
-def raw() -> Iterator[None]:
-    """Run torch operations at once, unseen by the simulator."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+class raw:
+    """Run torch operations at once, unseen by the simulator. A class, since it is entered often."""
+
+    __slots__ = "_dispatch", "_function"
+
+    def __enter__(self) -> None:
+        self._function = torch._C.DisableTorchFunction()
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._function.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._dispatch.__exit__(*exception)
+        self._function.__exit__(*exception)
 
 
 def _placement(tensor: torch.Tensor) -> str | None:

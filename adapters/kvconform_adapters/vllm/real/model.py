@@ -53,6 +53,8 @@ class FingerprintModel(torch.nn.Module):
         self.has_run = False
         """Whether the forward pass for `inputs` has been launched."""
 
+    __setattr__ = object.__setattr__  # it has no parameters, and torch's looks for them each time
+
     def _activations(self, tokens: int) -> torch.Tensor:
         return torch.zeros(tokens, 1, device=self._worker.bench.device.torch_device)
 
@@ -108,7 +110,7 @@ class FingerprintModel(torch.nn.Module):
         groups = sorted({layer.group: layer for layer in self._worker.layers}.items())
         metadata = [self.layers[layer.name].metadata for _, layer in groups]
         tables = [
-            (own.block_table[:, :: layer.kernel_blocks] // layer.kernel_blocks).tolist()
+            (own.block_table.numpy()[:, :: layer.kernel_blocks] // layer.kernel_blocks).tolist()
             for (_, layer), own in zip(groups, metadata, strict=True)
         ]
         starts, ends = metadata[0].query_start_loc.tolist(), metadata[0].seq_lens.tolist()

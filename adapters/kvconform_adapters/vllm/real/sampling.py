@@ -3,12 +3,13 @@ as long as a step."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from kvconform.model import Model
-from kvconform.sim.tensors import place, raw
+from kvconform.sim.tensors import place
 from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.real.model import FingerprintModel
 
@@ -34,11 +35,11 @@ class Sampler:
         batch, inputs = self._loaded.batch, self._loaded.inputs
         rows = [self._model.next_tokens(work) for work in batch]
         width = 1 + max(work.drafts for work in batch)
-        with raw():
-            tokens = torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows])
-            counts = torch.tensor([len(row) for row in rows], dtype=torch.int32)
-        for tensor in (tokens, counts):
-            place(tensor, "device")
+        padded = np.array([[*row, *[-1] * (width - len(row))] for row in rows], np.int64)
+        tokens, counts = (
+            place(torch.from_numpy(values), "device")
+            for values in (padded, np.array([len(row) for row in rows], np.int32))
+        )
         lengths = inputs.seq_lens, inputs.cu_num_logits, inputs.idx_mapping
         prefills = self._requests.prefill_len.gpu
         return SamplerOutput(

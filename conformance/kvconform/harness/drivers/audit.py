@@ -81,12 +81,18 @@ class Audit:
         segments = setup.host_segments
         tokens = segments * setup.alignment + 1
         # Its few decode steps flush stores that trail compute, and must not fill another block.
-        if segments and tokens + 2 < setup.max_model_len and setup.alignment > 3:
-            name, began_at = "(capacity probe)", self._bench.trace.now
-            self._probe(name, tokens, max_tokens=2)
-            self._bench.trace.emit(trace.CapacityProbed(name, began_at))
+        if not (segments and tokens + 2 < setup.max_model_len and setup.alignment > 3):
+            return
+        # A pin stays. Room that an earlier request's late stores take is free on another try.
+        for attempt in ("", "second ", "third "):
+            name, began_at = f"{attempt}capacity probe", self._bench.trace.now
+            self._probe(f"({name})", tokens, max_tokens=2)
+            self._bench.trace.emit(trace.CapacityProbed(f"({name})", began_at))
             self._engine.reset(external=False, running=False)
-            self._probe("(replay of the capacity probe)", tokens, 1, prefix=name)
+            self._last_hit = 0
+            self._probe(f"(replay of the {name})", tokens, 1, prefix=f"({name})")
+            if self._last_hit == tokens - 1:
+                return
 
     def _probe_the_disk(self) -> None:
         setup, name = self._setup, "(disk probe)"

@@ -23,7 +23,7 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
     driver: "EngineDriver"
     rarity: ClassVar[dict[str, int]] = {
         "disk_tier": 6,
-        "store_trigger": 5,  # and only in a pool that fills
+        "store_trigger": 10,
         "v1_runner": 4,
         "full_graphs": 2,
         "single_decoder": 2,  # it does nothing without ranks

@@ -75,6 +75,8 @@ class LifecycleGenerator(EngineActionGenerator):
         setup = self.driver.setup
         if self._is_a_pair and self.chance(4):
             return self._hand_overs_side_by_side()
+        if setup.store_trigger == "on_preemption" and not self.chance(4):
+            return self._outgrowing_the_pool(setup)
         if self.can("host-tier") and setup.host_blocks <= _SMALL_TIER:
             is_lru = setup.is_plain_lru and setup.host_segments > 1
             return EvictionWorkload(self) if is_lru and (self.is_plain or self.chance(2)) else None
@@ -106,6 +108,14 @@ class LifecycleGenerator(EngineActionGenerator):
             end = max(setup.alignment * blocks + self.pick((1, 1, 0)), setup.max_model_len // 2)
             output = min(self.pick((2, 1, 2, 3, 6)), end - 1)
             yield Submit(request=self.new_name(), tokens=end - output, max_tokens=output)
+
+    def _outgrowing_the_pool(self, setup: EngineSetup) -> Iterator[Action]:
+        """Requests that are admitted side by side, and then decode until one is preempted."""
+        longest = setup.max_model_len
+        for _ in range(min(setup.max_running, self.rng.integer(2, 3))):
+            tokens = self.rng.integer(longest // 4, longest // 2)
+            yield Submit(request=self.new_name(), tokens=tokens, max_tokens=longest // 3)
+        yield Step(times=self.rng.integer(1, longest // 2))
 
     def _load_behind_a_step_in_flight(self, setup: EngineSetup) -> Iterator[Action]:
         """A load waits for the blocks of a request that is aborted while the device writes them."""

@@ -2,9 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
-
-import numpy as np
 
 from kvconform.sim.memory import MEMORY
 from kvconform.sim.simulation import DeviceError, Simulation
@@ -65,11 +62,9 @@ class Accesses:
         log.append((start, data := MEMORY[start:end].tobytes()))
         return data
 
-    def note_each(self, log: Bytes, addresses: Any, size: int) -> None:
-        ordered = np.unique(addresses)
-        for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > size) + 1):
-            if len(run):
-                self.note(log, int(run[0]), int(run[-1]) + size)
+    def note_each(self, log: Bytes, addresses: Iterable[int], size: int) -> None:
+        for start, end in merged((address, address + size) for address in set(addresses)):
+            self.note(log, start, end)
 
     def take_back(self) -> Bytes:
         """Returns what the kernel had written."""

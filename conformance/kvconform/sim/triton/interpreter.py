@@ -43,7 +43,7 @@ class _Noting:
         return getattr(self._native, name)
 
     def _note(self, pointers: Any, mask: Any, size: int, *logs: str) -> None:
-        addresses = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)]
+        addresses = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)].tolist()
         for log in logs:
             running.accesses.note_each(getattr(running.accesses, log), addresses, size)
 

@@ -5,6 +5,7 @@ bfloat16, can be copied and nothing else. Whatever else goes wrong here raises, 
 then left to Triton's interpreter.
 """
 
+import functools
 import threading
 import types
 from collections.abc import Callable
@@ -48,21 +49,29 @@ class PointerType(NamedTuple):
 
 
 class Pointer:
-    """One, or a block of them."""
+    """One, or a block of them. Most of a block's lanes are masked off when it is used, so its
+    addresses are worked out only then."""
 
-    __slots__ = "address", "element"
+    __slots__ = "base", "element", "offsets"
     __array_ufunc__ = None  # so that `block + pointer` comes here too
 
-    def __init__(self, address: Any, element: DType) -> None:
-        self.address, self.element = address, element
+    def __init__(self, base: Any, element: DType, offsets: Any = None) -> None:
+        self.base, self.element, self.offsets = base, element, offsets
+
+    @property
+    def address(self) -> Any:
+        return self.base if self.offsets is None else self.base + self.offsets * self.element.size
 
     def __add__(self, offset: Any) -> "Pointer":
-        return Pointer(self.address + offset * self.element.size, self.element)
+        if type(offset) is not Block:
+            return Pointer(self.base + offset * self.element.size, self.element, self.offsets)
+        offsets = offset if self.offsets is None else self.offsets + offset
+        return Pointer(self.base, self.element, offsets)
 
     __radd__ = __add__
 
     def __sub__(self, offset: Any) -> "Pointer":
-        return Pointer(self.address - offset * self.element.size, self.element)
+        return self + -offset
 
     def __getitem__(self, index: Any) -> "Pointer":
         return Pointer(self.address[index], self.element)
@@ -95,67 +104,102 @@ def cast(value: Any, dtype: Any) -> Any:
     return result if result.ndim or not dtype.is_integer else result.item()
 
 
-def _elements(log: Bytes, addresses: Any, element: DType) -> tuple[Any, Any]:
-    """Notes an access, and returns the memory around it with the index of each address there."""
-    size, first, last = element.size, int(addresses[0]), int(addresses[-1])
-    index: Any = slice(None)
-    if last - first == (len(addresses) - 1) * size and (
-        len(addresses) < 3 or (addresses[1:] > addresses[:-1]).all()
-    ):
-        running.accesses.note(log, first, last + size)
-        is_misaligned = first % size
-    else:
-        running.accesses.note_each(log, addresses, size)
-        first, last = int(addresses.min()), int(addresses.max())
-        index, is_misaligned = (addresses - first) // size, (addresses % size).any()
-    if is_misaligned:
+def _elements(log: Bytes, base: int, offsets: Any, element: DType) -> tuple[Any, Any]:
+    """Notes an access to the elements at `offsets`, and returns the memory around them with the
+    index of each one there."""
+    size, count = element.size, len(offsets)
+    if base % size:
         raise DeviceError("CUDA error: misaligned address")
-    return np.frombuffer(MEMORY[first : last + size], element.stored), index
+    first, index = int(offsets[0]), slice(None)
+    if count == 1 or offsets.tobytes() == np.arange(first, first + count).tobytes():
+        start, end = base + first * size, base + (first + count) * size
+        running.accesses.note(log, start, end)
+    else:
+        distinct = set(offsets.tolist())
+        running.accesses.note_each(log, [base + offset * size for offset in distinct], size)
+        start, end = base + min(distinct) * size, base + (max(distinct) + 1) * size
+        index = offsets - min(distinct)
+    return np.frombuffer(MEMORY[start:end], element.stored), index
 
 
-def _lanes(pointer: Pointer, mask: Any) -> tuple[Any, Any]:
-    addresses = pointer.address
-    if type(mask) is Block and type(addresses) is Block and mask.shape == addresses.shape:
-        return addresses[mask], mask
-    addresses, mask = np.broadcast_arrays(addresses, True if mask is None else mask)
-    return addresses[mask.astype(bool)], mask.astype(bool)
+def _lanes(pointer: Pointer, mask: Any) -> tuple[int, Any, Any]:
+    """An address, the offsets from it that the mask selects, and the mask in the block's shape."""
+    base, offsets = pointer.base, pointer.offsets
+    if type(base) is Block:
+        addresses = pointer.address
+        offsets, remainders = np.divmod(addresses, pointer.element.size)
+        base = int(np.max(remainders * (True if mask is None else mask)))
+    if not (type(mask) is Block is type(offsets) and mask.shape == offsets.shape):
+        offsets = np.int64(0) if offsets is None else offsets
+        if type(mask) is Block:
+            offsets, mask = np.broadcast_arrays(offsets, mask)
+        else:
+            mask = np.full(offsets.shape, mask is None or mask)
+    mask = mask.astype(bool, copy=False)
+    return int(base), offsets[mask], mask
+
+
+_FIRST = np.zeros(1, np.int64)
 
 
 def load(pointer: Pointer, mask: Any = None, other: Any = None, **hints: Any) -> Any:
-    element, other = pointer.element, 0 if other is None else other
-    if type(pointer.address) is not Block and type(mask) is not Block:
+    element, address = pointer.element, pointer.base
+    if pointer.offsets is None and type(address) is not Block is not type(mask):
         if mask is not None and not mask:
-            return other
-        accesses, address = running.accesses, pointer.address
+            return 0 if other is None else other
+        accesses = running.accesses
         if not element.is_integer or address % element.size:
-            return _elements(accesses.read, (address,), element)[0][0].copy()
+            return _elements(accesses.read, int(address), _FIRST, element)[0][0].copy()
         data = accesses.note(accesses.read, address, address + element.size)
         return int.from_bytes(data, "little", signed=element.is_signed)
-    addresses, mask = _lanes(pointer, mask)
-    result = np.empty(mask.shape, element.computed)
-    result[...] = _converted(other, element.computed)
-    if len(addresses):
-        memory, index = _elements(running.accesses.read, addresses, element)
+    address, offsets, mask = _lanes(pointer, mask)
+    result = np.zeros(mask.shape, element.computed)
+    if not (other is None or (type(other) is int and other == 0)):
+        result[...] = _converted(other, element.computed)
+    if len(offsets):
+        memory, index = _elements(running.accesses.read, address, offsets, element)
         result[mask] = memory[index]
     return result
 
 
 def store(pointer: Pointer, value: Any, mask: Any = None, **hints: Any) -> None:
-    addresses: Any = (pointer.address,) if mask is None or mask is True else ()
-    if type(pointer.address) is Block or (type(mask) is not bool and mask is not None):
-        addresses, mask = _lanes(pointer, mask)
+    element, address, accesses = pointer.element, pointer.base, running.accesses
+    if pointer.offsets is None and type(address) is not Block is not type(mask):
+        if mask is not None and not mask:
+            return
+        if type(value) is int and element.is_integer and not address % element.size:
+            accesses.note(accesses.overwritten, address, end := address + element.size)
+            wrapped = value % (1 << element.primitive_bitwidth)
+            MEMORY[address:end] = wrapped.to_bytes(element.size, "little")
+            return
+        address, offsets = int(address), _FIRST
+    else:
+        address, offsets, mask = _lanes(pointer, mask)
         if type(value) is Block:
-            value = (value if value.shape == mask.shape else np.broadcast_to(value, mask.shape))[
-                mask
-            ]
-    if len(addresses):
-        memory, index = _elements(running.accesses.overwritten, addresses, pointer.element)
-        memory[index] = _converted(value, pointer.element.stored)
+            value = value if value.shape == mask.shape else np.broadcast_to(value, mask.shape)
+            value = value[mask]
+    if len(offsets):
+        memory, index = _elements(accesses.overwritten, address, offsets, element)
+        memory[index] = _converted(value, element.stored)
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    if type(condition) is not Block:
+        chosen, other = (a, b) if condition else (b, a)
+        is_as_it_is = type(chosen) is Block and type(other) is int and chosen.dtype.kind == "i"
+        if is_as_it_is or Block not in (type(a), type(b)):
+            return chosen
+    return np.where(condition, a, b)
 
 
 def _for_both(on_scalars: Callable[..., Any], on_blocks: Callable[..., Any]) -> Callable[..., Any]:
     """numpy is slow on single numbers, which are most of what a kernel computes with."""
-    return lambda *values: (on_blocks if Block in map(type, values) else on_scalars)(*values)
+    return lambda a, b: on_blocks(a, b) if Block in (type(a), type(b)) else on_scalars(a, b)
+
+
+def _is_natural(a: Any, b: Any) -> bool:
+    """Whether C's division is Python's, for which numpy has much faster loops."""
+    return type(b) is int and b > 0 and a.dtype.kind == "i" and a.flat[a.argmin()] >= 0
 
 
 def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,9 +221,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 # As in C: division truncates, and a remainder has the sign of the dividend.
 divide = _for_both(
     lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b),
-    lambda a, b: (a - np.fmod(a, b)) // b,
+    lambda a, b: a // b if _is_natural(a, b) else (a - np.fmod(a, b)) // b,
 )
-remainder = _for_both(lambda a, b: a - b * divide(a, b), np.fmod)
+remainder = _for_both(
+    lambda a, b: a - b * divide(a, b),
+    lambda a, b: a - a // b * b if _is_natural(a, b) else np.fmod(a, b),
+)
 
 
 def invert(value: Any) -> Any:
@@ -228,7 +275,7 @@ vars(tl).update(
     num_programs=lambda axis: program.grid[axis],
     range=lambda *bounds, **hints: range(*bounds),
     static_range=range,
-    arange=np.arange,
+    arange=functools.cache(np.arange),
     full=_filled,
     zeros=lambda shape, dtype: _filled(shape, 0, dtype),
     zeros_like=np.zeros_like,
@@ -236,7 +283,7 @@ vars(tl).update(
     load=load,
     store=store,
     cast=cast,
-    where=_for_both(lambda condition, a, b: a if condition else b, np.where),
+    where=_where,
     maximum=_for_both(max, np.maximum),
     minimum=_for_both(min, np.minimum),
     cdiv=lambda a, b: divide(a + b - 1, b),

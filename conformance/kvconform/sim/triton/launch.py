@@ -84,7 +84,7 @@ def _for_the_runner(simulation: Simulation, name: str, run: Run) -> None:
     except Unmodelled as unmodelled:
         raise simulation.refuse(str(unmodelled)) from None
     in_cache = simulation.kv_cache.covers
-    if not any(in_cache(address) for address, _ in (*accesses.read, *accesses.overwritten)):
+    if not simulation.kv_cache.covers_any(dict(accesses.read + accesses.overwritten)):
         return
     put_back([entry for entry in accesses.overwritten if in_cache(entry[0])])
     inputs = [entry for entry in accesses.read if not in_cache(entry[0])]
