@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-OFFLOADING = ("vllm:OffloadingConnector", "0.35.0")
+OFFLOADING = ("vllm:OffloadingConnector", "0.36.0")
 ORIGINAL_BUGS = {
-    "distinct-event-per-store": ("Queue", "SimpleCPUOffloadConnector", "0.35.0", "shared-compute"),
+    "distinct-event-per-store": ("Queue", "SimpleCPUOffloadConnector", "0.36.0", "shared-compute"),
     "slot-ownership": ("Ring", "prefetch", "0.29.0", "ring-wraps"),
     "stores-are-reachable": ("Stores", "OffloadingConnector", "0.29.0", "frontier-taken"),
     "one-release-per-request": ("Lifecycle", "MooncakeStoreConnector", "0.21.0", "abort-mid-load"),

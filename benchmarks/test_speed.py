@@ -62,6 +62,6 @@ def test_examples_on_two_workers(measure, kvconform):
     measure(figures)
 
 
-@pytest.mark.parametrize("command", ["--help", "run vllm:OffloadingConnector --vllm 0.35.0"])
+@pytest.mark.parametrize("command", ["--help", "run vllm:OffloadingConnector --vllm 0.36.0"])
 def test_seconds_from_start_to_end(measure, kvconform, command):
     measure(lambda: {"seconds": kvconform.timed(*command.split())[0]})

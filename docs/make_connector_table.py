@@ -2,7 +2,7 @@
 
     unshare --map-root-user --net sh -c 'ip link set lo up && python docs/make_connector_table.py'
 
-Fetch first what it needs, with `kvconform fetch vllm:LMCacheConnectorV1 --vllm 0.35.0` and the
+Fetch first what it needs, with `kvconform fetch vllm:LMCacheConnectorV1 --vllm 0.36.0` and the
 same for `vllm:LMCacheMPConnector`.
 """
 

@@ -32,11 +32,24 @@ _NEEDED_BY_VLLM = """
     compressed-tensors einops frozenlist llguidance loguru msgspec multidict pillow
     prometheus-client propcache psutil pybase64 pyzmq requests urllib3 uvloop xgrammar yarl
 """
-_LOAD_SUBJECTS = f"""
+_ROUND_TRIPS = f"""
+from unittest import mock
 from kvconform.config import plugins
-plugins.installed("devices")["sim"].load()()
+device = plugins.installed("devices")["sim"].load()()
+from kvconform.cases.format import Case
+from kvconform.harness.round_trips import RoundTrips
+from kvconform.process.loaded_subject import LoadedSubject
+round_trips = RoundTrips()
 for name in {BUNDLED_SUBJECTS["vllm"]}:
-    plugins.load_subject(name, None)
+    choice = plugins.SubjectChoice(name=name)
+    loaded = LoadedSubject(choice, "fast", device, mock.Mock(), round_trips)
+    for suite in loaded.describe().suites:
+        if losses := loaded.prepare(suite)[0]:
+            raise SystemExit(losses[0])
+    if loaded.subject.engine:
+        outcome = loaded.interpreter.run(Case.model_validate(loaded.describe().round_trip))
+        if outcome.failed or not outcome.stats["loads"]:
+            raise SystemExit(f"{{name}}: {{outcome.inconclusive or outcome.refusal or outcome}}")
 """
 
 Installed = dict[str, Distribution]
@@ -75,8 +88,8 @@ def link_into(folder: Path, chosen: Iterable[Distribution]) -> None:
 
 
 def _needed_by_vllm(packages: Path, carried: set[str], installed: Installed) -> set[str]:
-    """Loads the subjects with nothing in sight but what the machine will have, and adds what they
-    miss until they load."""
+    """Runs the subjects' round trips on the simulator, with nothing in sight but what the machine
+    will have, and adds the packages that they miss until they pass."""
     provided = on_the_machine(installed)
     needed = installed.keys() & _NEEDED_BY_VLLM.split()
     with tempfile.TemporaryDirectory() as in_sight:
@@ -84,7 +97,7 @@ def _needed_by_vllm(packages: Path, carried: set[str], installed: Installed) -> 
             link_into(Path(in_sight), [installed[name] for name in provided | carried | needed])
             path = {"PYTHONPATH": os.pathsep.join([str(packages), in_sight])}
             result = subprocess.run(
-                [sys.executable, "-S", "-P", "-c", _LOAD_SUBJECTS],
+                [sys.executable, "-S", "-P", "-c", _ROUND_TRIPS],
                 env=os.environ | ENVIRONMENT | path | {"PYTHONDONTWRITEBYTECODE": ""},
                 capture_output=True,
                 text=True,
@@ -99,7 +112,9 @@ def _needed_by_vllm(packages: Path, carried: set[str], installed: Installed) -> 
                 if missing & {entry.partition(".")[0] for entry in _top_level(installed[name])}
             }
             if not owners:
-                raise UsageError(f"vLLM's offloaders cannot be loaded:\n{result.stderr[-2000:]}")
+                raise UsageError(
+                    f"vLLM's offloaders fail their round trip:\n{result.stderr[-2000:]}"
+                )
             print(f"ci/bundle: vLLM also needs {', '.join(owners)}", file=sys.stderr)
             needed |= owners
 

@@ -10,5 +10,5 @@ from kvconform.process.supervisor import Supervisor
 from kvconform.runner.session import Session
 
 with contextlib.closing(Supervisor()) as supervisor:
-    around = settings.from_file(Path.cwd()).model_copy(update={"vllm": "0.35.0"})
+    around = settings.from_file(Path.cwd()).model_copy(update={"vllm": "0.36.0"})
     print(json.dumps(Session(around, supervisor).call(sys.argv[1])))

@@ -25,4 +25,4 @@ def settings_of(name, faulty=False):
         "kv_connector_module_path": "everyday_connectors",
         "kv_connector_extra_config": {"folder": "{tmp}", "faulty": faulty},
     }
-    return {"kv_transfer_config": config, "vllm": "0.35.0", **STYLES.get(name, ((), {}))[1]}
+    return {"kv_transfer_config": config, "vllm": "0.36.0", **STYLES.get(name, ((), {}))[1]}

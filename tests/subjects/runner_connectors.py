@@ -88,9 +88,8 @@ class SavesByAnAtomic(SavesByTriton):
     kernel = _copy_page_and_count
 
 
-class DislikesTheImitation(DictConnector):
-    """Only in longer passes than those by which the two workers are compared at first."""
-
+class AsksTheLayerForMore(DictConnector):
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
-        assert attn_metadata.max_seq_len < 40 or "imitation" not in type(attn_metadata).__module__
-        super().save_kv_layer(layer_name, kv_layer, attn_metadata)
+        layer = self._vllm_config.compilation_config.static_forward_context[layer_name]
+        if not layer.kv_sharing_target:
+            super().save_kv_layer(layer_name, kv_layer, attn_metadata)

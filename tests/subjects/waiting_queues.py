@@ -107,6 +107,6 @@ def is_rocm_on_an_amd_gpu(interpreter, _):
             mock.patch("torch.version.hip", "7.1"),
             mock.patch("torch.cuda.is_available", return_value=sees_a_gpu),
         ):
-            platform.claim_cuda()
+            platform.claim_rocm()
         answers.append(current_platform.is_rocm())
     return answers

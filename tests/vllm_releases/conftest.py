@@ -12,7 +12,7 @@ SUBJECTS = Path(__file__).parents[1] / "subjects"
 @pytest.fixture
 def session(supervisor, tmp_path, monkeypatch):
     """Sessions share their children, so each release is imported once. Unless a test says
-    otherwise they use the fast worker, which `test_workers.py` holds to the real one."""
+    otherwise they use the fast worker, to save time."""
     monkeypatch.setenv("PYTHONPATH", str(SUBJECTS), prepend=os.pathsep)
     return lambda **settings: Session(
         Settings(**{"out": tmp_path, "worker": "fast"} | settings), supervisor

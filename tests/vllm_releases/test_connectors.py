@@ -13,7 +13,7 @@ from kvconform.report.diagram import Diagram
 from kvconform.runner.doctor import examine
 from kvconform_reference.faulty import VARIANTS
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 FOUND = files.BUNDLED / "found_in_vllm"
 
 
@@ -21,7 +21,7 @@ FOUND = files.BUNDLED / "found_in_vllm"
 def searched(session):
     def search(name, examples=30, **settings):
         config = {"kv_connector": name, "kv_connector_module_path": "toy_connectors"}
-        run = session(kv_transfer_config=config, vllm="0.35.0", examples=examples, **settings)
+        run = session(kv_transfer_config=config, vllm="0.36.0", examples=examples, **settings)
         run.run_all({})
         return run.report
 
@@ -98,12 +98,12 @@ def test_hooks_reset_the_store_and_make_loads_fail(searched):
 @pytest.mark.parametrize(("name", "status"), [("DictConnector", 0), ("NeverLoads", 3)])
 def test_the_doctor_wants_a_hit(session, name, status):
     config, said = {"kv_connector": name, "kv_connector_module_path": "toy_connectors"}, []
-    assert examine(session(kv_transfer_config=config, vllm="0.35.0"), said.append) == status
+    assert examine(session(kv_transfer_config=config, vllm="0.36.0"), said.append) == status
     assert ("never hit" in said[-1]) == bool(status)
 
 
 def test_the_reference_connector_passes(session):
-    run = session(subject="vllm:reference", vllm="0.35.0", suite="stores", examples=40)
+    run = session(subject="vllm:reference", vllm="0.36.0", suite="stores", examples=40)
     run.run_all(files.load_folder(files.BUNDLED / "controls"))
     own = [finding for finding in run.report.findings if finding.suspect != "engine"]
     assert (run.report.verdict, own) == ("pass", [])
@@ -119,7 +119,7 @@ def test_the_reference_connector_passes(session):
     ],
 )
 def test_a_faulty_variant_is_caught_under_real_vllm_and_blamed(session, variant, name):
-    run = session(subject=f"vllm:reference:{variant}", vllm="0.35.0")
+    run = session(subject=f"vllm:reference:{variant}", vllm="0.36.0")
     path = files.BUNDLED / "founding" / f"{name}.yaml"
     run.run_case(path, files.load(path), optional=False)
     blamed = [(finding.rule, finding.suspect) for finding in run.report.findings]
@@ -144,7 +144,7 @@ def run_inline(run, setup, actions):
 
 
 def replayed(session, setup, *actions, subject="vllm:OffloadingConnector"):
-    run = session(subject=subject, vllm="0.35.0")
+    run = session(subject=subject, vllm="0.36.0")
     run_inline(run, {"max_model_len": 32, "spare_blocks": 0} | setup, actions)
     return run.report
 
@@ -202,7 +202,7 @@ def test_the_control_loads_the_history_that_a_drafter_keeps_before_the_window(se
 
 def test_drafts_are_accepted_alike_though_each_run_has_tokens_of_its_own(session):
     config = {"kv_connector": "DictConnector", "kv_connector_module_path": "toy_connectors"}
-    run = session(kv_transfer_config=config, vllm="0.35.0")
+    run = session(kv_transfer_config=config, vllm="0.36.0")
     actions = [submit("A", 5, max_tokens=40), submit("B", 9, max_tokens=40, prefix="A", shared=4)]
     steps = set()
     for _ in range(6):
@@ -228,14 +228,14 @@ def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_
 
 
 def test_a_release_on_which_nothing_ran_is_no_pass_in_the_matrix(kvconform):
-    run = kvconform("matrix", "vllm:prefetch", "--vllm", "0.35.0", "--no-cases", "--seconds", 0)
+    run = kvconform("matrix", "vllm:prefetch", "--vllm", "0.36.0", "--no-cases", "--seconds", 0)
     assert (run.status, "nothing was run" in run.stdout) == (3, True)
 
 
 @pytest.mark.parametrize("module", ["toy_connectors", "vllm_lookalike"])
 def test_a_fault_of_the_engine_never_fails_a_connector_whatever_its_package(session, module):
     config = {"kv_connector": "DictConnector", "kv_connector_module_path": module}
-    run = session(kv_transfer_config=config, vllm="0.35.0")
+    run = session(kv_transfer_config=config, vllm="0.36.0")
     setup = {"max_model_len": 32, "spare_blocks": 0, "token_budget": 12, "chunk_limit": 6}
     actions = [submit("A", 26, priority=1), {"step": {}}, submit("B", 12)]
     run_inline(run, setup | {"priority": True}, actions)
@@ -247,13 +247,13 @@ def test_a_fault_of_the_engine_never_fails_a_connector_whatever_its_package(sess
 def test_a_plug_in_within_a_connector_of_vllm_does_not_answer_for_the_engine(session):
     extra = {"spec_name": "CPUOffloadingSpec", "spec_module_path": "vllm_lookalike"}
     plugged = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
-    assert not session(kv_transfer_config=plugged, vllm="0.35.0").subject.answers_for_engine
-    assert session(subject="vllm:OffloadingConnector", vllm="0.35.0").subject.answers_for_engine
+    assert not session(kv_transfer_config=plugged, vllm="0.36.0").subject.answers_for_engine
+    assert session(subject="vllm:OffloadingConnector", vllm="0.36.0").subject.answers_for_engine
 
 
 def test_an_unknown_connector_is_answered_with_the_near_names(session):
     with pytest.raises(UsageError, match="the nearest names are OffloadingConnector"):
-        session(subject="vllm:OfloadingConnector", vllm="0.35.0").subject  # noqa: B018
+        session(subject="vllm:OfloadingConnector", vllm="0.36.0").subject  # noqa: B018
 
 
 def test_a_fork_in_a_slot_of_the_last_rank_is_no_store_twice(session, tmp_path):
@@ -262,11 +262,12 @@ def test_a_fork_in_a_slot_of_the_last_rank_is_no_store_twice(session, tmp_path):
         " chunk_limit: 5}, actions: [submit: {request: A, tokens: 16},"
         " submit: {request: B, tokens: 16, prefix: A, shared: 15}]}"
     )
-    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    run = session(subject="vllm:OffloadingConnector", vllm="0.36.0")
     assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
     assert run.report.rules["stores-are-reachable"] == "held"
 
 
+@pytest.mark.xdist_group("0.35.0")
 def test_a_long_race_keeps_the_steps_and_lines_that_decided_it(session, tmp_path):
     (path := tmp_path / "a.yaml").write_text(
         "{format: 1, suite: lifecycle, setup: {spare_blocks: 0, ranks: 2,"

@@ -12,7 +12,7 @@ from kvconform.core.errors import UsageError
 from kvconform.report.text import summarise
 from kvconform.runner.doctor import examine
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 VERDICTS = runpy.run_path(str(Path(__file__).parents[1] / "subjects" / "everyday_verdicts.py"))
 STYLES, settings_of = VERDICTS["STYLES"], VERDICTS["settings_of"]
@@ -80,7 +80,7 @@ def test_a_claim_that_cannot_be_judged_is_refused(searched):
 def offloading(session, extra, name="OffloadingConnector", module=None, **more):
     config = {"kv_connector": name, "kv_connector_extra_config": extra}
     config |= {"kv_connector_module_path": module} if module else {}
-    return session(kv_transfer_config=config, vllm="0.35.0", **more)
+    return session(kv_transfer_config=config, vllm="0.36.0", **more)
 
 
 def test_a_subclass_or_a_key_of_ones_own_keeps_the_host_tier_and_the_queue(session):
@@ -189,7 +189,7 @@ def test_a_pair_runs_with_every_child_of_a_multi_connector(session):
 
 @pytest.mark.parametrize("name", ["Example", "HF3FSKV", "UMBPStore", "NixlPush", "NixlPull"])
 def test_the_doctor_passes_a_connector_of_vllm(session, name):
-    assert examine(session(subject=f"vllm:{name}Connector", vllm="0.35.0"), print) == 0
+    assert examine(session(subject=f"vllm:{name}Connector", vllm="0.36.0"), print) == 0
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import yaml
 from kvconform.cases.format import Case
 from kvconform.cases.signature import without
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 settings_of = runpy.run_path(str(Path(__file__).parents[1] / "subjects" / "everyday_verdicts.py"))[
     "settings_of"
@@ -62,7 +62,7 @@ def broken_rules(session, tmp_path):
         if connector:
             config = {"kv_connector": connector, "kv_connector_module_path": "feature_connectors"}
             settings["kv_transfer_config"] = config
-        run = session(**{"vllm": "0.35.0"} | settings)
+        run = session(**{"vllm": "0.36.0"} | settings)
         result = run.run_case(tmp_path, case, optional=False)
         assert result.verdict != "inconclusive", result
         assert run.report.stats.steps or result.verdict == "fail"
@@ -134,7 +134,7 @@ def test_a_deferred_lookup_that_is_never_made_again_is_not_the_connectors_hang(s
         """[submit: {request: A, tokens: 4}, submit: {request: B, tokens: 5},
         submit: {request: C, tokens: 13, prefix: A}, submit: {request: D, tokens: 4, prefix: C}]""",
     )
-    run = session(subject="vllm:OffloadingConnector", vllm="0.35.0")
+    run = session(subject="vllm:OffloadingConnector", vllm="0.36.0")
     run.run_case(tmp_path, case, optional=False)
     [finding] = run.report.findings
     assert (finding.rule, finding.suspect) == ("eventually-completes", "engine")
@@ -171,7 +171,7 @@ def test_groups_that_vllm_merges_do_not_look_like_a_tier_that_has_lost_room(brok
 
 def test_a_bare_assertion_about_an_undeclared_feature_is_a_refusal(session, tmp_path):
     config = {"kv_connector": "AssertsNoDrafts", "kv_connector_module_path": "feature_connectors"}
-    run = session(kv_transfer_config=config, vllm="0.35.0", worker="fast")
+    run = session(kv_transfer_config=config, vllm="0.36.0", worker="fast")
     case = case_of("{groups: [{}, {window: 6}], retention: true}", PROMPT)
     assert run.run_case(tmp_path, case, optional=True).verdict == "pass"
     case = case_of("{groups: [{}, {window: 6}], draft_tokens: 1}", PROMPT)
@@ -221,7 +221,7 @@ def test_a_pairs_fault_shows_only_with_its_trouble(broken_rules, connector, trou
 
 @pytest.mark.parametrize("mla", ["false", "true"])
 def test_one_decode_rank_really_reads_from_two_prefill_ranks(session, tmp_path, mla):
-    run = session(subject="vllm:NixlConnector", vllm="0.35.0")
+    run = session(subject="vllm:NixlConnector", vllm="0.36.0")
     case = case_of(f"{{ranks: 2, single_decoder: true, mla: {mla}}}", PROMPT)
     assert run.run_case(tmp_path, case, optional=False).verdict == "pass"
     assert run.report.stats.stores  # a failed handshake would only have it computed again
@@ -232,7 +232,7 @@ def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
         "kv_connector": "ForgetsItsCachesInSleep",
         "kv_connector_module_path": "feature_connectors",
     }
-    run = session(kv_transfer_config=config, vllm="0.35.0")
+    run = session(kv_transfer_config=config, vllm="0.36.0")
     hook = "ForgetsItsCachesInSleep.unregister_kv_caches"
     run.run_case(tmp_path, case_of("{}", PROMPT), optional=False)
     before = run.report.coverage["feature_connectors.py"]
@@ -245,6 +245,6 @@ def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
 def test_a_failure_that_needs_only_the_reset_in_a_sleep_is_reduced_to_that(session, tmp_path):
     actions = """[submit: {request: A, tokens: 9}, step: {times: 6}, sleep: {external: true},
         resume, submit: {request: B, tokens: 9, prefix: A}]"""
-    run = session(subject="vllm:reference:survives-reset", vllm="0.35.0")
+    run = session(subject="vllm:reference:survives-reset", vllm="0.36.0")
     run.run_case(tmp_path, case_of("{}", actions), optional=False, reduce=True)
     assert [finding.needs for finding in run.report.findings] == [["external reset"]]

@@ -13,17 +13,17 @@ from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform_adapters.vllm.releases import import_paths
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "findings.md").read_text().partition("## vLLM 0.35.0: waste")[0]
+PAGE = (DOCS / "findings.md").read_text().partition("## vLLM 0.36.0: waste")[0]
 FINDINGS = re.findall(r"^\| \[?`(.+?)`\S* \| `(.+?)` \| `(.+?)` \|", PAGE, re.MULTILINE)
 assert len(FINDINGS) == PAGE.count("`vllm:") == 33
 
 
 @pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
 def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject, change):
-    run = session(subject=subject, vllm="0.35.0", worker="real")
+    run = session(subject=subject, vllm="0.36.0", worker="real")
     path = next(files.BUNDLED.rglob(f"{name}.yaml"))
 
     def errors(case):
@@ -33,7 +33,7 @@ def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject
         return [f.rule for f in report.findings if f.fails or f.suspect == "engine"]
 
     case = files.load(path)
-    assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.35.0")]
+    assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.36.0")]
     changed = case.to_data() | {"setup": case.setup | yaml.safe_load(change)}
     assert errors(Case.model_validate(changed)) == []
 
@@ -59,7 +59,7 @@ def test_the_case_at_serving_sizes_fails_on_vllms_own_worker(session, link):
 )
 def test_the_script_shows_it_without_kvconform(finding, says):
     environment = {
-        "PYTHONPATH": os.pathsep.join(map(str, import_paths("0.35.0"))),
+        "PYTHONPATH": os.pathsep.join(map(str, import_paths("0.36.0"))),
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
     }

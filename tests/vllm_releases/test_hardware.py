@@ -20,7 +20,7 @@ pytestmark = pytest.mark.vllm
 ROOT = Path(__file__).parents[2]
 OFFLOADING, SIMPLE = "vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector"
 ON_RACES = {name for name, rule in RULES.items() if rule.__module__ == ordering.__name__}
-newest = pytest.mark.xdist_group("0.35.0")
+newest, with_known_races = map(pytest.mark.xdist_group, ("0.36.0", "0.35.0"))
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session):
 @pytest.mark.parametrize(
     ("subject", "release", "device"),
     [
-        pytest.param(OFFLOADING, "0.35.0", "cuda-on-sim", marks=newest),
+        pytest.param(OFFLOADING, "0.35.0", "cuda-on-sim", marks=with_known_races),
         pytest.param(
             "ascend:simple",
             "0.23.0",
@@ -68,7 +68,7 @@ def test_each_case_that_rests_on_a_race_shows_wrong_bytes(session, subject, rele
     assert shown == {name: [True] for name in shown}
 
 
-@newest
+@with_known_races
 def test_only_a_listed_fault_is_taken_for_one(session):
     def is_listed(subject, path):
         settings = {"subject": subject, "vllm": "0.35.0"}
@@ -82,7 +82,7 @@ def test_only_a_listed_fault_is_taken_for_one(session):
 
 @newest
 def test_vllm_is_told_of_an_amd_gpu_but_not_of_the_simulator(session):
-    run = session(subject=SIMPLE, vllm="0.35.0")
+    run = session(subject=SIMPLE, vllm="0.36.0")
     assert run.call("waiting_queues:is_rocm_on_an_amd_gpu") == [True, False]
 
 
@@ -99,7 +99,7 @@ def test_a_torch_that_lacks_what_the_release_needs_is_refused(session, tmp_path)
 @pytest.mark.slow
 def test_a_bundle_runs_with_no_network_and_no_kvconform_installed(tmp_path):
     bundle, python = tmp_path / "a bundle", "{}.{}".format(*sys.version_info)
-    options = ["--vllm", "0.35.0", "--python", python, "--machine", os.uname().machine]
+    options = ["--vllm", "0.36.0", "--python", python, "--machine", os.uname().machine]
     environment = os.environ | {"PYTHON": sys.executable}
     subprocess.run([ROOT / "ci" / "bundle", bundle, *options], env=environment, check=True)
     assert sum(path.stat().st_size for path in bundle.iterdir()) < 48 << 20
@@ -107,15 +107,21 @@ def test_a_bundle_runs_with_no_network_and_no_kvconform_installed(tmp_path):
     machine = tmp_path / "machine"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", machine], check=True)
     [packages] = machine.glob("lib/*/site-packages")
-    installed = installed_in([*releases.import_paths("0.35.0"), *sys.path])
+    installed = installed_in([*releases.import_paths("0.36.0"), *sys.path])
     link_into(packages, [installed[name] for name in on_the_machine(installed)])
     environment = os.environ | {
         "PYTHON": str(machine / "bin" / "python"),
         "PYTHONPATH": str(ROOT / "tests" / "subjects"),
     }
     offline = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "-"]
-    command = [*offline, bundle / "run", "cuda-on-sim", "-k", "zeroed or ring-wraps"]
+    command = [
+        *offline,
+        bundle / "run",
+        "cuda-on-sim",
+        "-k",
+        "external-reset or whole-prompt or ring-wraps",
+    ]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     evidence = json.loads((tmp_path / "kvconform-out" / "hardware-evidence.json").read_text())
     [known] = [entry for entry in evidence["results"] if entry["outcome"] == "known failure"]
-    assert (known["subject"], known["vllm"], evidence["verdict"]) == (OFFLOADING, "0.35.0", "pass")
+    assert (known["subject"], known["vllm"], evidence["verdict"]) == (OFFLOADING, "0.36.0", "pass")

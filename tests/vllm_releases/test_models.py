@@ -9,7 +9,7 @@ from kvconform.core.errors import UsageError
 from kvconform.runner.corpus_file import CorpusFile
 from kvconform.runner.doctor import examine
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 GEMMA = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_hidden_layers": 12}
 MODELS = {
@@ -29,7 +29,7 @@ MODELS = {
 def serving(session, tmp_path):
     def with_config(text, subject="vllm:OffloadingConnector", **settings):
         (path := tmp_path / "my model.json").write_text(text, "utf-8-sig")
-        return session(subject=subject, vllm="0.35.0", model={"config": path}, **settings)
+        return session(subject=subject, vllm="0.36.0", model={"config": path}, **settings)
 
     return with_config
 
@@ -49,7 +49,7 @@ def test_the_groups_are_vllms(serving, model_type):
 
 
 def test_a_model_is_read_after_a_weight_offloader_has_run(serving, session, tmp_path):
-    session(subject="vllm:prefetch", vllm="0.35.0", examples=1).search("ring")
+    session(subject="vllm:prefetch", vllm="0.36.0", examples=1).search("ring")
     assert serving(config_of("llama"), "vllm:reference").subject.space.model
 
 

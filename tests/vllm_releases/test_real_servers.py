@@ -42,7 +42,7 @@ def isolated(user_folder):
 def mooncake_master(user_folder, monkeypatch):
     """The settings that the manual gives."""
     package = releases.packages("mooncake-transfer-engine-non-cuda==0.3.13.post1")
-    releases.import_paths("0.35.0")  # while there is a network
+    releases.import_paths("0.36.0")  # while there is a network
     monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
     monkeypatch.setenv("PATH", str(package / "bin"), prepend=os.pathsep)
     blocks = re.findall(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
@@ -64,7 +64,7 @@ def test_the_embedded_store_answers_as_the_real_one(mooncake_master, isolated):
 
 
 def test_the_embedded_transport_answers_as_nixl(isolated, user_folder, monkeypatch):
-    releases.import_paths("0.35.0")  # while there is a network
+    releases.import_paths("0.36.0")  # while there is a network
     package = releases.packages("nixl==1.5.2", "nixl-cu12==1.5.2")
     monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
     (user_folder / "kvconform.toml").write_text(
@@ -76,7 +76,7 @@ def test_the_embedded_transport_answers_as_nixl(isolated, user_folder, monkeypat
 
 @pytest.mark.slow
 def test_mooncake_loads_through_its_master(mooncake_master, isolated, user_folder):
-    isolated("kvconform", "run", "--vllm=0.35.0", "--no-cases", "--suite=stores", "--examples=4")
+    isolated("kvconform", "run", "--vllm=0.36.0", "--no-cases", "--suite=stores", "--examples=4")
     assert checked_loads(user_folder) > 0
 
 

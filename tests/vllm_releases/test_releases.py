@@ -11,7 +11,7 @@ from kvconform_adapters.vllm import releases
 
 pytestmark = pytest.mark.vllm
 
-RELEASES = os.environ.get("KVCONFORM_TEST_RELEASES", "0.29.0 0.30.0 0.35.0").split()
+RELEASES = os.environ.get("KVCONFORM_TEST_RELEASES", "0.29.0 0.30.0 0.35.0 0.36.0").split()
 OFFLOADING, SIMPLE = "vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector"
 MOONCAKE, PREFETCH = "vllm:MooncakeStoreConnector", "vllm:prefetch"
 ASCEND = ("ascend:simple", "ascend:prefetch")
@@ -19,7 +19,8 @@ ASCEND = ("ascend:simple", "ascend:prefetch")
 
 def on(release, *values):
     """Keeps a release's tests on one xdist worker, which then imports it once."""
-    marks = [pytest.mark.xdist_group(release), *[pytest.mark.slow] * (release == "0.30.0")]
+    is_slow = release == "0.30.0" or (release == "0.35.0" and not {*values} & {*ASCEND})
+    marks = [pytest.mark.xdist_group(release), *[pytest.mark.slow] * is_slow]
     return pytest.param(release, *values, marks=marks)
 
 
@@ -31,7 +32,8 @@ def on(release, *values):
     + [on(release, subject) for release in ("0.23.0", "0.35.0") for subject in ASCEND],
 )
 def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
-    run, found, expected = session(subject=subject, vllm=release), {}, {}
+    worker = "fast" if release in ("0.29.0", "0.30.0") else "auto"  # which is quicker, and agrees
+    run, found, expected = session(subject=subject, vllm=release, worker=worker), {}, {}
     for path, case in files.load_folder(files.BUNDLED).items():
         result = run.run_case(path, case, optional=True)
         assert result.verdict != "inconclusive", result
@@ -48,7 +50,7 @@ def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
     [
         on("0.29.0", PREFETCH, "ring", "slot-ownership", "corruption", "0.30.0"),
         on("0.29.0", OFFLOADING, "stores", "stores-are-reachable", "waste", "0.30.0"),
-        on("0.35.0", SIMPLE, "queue", "distinct-event-per-store", "delay", None),
+        on("0.36.0", SIMPLE, "queue", "distinct-event-per-store", "delay", None),
     ],
 )
 def test_search_alone_finds_the_original_bugs(
@@ -83,7 +85,7 @@ def test_the_machine_finds_the_original_bugs_in_mooncake(session, release, name,
     assert any(f.signature.place == place and {*needs} <= {*f.needs} for f in run.report.findings)
 
 
-@pytest.mark.parametrize("release", [on("0.35.0")])
+@pytest.mark.parametrize("release", [on("0.36.0")])
 def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, release):
     run = session(subject=MOONCAKE, vllm=release)
     for path, case in files.load_folder(files.BUNDLED / "founding").items():
@@ -93,14 +95,14 @@ def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, relea
     assert run.report.stats.loads > 0
 
 
-@pytest.mark.parametrize("release", [on("0.30.0"), on("0.35.0")])
+@pytest.mark.parametrize("release", [on("0.30.0"), on("0.36.0")])
 def test_the_fixed_prefetch_offloader_passes(session, release):
     run = session(subject=PREFETCH, vllm=release, examples=100)
     run.search("ring")
     assert (run.report.verdict, run.report.rules["slot-ownership"]) == ("pass", "held")
 
 
-@pytest.mark.parametrize("release", [on("0.35.0")])
+@pytest.mark.parametrize("release", [on("0.36.0")])
 def test_the_users_own_options_stay_as_they_are(session, tmp_path, release):
     extra = {"cpu_bytes_to_use": 1 << 40, "blocks_per_chunk": 4}
     config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
@@ -127,7 +129,7 @@ def toy(name):
 
 
 def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconform):
-    folder = releases.import_paths("0.35.0")[0]
+    folder = releases.import_paths("0.36.0")[0]
     config = toy("ClaimsWithoutLoading")
     run = kvconform(
         "run", "--kv-transfer-config", config, "--vllm", folder, "--examples", 10, "--no-cases"
@@ -137,7 +139,7 @@ def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconf
 
 
 def test_a_release_has_no_native_code_and_no_gpu_packages():
-    wheel, dependencies = releases.import_paths("0.35.0")
+    wheel, dependencies = releases.import_paths("0.36.0")
     assert (wheel / "vllm" / "__init__.py").exists()
     assert not list(wheel.rglob("*.so"))
     names = [path.name.lower() for path in dependencies.iterdir()]

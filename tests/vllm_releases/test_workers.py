@@ -1,35 +1,25 @@
 """vLLM's own worker and model runner, the imitation of them, and Triton kernels."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.runner.doctor import examine
 from kvconform_adapters.vllm import releases
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.35.0")]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 OFFLOADING = "vllm:OffloadingConnector"
 FOUND = files.BUNDLED / "found_in_vllm"
-RUNNER, GLUE = "vllm/v1/worker/gpu/model_runner.py", "vllm/v1/worker/gpu/kv_connector.py"
 A_HIT_ON_ALL_BUT_THE_LAST_TOKEN = [{"submit": {"request": "A", "tokens": 9, "max_tokens": 2}}]
-
-
-@pytest.mark.parametrize("subject", [OFFLOADING, "vllm:NixlConnector", "vllm:reference"])
-def test_both_workers_give_one_verdict_on_every_bundled_case(session, subject):
-    worker, cases, differences = session(subject=subject, vllm="0.35.0", worker="auto").call(
-        "both_workers:differences"
-    )
-    assert (worker, differences) == ("real", {})
-    assert cases > 50
 
 
 def replayed(session, name, worker="real", **setup):
     config = {"kv_connector": name, "kv_connector_module_path": "runner_connectors"}
-    run = session(kv_transfer_config=config, vllm="0.35.0", worker=worker)
+    run = session(kv_transfer_config=config, vllm="0.36.0", worker=worker)
     actions = [
         *A_HIT_ON_ALL_BUT_THE_LAST_TOKEN,
         {"step": {"times": 4}},
@@ -81,9 +71,9 @@ def test_a_kernel_that_cannot_be_evaluated_is_named(session):
 @pytest.mark.slow
 def test_the_evaluator_does_what_tritons_interpreter_does(session):
     paths = [releases.packages("triton==3.7.1"), *os.environ["PYTHONPATH"].split(os.pathsep)]
-    paths = [*releases.import_paths("0.35.0"), *paths]
+    paths = [*releases.import_paths("0.36.0"), *paths]
     env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-    run = session(subject=OFFLOADING, vllm="0.35.0", worker="real", env=env)
+    run = session(subject=OFFLOADING, vllm="0.36.0", worker="real", env=env)
     cases = [
         "boundary-state-reused-before-its-save",
         "partial-hit-never-fits",
@@ -99,7 +89,7 @@ def test_the_evaluator_does_what_tritons_interpreter_does(session):
 
 def test_a_finding_names_the_runners_line_and_is_scaled_up(session, tmp_path):
     run, path = (
-        session(subject=OFFLOADING, vllm="0.35.0", worker="auto"),
+        session(subject="vllm:reference", vllm="0.36.0", worker="auto"),
         FOUND / "state-moved-before-its-load.yaml",
     )
     run.run_case(path, files.load(path), optional=False, reduce=True)
@@ -116,40 +106,30 @@ def test_where_the_runner_is_imitated_the_report_says_so(session):
     assert "vLLM's model runner was imitated, with --worker fast" in notes
 
 
-def edited(folder, *edits):
-    release = shutil.copytree(releases.import_paths("0.35.0")[0], folder / "edited")
-    for file, old, new in edits:
-        text = (release / file).read_text()
-        assert old in text
-        (release / file).write_text(text.replace(old, new))
-    return str(release)
+def test_the_queue_suite_and_a_pipeline_run_on_vllms_own_worker(session):
+    run = session(subject=OFFLOADING, vllm="0.36.0", worker="auto")
+    setup = {"stages": 2, "ranks": 2, "async_scheduling": True}
+    for case in (
+        Case(format=1, suite="queue", actions=[{"store": {"job": "A"}}, "flush"]),
+        Case(format=1, suite="stores", setup=setup, actions=A_HIT_ON_ALL_BUT_THE_LAST_TOKEN),
+    ):
+        assert run.run_case(Path("case.yaml"), case, optional=False).verdict == "pass"
+        report = run.take_report()
+        assert (report.findings, report.notes, report.stats.loads) == ([], [], 1)
+        assert report.stats.real_worker_steps == report.stats.steps
 
 
-def test_a_fix_in_the_runner_is_seen_and_the_imitation_is_left_out(session, tmp_path):
-    hook = "self.kv_connector.handle_preemptions(kv_connector_metadata)"
-    early = (
-        "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
-    )
-    first = "self.update_pp_decode_requests()\n            self.finish_requests"
-    release = edited(tmp_path, (GLUE, hook, "pass"), (RUNNER, first, f"{early}; {first}"))
-    run = session(subject=OFFLOADING, vllm=release, worker="auto", suite="stores", examples=2)
-    run.run_all({})
-    for path in FOUND.glob("*-under-a-store.yaml"):
-        assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
-    assert any(note.startswith("only vLLM's own worker searched") for note in run.report.notes)
+def test_nixl_with_a_host_buffer_runs_on_vllms_own_platform(session):
+    config = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+    assert examine(session(kv_transfer_config=config, vllm="0.36.0", worker="auto"), print) == 0
 
 
-def test_what_only_the_imitation_shows_is_not_held_against_the_subject(session):
-    config = {
-        "kv_connector": "DislikesTheImitation",
-        "kv_connector_module_path": "runner_connectors",
-    }
-    run = session(
-        kv_transfer_config=config, vllm="0.35.0", worker="auto", examples=12, suite="stores"
-    )
-    run.run_all({})
-    assert (run.report.findings, run.report.violations) == ([], {})
-    assert any("where vLLM's own did not" in note for note in run.report.notes)
+def test_async_init_is_not_switched_off_in_silence(session):
+    extra = {"cpu_bytes_to_use": 1 << 30, "async_init": True}
+    config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    said = []
+    assert examine(session(kv_transfer_config=config, vllm="0.36.0"), said.append) == 3
+    assert "cudaThreadExchangeStreamCaptureMode" in said[-1]
 
 
 def test_a_request_of_the_longest_length_runs(session):
@@ -160,7 +140,7 @@ def test_a_request_of_the_longest_length_runs(session):
         "reset",
         {"submit": {"request": "B", "tokens": 32700, "prefix": "A"}},
     ]
-    run = session(subject=OFFLOADING, vllm="0.35.0", worker="real")
+    run = session(subject=OFFLOADING, vllm="0.36.0", worker="real")
     case = Case(format=1, suite="lifecycle", setup=setup, actions=actions)
     assert run.run_case(Path("long.yaml"), case, False).verdict == "pass"
     assert run.report.stats.loads

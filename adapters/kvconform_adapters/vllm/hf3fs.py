@@ -1,5 +1,6 @@
-"""What lies beneath `HF3FSKVConnector`: 3FS's user-space I/O, here on an ordinary file, and the
-HTTP between the connector and vLLM's own metadata server.
+"""What lies beneath `HF3FSKVConnector`: 3FS's user-space I/O, here on an ordinary file, the C++
+extension that copies between the device and shared memory, and the HTTP between the connector and
+vLLM's own metadata server.
 
 The connector asks port 18000 whatever its config says, and a server in service may be there.
 """
@@ -15,6 +16,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
+
+import torch
 
 from kvconform.protocols import Bench
 from kvconform.sim.libraries import Library
@@ -48,6 +51,28 @@ class _Vector:
 
     def __getitem__(self, part: slice) -> tuple[slice, Any]:
         return part, self._shared_memory
+
+
+def _beside_their_bytes(tensors: list[torch.Tensor], packed: torch.Tensor) -> Iterator[Any]:
+    sizes = [tensor.nbytes for tensor in tensors]
+    flat = (tensor.view(-1).view(torch.uint8) for tensor in tensors)
+    return zip(flat, packed[: sum(sizes)].split(sizes), strict=True)
+
+
+def _read_shm(shm: torch.Tensor, pinned: torch.Tensor, tensors: Any, stream: int) -> None:
+    pinned.copy_(shm)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+        for on_device, on_host in _beside_their_bytes(tensors, pinned):
+            on_device.copy_(on_host, non_blocking=True)
+        torch.cuda.current_stream().synchronize()
+
+
+def _write_shm(tensors: Any, shm: torch.Tensor, pinned: torch.Tensor, stream: int) -> None:
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+        for on_device, on_host in _beside_their_bytes(tensors, pinned):
+            on_host.copy_(on_device, non_blocking=True)
+        torch.cuda.current_stream().synchronize()
+    shm.copy_(pinned)
 
 
 def install() -> None:
@@ -100,9 +125,11 @@ def embedded(bench: Bench) -> Iterator[None]:
     if "hf3fs" not in bench.kept:
         bench.kept["hf3fs"] = Hf3fsMetadataServer()
     adapter = mock.NonCallableMock(send=functools.partial(_answer, bench.kept["hf3fs"]))
+    extension = Library("hf3fs_utils", read_shm=_read_shm, write_shm=_write_shm)
     # It closes its files only as the process exits, and would take over the process's signals.
     with (
         mock.patch.object(module, "HTTPAdapter", lambda **retries: adapter),
+        mock.patch.multiple("torch.utils.cpp_extension", CUDA_HOME="", load=returning(extension)),
         mock.patch("atexit.register", bench.cleanup.callback),
         mock.patch("signal.signal"),
     ):

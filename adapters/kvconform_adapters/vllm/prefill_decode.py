@@ -15,6 +15,11 @@ _TO_PREFILL = {
 }
 
 
+def _pairing(prompt: Prompt) -> dict[str, str]:
+    """The proxy gives both engines this, by which a connector that pushes matches the requests."""
+    return {"transfer_id": prompt.request}
+
+
 class PrefillDecode(EngineGroup):
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
         if setup.single_decoder and (setup.has_state or setup.kernel_block_size):
@@ -42,7 +47,7 @@ class PrefillDecode(EngineGroup):
         self._bench.trace.emit(trace.Submitted(name, text, len(prompt.tokens), 1, False))
         self._prefilling[name] = prompt
         first = prompt._replace(request=name, max_tokens=1, stop_token=None)
-        self._prefill.submit(first, _TO_PREFILL | {"transfer_id": prompt.request})
+        self._prefill.submit(first, _TO_PREFILL | _pairing(prompt))
 
     def step(self, aborting: str | None = None) -> list[Output]:
         outputs = []
@@ -59,7 +64,7 @@ class PrefillDecode(EngineGroup):
             self._prefill.hand_offs.pop(name, None),
         )
         if prompt and parameters and name not in self._lost:
-            self._decode.submit(prompt, parameters)
+            self._decode.submit(prompt, parameters | _pairing(prompt))
             return []
         if parameters:
             self._bench.trace.emit(trace.Abandoned(name, self._lease))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from kvconform.core.errors import UsageError
 from kvconform.core.losses import Loss, one_line
+from kvconform.core.missing import misfit
 from kvconform.protocols import Subject
 from kvconform_adapters.vllm.releases import NEWEST_TESTED
 from kvconform_adapters.vllm.seams import loader
@@ -28,12 +29,14 @@ def loaded(name: str, make: Callable[[str], Subject]) -> Subject:
     except UsageError:
         raise
     except Exception as error:
+        if not (cause := misfit(error)):
+            raise UsageError(f"cannot load {name}: {one_line(error)}") from None
         is_a_ring = name.endswith(":prefetch")
         return Subject(
             name=name,
             engine=None if is_a_ring else _never_started,
             ring=_never_started if is_a_ring else None,
-            losses=[Loss(None, one_line(error))],
+            losses=[Loss(None, cause)],
             vllm_version=getattr(sys.modules.get("vllm"), "__version__", None),
             newest_tested=NEWEST_TESTED,
         )

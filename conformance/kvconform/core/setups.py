@@ -194,7 +194,9 @@ class EngineSetup(Strict):
         is_usual = self.kinds <= {"full", "window", "state"} and self.stages == 1
         # vLLM makes one group of them if all are alike, whose blocks are then larger.
         are_merged = len(self.groups) > 1 and len(set(self.groups)) == 1
-        return is_usual and self.store_trigger == "on_compute" and not (self.disk_tier or are_merged)
+        return (
+            is_usual and self.store_trigger == "on_compute" and not (self.disk_tier or are_merged)
+        )
 
     @property
     def stores_each_block_once(self) -> bool:

@@ -22,7 +22,7 @@ from kvconform.sim import twins
 
 _FIRST_ACTIONS = {
     "engine": [{"submit": {"request": "warm-up", "tokens": 9}}],
-    "queue": [{"store": {"job": "warm-up"}}],
+    "queue": [{"store": {"job": "warm-up"}}, "flush", "poll"],
     "ring": ["forward"],
 }
 

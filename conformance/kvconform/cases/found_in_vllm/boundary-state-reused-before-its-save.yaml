@@ -17,8 +17,9 @@ known_failures:
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.34", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: ">=0.34", rule: source-kept-until-read}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.34,<0.36", rule: source-kept-until-read}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.36", rule: loaded-kv-correct}
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.26,<0.29", rule: loaded-kv-correct}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: source-kept-until-read}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34,<0.36", rule: source-kept-until-read}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.26,<0.28", rule: loaded-kv-correct}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: source-kept-until-read}

@@ -11,5 +11,5 @@ actions:
   - reset: {external: true}
   - submit: {request: C, tokens: 1, prefix: A}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.29", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.29,<0.36", rule: loaded-kv-correct}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: loaded-kv-correct}

@@ -13,5 +13,5 @@ actions:
   - step: {times: 8}
   - reset: {external: true}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.36", rule: no-crash-on-legal-input}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: no-crash-on-legal-input}

@@ -13,4 +13,4 @@ actions:
   - submit: {request: C, tokens: 17, prefix: A}
   - step: {times: 4}
 known_failures:
-  - {subject: "vllm:reference", rule: loaded-kv-correct}
+  - {subject: "vllm:reference", vllm: "<0.36", rule: loaded-kv-correct}

@@ -14,4 +14,4 @@ actions:
   - submit: {request: C, tokens: 25}
   - submit: {request: D, tokens: 9, prefix: B}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.26", rule: evicts-least-recent}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.31", rule: evicts-least-recent}

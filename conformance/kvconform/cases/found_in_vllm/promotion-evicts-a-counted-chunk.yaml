@@ -18,4 +18,4 @@ actions:
 known_failures:
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
   - {subject: "vllm:MultiConnector", vllm: ">=0.30,<0.31", rule: keeps-engine-awake}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34,<0.36", rule: no-crash-on-legal-input}

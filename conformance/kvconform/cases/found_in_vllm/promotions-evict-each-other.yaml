@@ -7,5 +7,5 @@ setup:
 actions:
   - submit: {request: A, tokens: 20, max_tokens: 3}
 known_failures:
-  - {subject: "vllm:MultiConnector", vllm: ">=0.35", rule: eventually-completes}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35", rule: eventually-completes}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.35,<0.36", rule: eventually-completes}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.35,<0.36", rule: eventually-completes}

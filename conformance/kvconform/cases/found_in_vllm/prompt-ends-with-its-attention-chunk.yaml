@@ -6,5 +6,6 @@ setup:
 actions:
   - submit: {request: A, tokens: 8}
 known_failures:
-  - {subject: "vllm:NixlConnector", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: "<0.36", rule: no-crash-on-legal-input}
+  - {subject: "vllm:NixlConnector", vllm: ">=0.36", rule: loaded-kv-correct}
   - {subject: "vllm:OffloadingConnector", vllm: "<0.28", rule: no-crash-on-legal-input}

@@ -9,5 +9,5 @@ actions:
   - submit: {request: A, tokens: 56}
   - submit: {request: B, tokens: 57, prefix: A}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33", rule: tail-stored-once}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33,<0.36", rule: tail-stored-once}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: tail-stored-once}

@@ -12,6 +12,6 @@ actions:
   - step: {times: 12}
   - submit: {request: B, tokens: 33}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: "<0.36", rule: no-crash-on-legal-input}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.33", rule: no-crash-on-legal-input}
   - {subject: "ascend:simple", vllm: ">=0.23", rule: no-crash-on-legal-input}

@@ -14,8 +14,8 @@ actions:
   - submit: {request: B, tokens: 25, prefix: A}
   - submit: {request: C, tokens: 17, prefix: A}
 known_failures:
-  - {subject: "vllm:MultiConnector", vllm: ">=0.33", rule: no-crash-on-legal-input}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.33,<0.36", rule: no-crash-on-legal-input}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33,<0.36", rule: no-crash-on-legal-input}
   - {subject: "vllm:reference", vllm: "<0.28", rule: loaded-kv-correct}
-  - {subject: "vllm:reference", vllm: ">=0.28", rule: no-crash-on-legal-input}
+  - {subject: "vllm:reference", vllm: ">=0.28,<0.36", rule: no-crash-on-legal-input}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: no-crash-on-legal-input}

@@ -10,7 +10,7 @@ actions:
   - reset: {}
   - submit: {request: B, tokens: 5, prefix: A}
 known_failures:
-  - {subject: "vllm:MultiConnector", vllm: ">=0.33", rule: loaded-kv-correct}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33", rule: loaded-kv-correct}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.33,<0.36", rule: loaded-kv-correct}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.33,<0.36", rule: loaded-kv-correct}
   - {subject: "vllm:reference", rule: loaded-kv-correct}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: sync-load-before-use}

@@ -9,3 +9,4 @@ actions:
   - sleep
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.36", rule: store-only-valid-kv}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.36", rule: loaded-kv-correct}

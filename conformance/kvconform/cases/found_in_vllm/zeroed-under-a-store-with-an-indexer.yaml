@@ -12,7 +12,7 @@ actions:
   - submit: {request: A, tokens: 28}
   - submit: {request: B, tokens: 19, max_tokens: 3}
 known_failures:
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34", rule: store-only-valid-kv}
-  - {subject: "vllm:MultiConnector", vllm: ">=0.35", rule: source-kept-until-read}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.34,<0.36", rule: store-only-valid-kv}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.35,<0.36", rule: source-kept-until-read}
   - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "==0.29.0", rule: no-crash-on-legal-input}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: store-only-valid-kv}

@@ -12,6 +12,6 @@ known_failures:
   - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: "<0.29", rule: loaded-kv-correct}
   - {subject: "vllm:MultiConnector", vllm: ">=0.29,<0.30", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MultiConnector", vllm: ">=0.32", rule: source-kept-until-read}
-  - {subject: "vllm:OffloadingConnector", vllm: ">=0.32", rule: source-kept-until-read}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.32,<0.36", rule: source-kept-until-read}
+  - {subject: "vllm:OffloadingConnector", vllm: ">=0.32,<0.36", rule: source-kept-until-read}
   - {subject: "ascend:simple", vllm: ">=0.35", rule: source-kept-until-read}
