@@ -13,7 +13,7 @@ steps:
       - mkdir kvconform-base
       - git archive "$$(git merge-base HEAD FETCH_HEAD)" | tar -x -C kvconform-base
       - >-
-        .kvconform-venv/bin/kvconform run -n 2
+        .kvconform-venv/bin/kvconform run -n auto
         --seed 0 --examples 400 --against kvconform-base
     artifact_paths: ["kvconform-out/**/*"]
 

@@ -41,7 +41,7 @@ jobs:
           path: kvconform-base
       - name: Fail only on what the pull request breaks
         if: github.event_name == 'pull_request'
-        run: kvconform run -n 2 --seed 0 --examples 400 --against kvconform-base
+        run: kvconform run -n auto --seed 0 --examples 400 --against kvconform-base
 
       - name: The cases that earlier nights have kept
         if: github.event_name != 'pull_request'

@@ -1,7 +1,7 @@
 format: 1
 title: A request is aborted while its synchronous load fails, and the unloaded blocks stay cached
 subject: vllm:reference
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups:
@@ -9,7 +9,6 @@ setup:
   max_model_len: 512
   token_budget: 8192
   max_running: 256
-  async_scheduling: true
   sync_load: true
   retention: true
   full_graphs: true

@@ -1,7 +1,7 @@
 format: 1
 title: A state's block is offered for storing in the step that gives it to another request
 subject: vllm:OffloadingConnector
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups: [{block_size: 16}, {block_size: 16, state: true}]

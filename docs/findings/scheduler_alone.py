@@ -1,4 +1,4 @@
-"""Shows three findings with the scheduler of vLLM 0.35.0 and nothing else: no kvconform, no GPU,
+"""Shows three findings with the scheduler of vLLM 0.36.0 and nothing else: no kvconform, no GPU,
 no weights and no network.
 
     python scheduler_alone.py victim | nixl-window | deadlock

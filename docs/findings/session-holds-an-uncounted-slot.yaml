@@ -1,7 +1,7 @@
 format: 1
 title: A session that has got its input still holds a slot in the runner, and is not counted
 subject: vllm:SimpleCPUOffloadConnector
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups: [{block_size: 16}]

@@ -1,7 +1,7 @@
 format: 1
 title: A Mamba state is moved to its running block before a synchronous load has brought it
-subject: vllm:OffloadingConnector
-vllm: 0.35.0
+subject: vllm:reference
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups:

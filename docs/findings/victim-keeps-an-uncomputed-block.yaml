@@ -1,7 +1,7 @@
 format: 1
 title: A victim that the step had already scheduled hits the chunk that it never computed
 subject: vllm:SimpleCPUOffloadConnector
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups:

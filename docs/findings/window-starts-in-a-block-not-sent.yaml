@@ -1,7 +1,7 @@
 format: 1
 title: The last prompt token is computed again, and its window starts in a block that was not sent
 subject: vllm:NixlConnector
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups:

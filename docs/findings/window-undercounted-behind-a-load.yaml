@@ -1,7 +1,7 @@
 format: 1
 title: Too few window blocks are reserved for a loading request, and the load behind it takes the rest
 subject: vllm:MooncakeStoreConnector
-vllm: 0.35.0
+vllm: 0.36.0
 suite: lifecycle
 setup:
   groups:

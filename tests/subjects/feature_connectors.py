@@ -103,6 +103,7 @@ class ForgetsItsCachesInSleep(ReferenceConnector):
 
     def start_load_kv(self, forward_context, **kwargs):
         assert "kv" in self.registered
+        super().start_load_kv(forward_context, **kwargs)
 
 
 class RemovesItsFileOnlyAtShutdown(ReferenceConnector):
@@ -163,6 +164,12 @@ class ReadsNoFileAfterAReset(OffloadingConnector):
     def reset_cache(self):
         self.connector_scheduler.manager.on_reset_flushed = lambda: None
         return super().reset_cache()
+
+
+class StoresNoVictim(OffloadingConnector):
+    def build_connector_meta(self, scheduler_output):
+        without_victims = dataclasses.replace(scheduler_output, preempted_req_ids=set())
+        return super().build_connector_meta(without_victims)
 
 
 class ReadsPastTheLease(NixlConnector):

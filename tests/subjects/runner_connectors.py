@@ -29,6 +29,11 @@ class TakesNoKeywords(DictConnector):
         super().start_load_kv(forward_context)
 
 
+class LooksUpWithAnOldSignature(DictConnector):
+    def get_num_new_matched_tokens(self, request):
+        return 0, False
+
+
 class TakesAPageForContiguous(DictConnector):
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
         kv_layer[0].view(-1)
@@ -93,3 +98,18 @@ class AsksTheLayerForMore(DictConnector):
         layer = self._vllm_config.compilation_config.static_forward_context[layer_name]
         if not layer.kv_sharing_target:
             super().save_kv_layer(layer_name, kv_layer, attn_metadata)
+
+
+class ReportsASendEarly(DictConnector):
+    def get_finished(self, finished_req_ids):
+        return set(self._get_connector_metadata().started), None
+
+    def build_connector_meta(self, scheduler_output):
+        moves = super().build_connector_meta(scheduler_output)
+        moves.started = [new.req_id for new in scheduler_output.scheduled_new_reqs]
+        return moves
+
+
+class KeepsAnEarlySendFromTheScheduler(ReportsASendEarly):
+    def update_connector_output(self, connector_output):
+        connector_output.finished_sending = None

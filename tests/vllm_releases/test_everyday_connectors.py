@@ -174,7 +174,7 @@ def test_a_sessions_later_input_is_stored_too(session, tmp_path, name):
 def test_the_doctor_does_not_accept_a_config_that_vllm_would_refuse(session):
     said = []
     assert examine(offloading(session, {"num_cpu_blocks": 5000}), said.append) == 3
-    assert "cpu_bytes_to_use" in said[-1]
+    assert any("PROBLEM" in line and "cpu_bytes_to_use" in line for line in said)
 
 
 def test_a_pair_runs_with_every_child_of_a_multi_connector(session):

@@ -151,6 +151,16 @@ def test_a_lazy_tier_stores_what_the_device_evicts(broken_rules):
     assert broken_rules(case, subject="vllm:SimpleCPUOffloadConnector", **claims) == set()
 
 
+def test_a_victim_resumes_from_a_tier_that_stores_on_preemption(broken_rules):
+    case = case_of(
+        "{store_trigger: on_preemption, max_model_len: 24, spare_blocks: 0}",
+        str([{"submit": {"request": name, "tokens": 10, "max_tokens": 12}} for name in "AB"]),
+    )
+    claims = {"claims": ["computed-is-stored"]}
+    assert broken_rules(case, "StoresNoVictim", **claims) == {"computed-is-stored"}
+    assert broken_rules(case, subject="vllm:OffloadingConnector", **claims) == set()
+
+
 @pytest.mark.parametrize("worker", ["fast", "real"])
 def test_a_disk_tier_serves_what_the_host_tier_has_evicted(broken_rules, worker):
     case = case_of(

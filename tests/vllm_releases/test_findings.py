@@ -16,9 +16,10 @@ from kvconform_adapters.vllm.releases import import_paths
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "findings.md").read_text().partition("## vLLM 0.36.0: waste")[0]
+WHOLE_PAGE = (DOCS / "findings.md").read_text()
+PAGE = WHOLE_PAGE.partition("## vLLM 0.36.0: waste")[0]
 FINDINGS = re.findall(r"^\| \[?`(.+?)`\S* \| `(.+?)` \| `(.+?)` \|", PAGE, re.MULTILINE)
-assert len(FINDINGS) == PAGE.count("`vllm:") == 33
+assert len(FINDINGS) == PAGE.count("`vllm:") == 24
 
 
 @pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
@@ -38,14 +39,17 @@ def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject
     assert errors(Case.model_validate(changed)) == []
 
 
-@pytest.mark.parametrize("link", re.findall(r"\((findings/\S+\.yaml)\)", PAGE))
-def test_the_case_at_serving_sizes_fails_on_vllms_own_worker(session, link):
+@pytest.mark.parametrize("link", re.findall(r"\((findings/\S+\.yaml)\)", WHOLE_PAGE))
+def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(session, link):
     case = files.load(DOCS / link)
     run = session(subject=case.subject, vllm=case.vllm, worker="real")
     run.run_case(DOCS / link, case, optional=False)
     expected = {"crash"} if "uncounted-slot" in link else {"corruption", "hang"}
     assert {f.consequence for f in run.report.findings} & expected
     assert all(group["block_size"] % 16 == 0 for group in case.setup["groups"])
+    if case.vllm != "0.36.0":
+        fixed = session(subject=case.subject, vllm="0.36.0", worker="real")
+        assert fixed.run_case(DOCS / link, case, optional=True).verdict != "fail"
 
 
 @pytest.mark.slow

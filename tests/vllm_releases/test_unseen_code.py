@@ -108,7 +108,7 @@ def test_the_settings_can_give_the_new_names(session, tmp_path, refactored):
         "jobs_to_flush": "flushed_jobs",
     }
     report = searched(session, refactored, renamed=renamed)
-    assert (report.verdict, report.rules["flush-drains-queue"]) == ("pass", "held")
+    assert (report.verdict, report.suites) == ("pass", ["lifecycle", "stores", "queue"])
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,12 @@ def replayed(session, name, worker="real", **setup):
     [
         ("ForgetsPiecewiseGraphs", {"full_graphs": True}, "loaded-kv-correct", "B read block"),
         ("TakesNoKeywords", {}, "no-crash-on-legal-input", "unexpected keyword"),
+        ("LooksUpWithAnOldSignature", {}, "no-crash-on-legal-input", "positional arguments"),
         ("TakesAPageForContiguous", {"kv_heads": 2}, "no-crash-on-legal-input", "view size"),
         ("CountsOnSavingFirst", {"draft_tokens": 1}, "no-crash-on-legal-input", "NoneType"),
         ("WritesAHooksTensorInAThread", {}, "no-crash-on-legal-input", "inference tensor"),
         ("SavesByTritonWithoutAWait", {}, "store-after-write", "_copy_page"),
+        ("ReportsASendEarly", {}, "send-only-if-held", "has not finished"),
     ],
 )
 def test_a_connector_that_the_runner_would_break_is_caught(
@@ -52,7 +54,9 @@ def test_a_connector_that_the_runner_would_break_is_caught(
     assert said in finding.message
 
 
-@pytest.mark.parametrize("name", ["LoadsByLayer", "SavesByTriton"])
+@pytest.mark.parametrize(
+    "name", ["LoadsByLayer", "SavesByTriton", "KeepsAnEarlySendFromTheScheduler"]
+)
 def test_their_correct_twins_pass(session, name):
     report = replayed(session, name, full_graphs=True, kv_heads=2, draft_tokens=1)
     assert (report.verdict, report.findings) == ("pass", [])
@@ -89,7 +93,7 @@ def test_the_evaluator_does_what_tritons_interpreter_does(session):
 
 def test_a_finding_names_the_runners_line_and_is_scaled_up(session, tmp_path):
     run, path = (
-        session(subject="vllm:reference", vllm="0.36.0", worker="auto"),
+        session(subject="vllm:reference", vllm="0.36.0", worker="auto", strict=True),
         FOUND / "state-moved-before-its-load.yaml",
     )
     run.run_case(path, files.load(path), optional=False, reduce=True)

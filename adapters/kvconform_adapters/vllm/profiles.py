@@ -47,7 +47,7 @@ class Profile:
     options: Mapping[str, Option] = field(default_factory=dict)
     capabilities: Sequence[Capability] = ()
     always: Mapping[str, Any] = field(default_factory=dict)
-    """Options that it has no switch for."""
+    """Options that it has no switch for, in some releases or in all."""
     lacks: Sequence[Capability] = ()
     """What its class would otherwise suggest that it has."""
     claims: Sequence[str] = ()
@@ -193,11 +193,12 @@ def simple(extra: Extra) -> Profile:
 def _mooncake(extra: Extra) -> Profile:
     options = {"offload_decode": Option("save_decode_cache", {False: False, True: True}, ">=0.29")}
     lacks: list[Capability] = ["stages"]  # they would agree on a layout through torch.distributed
+    # Before it had the switch, it always stored generated tokens.
+    store = Profile(options=options, always={"offload_decode": True}, lacks=lacks)
     if mooncake.has_real_store():
-        return Profile(options=options, lacks=lacks, stand_ins=mooncake.lookup_channel)
-    return Profile(
-        options=options,
-        lacks=lacks,
+        return dataclasses.replace(store, stand_ins=mooncake.lookup_channel)
+    return dataclasses.replace(
+        store,
         capabilities=("load-failure",),
         stand_ins=mooncake.embedded,
         keeps_state=False,

@@ -13,7 +13,7 @@ import torch
 from vllm import config
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.registry import ModelRegistry
-from vllm.platforms import current_platform
+from vllm.platforms import PlatformEnum, current_platform
 from vllm.transformers_utils.config import get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder, MultipleOf
@@ -163,6 +163,8 @@ def _as_set_up(theirs: list[Any]) -> ServedModel:
 
 def _read(name: str, hybrid: bool) -> ServedModel | str:
     logging.disable(logging.WARNING)  # of kernels and compilers, which are not used
+    # On CUDA, layers would demand their kernels as they are built.
+    seams.patch(type(current_platform), _enum=PlatformEnum.OOT)
     try:
         with tempfile.TemporaryDirectory() as folder:
             return _as_set_up(_groups_by_vllm(_vllm_config(name, Path(folder), hybrid)))

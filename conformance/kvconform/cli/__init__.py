@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", "check that the connector loads, stores and hits", _REPLAY_FLAGS)
     baseline = command("baseline", "accept the last run's failures as known", FLAGS)
     baseline.add_argument("--link", metavar="URL", help="where the new entries are tracked")
-    matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.35", FLAGS)
+    matrix = command("matrix", "run on several releases, such as --vllm 0.28..0.36", FLAGS)
     fetch = command("fetch", "download what a run needs, for later ones offline", _FETCH_FLAGS)
     for subparser in (run, init, doctor, baseline, matrix, fetch):
         subparser.add_argument("subject", nargs="?", metavar="SUBJECT", help=SUBJECT_HELP)

@@ -86,7 +86,7 @@ def write_settings(folder: Path, flags: Settings, force: bool) -> Path:
     if path.exists() and not force:
         raise UsageError(f"{path.name} exists; give --force to replace it")
     flags.subject_name  # noqa: B018 (refuses a config that names no connector)
-    release = f"vllm = {_string(flags.vllm)}" if flags.vllm else '# vllm = "0.35.0"'
+    release = f"vllm = {_string(flags.vllm)}" if flags.vllm else '# vllm = "0.36.0"'
     heading = f"format = 1\n{release}   # or a folder; without this key, the installed vLLM\n\n"
     try:
         path.write_text(heading + _subject_lines(folder, flags), encoding="utf-8")

@@ -110,7 +110,7 @@ class Settings(Environment):
     def _is_not_a_range(cls, release: str | None) -> str | None:
         if release and re.match(r"\s*([<>!~=]=|[<>^]|~\d)", release):
             raise ValueError(
-                f'{release!r} is a range; give one release, such as "0.35", or a folder'
+                f'{release!r} is a range; give one release, such as "0.36", or a folder'
             )
         return release
 

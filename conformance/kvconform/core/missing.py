@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import traceback
 
 from kvconform.core import source
 from kvconform.core.errors import MissingName, Unmodelled, describe
@@ -20,7 +19,6 @@ _NO_LIBRARY = re.compile("cannot open shared object|undefined symbol|dlopen")
 # What torch raises for wrong arguments. The simulator passes those on, as a GPU would.
 _OF_ARGUMENTS = (RuntimeError, ValueError, IndexError)
 _ADAPTER = "kvconform_adapters.vllm"
-_WRONG_ARGUMENTS = re.compile(r"([\w.]+)\(\) (?:got|takes|missing) ")
 
 
 def _is_a_stand_in(qualified_name: str) -> bool:
@@ -34,7 +32,7 @@ def _is_a_stand_in(qualified_name: str) -> bool:
 
 
 def _does_not_fit(error: BaseException) -> bool:
-    site, call = source.origin(error), _WRONG_ARGUMENTS.match(str(error))
+    site, call = source.origin(error), source.WRONG_ARGUMENTS.match(str(error))
     is_in_the_adapter = bool(site and site.path.replace("/", ".").startswith(_ADAPTER))
     if isinstance(error, AttributeError):
         owner = error.obj if isinstance(error.obj, type) else type(error.obj)
@@ -56,8 +54,8 @@ def misfit(error: BaseException) -> str | None:
 
 
 def _cause_of(error: BaseException) -> str | None:
-    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
-    is_deliberate, origin = source.is_deliberate(error), modules[-1] if modules else ""
+    modules = [f.f_globals.get("__name__", "") for f, _ in source.frames_of(error)]
+    is_deliberate, origin = source.is_deliberate(error), modules[0] if modules else ""
     if isinstance(error, ImportError) or _NO_LIBRARY.search(str(error)):
         return "a package or native library is missing"
     if _NO_GPU.search(str(error)) and (origin.startswith("torch") or not is_deliberate):

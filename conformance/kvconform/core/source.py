@@ -5,10 +5,11 @@ import enum
 import functools
 import inspect
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from kvconform.core.errors import describe
@@ -38,6 +39,8 @@ class _Owner(enum.Enum):
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
 own_packages: set[str] = set()
 """The top-level packages of connectors from outside vLLM."""
+WRONG_ARGUMENTS = re.compile(r"([\w.]+)\(\) (?:got|takes|missing) ")
+"""How Python words such a `TypeError`. The group is the function's qualified name."""
 _STACK_DEPTH = 8
 _HARNESS = {"kvconform", "kvconform_adapters", "__main__"}
 
@@ -118,14 +121,31 @@ def library_call(frame: FrameType) -> str:
     return name.lstrip("_")
 
 
-def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    return list(traceback.walk_tb(error.__traceback__))[::-1]
+def _passes_arguments_on(entry: TracebackType) -> bool:
+    code = entry.tb_frame.f_code
+    takes_any = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    is_ours = entry.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _HARNESS
+    is_a_call = code.co_code[entry.tb_lasti] == dis.opmap["CALL_FUNCTION_EX"]
+    return bool(takes_any and is_ours and is_a_call)
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Innermost first. If a hook refuses the arguments that a wrapper of ours passed on, the
+    wrapper is left out, since it was the wrapper's caller that chose them."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    if isinstance(error, TypeError) and WRONG_ARGUMENTS.match(str(error)):
+        while entries and _passes_arguments_on(entries[-1]):
+            entries.pop()
+    return [(entry.tb_frame, entry.tb_lineno) for entry in reversed(entries)]
 
 
 def blame(error: BaseException, started_at: Site | None = None) -> Site | None:
     """The subject's line that raised `error`, or None if the harness raised it. A thread that runs
     only a library's function does so for the line that it was `started_at`."""
-    for frame, line in _frames_of(error):
+    for frame, line in frames_of(error):
         owner = _owner(module := frame.f_globals.get("__name__", "builtins"))
         if owner is not _Owner.PLUMBING:
             return _site(module, frame.f_code, line) if owner is _Owner.SUBJECT else None
@@ -134,7 +154,7 @@ def blame(error: BaseException, started_at: Site | None = None) -> Site | None:
 
 def origin(error: BaseException) -> Site | None:
     """The line that raised `error`, whether it is the subject's or the harness's."""
-    for frame, line in _frames_of(error):
+    for frame, line in frames_of(error):
         if _owner(module := frame.f_globals.get("__name__", "builtins")) is not _Owner.PLUMBING:
             return _site(module, frame.f_code, line)
     return None
@@ -164,7 +184,7 @@ def subject_stack(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
 
 def statement_of(error: BaseException) -> str:
     """The subject's line of source that raised it."""
-    return subject_stack(_frames_of(error)).rpartition("\n")[2].strip()
+    return subject_stack(frames_of(error)).rpartition("\n")[2].strip()
 
 
 def with_causes(error: BaseException) -> list[BaseException]:
@@ -180,9 +200,9 @@ def with_causes(error: BaseException) -> list[BaseException]:
 
 def stack_of(error: BaseException) -> str:
     """With the errors that led to it."""
-    parts = [subject_stack(_frames_of(error))]
+    parts = [subject_stack(frames_of(error))]
     for cause in with_causes(error)[1:]:
-        parts += [f"caused by {describe(cause)}", subject_stack(_frames_of(cause))]
+        parts += [f"caused by {describe(cause)}", subject_stack(frames_of(cause))]
     return "\n".join(filter(None, parts))
 
 

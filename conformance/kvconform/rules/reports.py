@@ -66,7 +66,8 @@ class RecvExactlyOnce(Checker):
 
 
 class SendOnlyIfHeld(Checker):
-    """A request is reported sent only after the finish hook asked to hold its blocks."""
+    """A request is reported sent only after the finish hook asked to hold its blocks. If the
+    worker reports it sooner, `update_connector_output` must keep that from the scheduler."""
 
     name, consequence = "send-only-if-held", "crash"
     takes = "a report on a finished request"

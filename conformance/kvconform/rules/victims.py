@@ -11,7 +11,7 @@ class Victims:
     def __init__(self, rule: Checker, setup: EngineSetup) -> None:
         self._rule, self._ledger, self._setup = rule, rule.ledger, setup
         self._expected: dict[str, int] = {}
-        """For each victim that has not resumed yet, the tokens that it must hit."""
+        """For each victim, the tokens that each of its lookups must hit."""
         self._has_transferred: set[str] = set()
         self._is_resetting = False
 
@@ -36,6 +36,7 @@ class Victims:
         return None
 
     def on_preempted(self, event: trace.Preempted) -> None:
+        self._expected.pop(event.request, None)
         if self._is_resetting:
             self._rule.exempt("a reset or a fault gave a reason to drop the store")
         elif event.request in self._has_transferred:
@@ -49,7 +50,7 @@ class Victims:
     def on_looked_up(self, event: trace.LookedUp) -> None:
         if not isinstance(event.hit_tokens, int) or self._expected.get(event.request, 0) <= 0:
             return
-        expected = self._expected.pop(event.request)
+        expected = self._expected[event.request]
         if reason := self._why_not_due(event.request):
             self._rule.exempt(reason)
             return

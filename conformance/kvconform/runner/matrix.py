@@ -23,7 +23,7 @@ _MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "?", "skipped": "-", "ca
 
 
 def parse_releases(text: str | None) -> list[str]:
-    """`0.28..0.31,0.35.0` is each minor release of the range, and then the one named."""
+    """`0.28..0.31,0.36.0` is each minor release of the range, and then the one named."""
     releases: list[str] = []
     for part in (part.strip() for part in (text or "").split(",")):
         if span := re.fullmatch(r"v?(\d+)\.(\d+)(\.\d+)? *\.\. *v?\1\.(\d+)(\.\d+)?", part):
@@ -36,7 +36,7 @@ def parse_releases(text: str | None) -> list[str]:
         elif part and (is_version(part) or Path(part).expanduser().is_dir()):
             releases.append(part)
         else:
-            raise UsageError("--vllm: expected releases such as 0.28..0.35 or 0.29.0,0.35.0")
+            raise UsageError("--vllm: expected releases such as 0.28..0.36 or 0.29.0,0.36.0")
     if len(releases) > MAX_RELEASES:
         raise UsageError(f"--vllm: more than the limit of {MAX_RELEASES} releases")
     return list(dict.fromkeys(releases))

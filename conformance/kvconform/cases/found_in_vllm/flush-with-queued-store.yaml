@@ -6,7 +6,5 @@ actions:
   - store: {job: A}
   - flush: {}
 known_failures:
-  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
-  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: ">=0.24", rule: flush-drains-queue}
-  - {subject: "ascend:simple", vllm: ">=0.24,<0.27", rule: flush-drains-queue}
-  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
+  - {subject: "vllm:SimpleCPUOffloadConnector", rule: flush-drains-queue}
+  - {subject: "ascend:simple", vllm: "<0.27", rule: flush-drains-queue}

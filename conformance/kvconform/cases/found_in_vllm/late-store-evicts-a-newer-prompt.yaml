@@ -7,3 +7,5 @@ actions:
   - submit: {request: B, tokens: 20, prefix: A}
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.36", rule: evicts-least-recent}
+  - {subject: "vllm:SimpleCPUOffloadConnector", vllm: "<0.24", rule: store-after-write}
+  - {subject: "ascend:simple", vllm: "==0.23.*", rule: store-after-write}
