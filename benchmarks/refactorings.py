@@ -34,8 +34,9 @@ def _replaced(sources: Sources, old: str, new: str) -> Sources:
     return {path: word.sub(new, text) for path, text in sources.items() if old in text}
 
 
-def _trees_with(sources: Sources, word: str) -> dict[str, ast.Module]:
-    return {path: ast.parse(text) for path, text in sources.items() if word in text}
+def _trees_with(sources: Sources, name: str) -> dict[str, ast.Module]:
+    word = re.compile(rf"\b{name}\b")
+    return {p: ast.parse(text) for p, text in sources.items() if name in text and word.search(text)}
 
 
 def _last_name(node: ast.AST) -> str | None:
@@ -71,7 +72,9 @@ def _move(path: str) -> Refactoring:
 
     def apply(sources):
         changed = {}
-        for importer, tree in _trees_with(sources, stem).items():
+        unqualified = re.compile(rf"from (\.|{re.escape(package)} import)")
+        importers = {name: text for name, text in sources.items() if unqualified.search(text)}
+        for importer, tree in _trees_with(importers, stem).items():
             for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
                 above = _module(importer).split(".")[: -node.level] if node.level else []
                 origin = ".".join([*above, *filter(None, [node.module])])

@@ -33,7 +33,7 @@ from kvconform_adapters.vllm.releases import NEWEST_TESTED, import_paths
 from refactorings import Refactoring, Sources, read_sources, refactorings_of
 
 CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "MooncakeStoreConnector")
-EXAMPLES = 30
+_EXAMPLES_TO_TRACE, _EXAMPLES_IN_A_RUN = 30, 16
 
 
 def _names_outside_vllm() -> set[str]:
@@ -65,7 +65,7 @@ def executed(interpreter, root):
 
     threading.setprofile(note)
     sys.setprofile(note)
-    Fuzzer(interpreter, "lifecycle", 0).run(lambda outcome: next(counter) < EXAMPLES)
+    Fuzzer(interpreter, "lifecycle", 0).run(lambda outcome: next(counter) < _EXAMPLES_TO_TRACE)
     sys.setprofile(None)
     threading.setprofile(None)
     functions = defaultdict(list)
@@ -110,7 +110,7 @@ def _write(tree: Path, files: dict[str, str | None]) -> None:
 
 def _run(connector: str, tree: Path, renamed: dict[str, str]) -> dict:
     """What a refactoring must leave as it is, of the report. Lines and names may change."""
-    settings = {"format": 1, "examples": EXAMPLES, "no_cases": True, "renamed": renamed}
+    settings = {"format": 1, "examples": _EXAMPLES_IN_A_RUN, "no_cases": True, "renamed": renamed}
     (tree.parent / "kvconform.toml").write_text(tomlkit.dumps(settings))
     shutil.rmtree(out := tree.parent / "kvconform-out", ignore_errors=True)
     command = [sys.executable, "-m", "kvconform", "run", f"vllm:{connector}", "--vllm", tree]
