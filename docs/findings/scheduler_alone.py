@@ -56,7 +56,8 @@ class Engine:
             layers["layers.1.attn"] = SlidingWindowManager.layer_config(page, sliding_window=window)
         resolve_kv_cache_layout(settings, [["LBHNC"]], layers.values())
         groups = kv_cache_planning.get_global_kv_cache_groups(settings, [layers])
-        cache = kv_cache_planning.get_kv_cache_configs(settings, [layers], [2**40], groups)[0]
+        cache = kv_cache_planning.plan_kv_cache(settings, [layers], [2**40], groups)[0]
+        cache.hash_block_size = cache.cache_hit_alignment_tokens = BLOCK
         settings.cache_config.num_gpu_blocks = cache.num_blocks
         kv_cache_utils.init_none_hash(sha256)
         make = settings.scheduler_config.get_scheduler_cls()
