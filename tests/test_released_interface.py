@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 IMPORTS = """
     kvconform.protocols:Subject kvconform.protocols:CopyQueue kvconform.protocols:Engine
     kvconform.model:page_bytes kvconform.plugins:load_subject kvconform.trace:Granted
-    kvconform.trace:LostTrack kvconform_reference.faulty:VARIANTS kvconform.rules:Checker
+    kvconform_reference.faulty:VARIANTS kvconform.rules:Checker
     kvconform.stateful:LifecycleMachine kvconform.stateful:StoresMachine
     kvconform.stateful:QueueMachine kvconform.stateful:RingMachine"""
 OF_A_REPLAY = "kv-transfer-config vllm device out strict watchdog"

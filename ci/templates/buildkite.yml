@@ -3,13 +3,14 @@
 # git+https://HOST/OWNER/kvconform@COMMIT. Add your connector's own requirements to each step.
 steps:
   - label: "kvconform: fail only on what the change breaks"
-    if: build.pull_request.id != null
+    # Also before there is a pull request, since Buildkite does not build one commit twice.
+    if: build.branch != pipeline.default_branch && build.source != "schedule"
     timeout_in_minutes: 30
     command:
       - python3 -m venv .kvconform-venv
       - .kvconform-venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - .kvconform-venv/bin/pip install "$$KVCONFORM_SOURCE"
-      - git fetch origin "$$BUILDKITE_PULL_REQUEST_BASE_BRANCH"
+      - git fetch origin "$${BUILDKITE_PULL_REQUEST_BASE_BRANCH:-$$BUILDKITE_PIPELINE_DEFAULT_BRANCH}"
       - mkdir kvconform-base
       - git archive "$$(git merge-base HEAD FETCH_HEAD)" | tar -x -C kvconform-base
       - >-

@@ -1,6 +1,5 @@
 # Save as .github/workflows/kvconform.yml, beside a kvconform.toml at the root of the repository.
-# Set the repository variable KVCONFORM_SOURCE to where pip gets kvconform from, such as
-# git+https://HOST/OWNER/kvconform@COMMIT.
+# Fill in KVCONFORM_SOURCE below.
 name: kvconform
 
 on:
@@ -12,12 +11,19 @@ on:
 permissions:
   contents: read
 
+env:
+  # Where pip gets kvconform from. It stands here because a pull request from a fork gets no
+  # repository variables.
+  KVCONFORM_SOURCE: git+https://HOST/OWNER/kvconform@COMMIT
+
 jobs:
   kvconform:
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v7
+        with:
+          fetch-depth: 2
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
@@ -26,19 +32,15 @@ jobs:
           path: ~/.cache/kvconform
           key: kvconform-${{ hashFiles('kvconform.toml') }}
       - name: Install
-        env:
-          KVCONFORM_SOURCE: ${{ vars.KVCONFORM_SOURCE }}
         # Add your connector's own requirements here.
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "${KVCONFORM_SOURCE:?set this repository variable}"
+          pip install "$KVCONFORM_SOURCE"
 
       - name: The code before the change
         if: github.event_name == 'pull_request'
-        uses: actions/checkout@v7
-        with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: kvconform-base
+        # HEAD merges the pull request into its base branch, whose tip is the first parent.
+        run: git worktree add --detach kvconform-base 'HEAD^1'
       - name: Fail only on what the pull request breaks
         if: github.event_name == 'pull_request'
         run: kvconform run -n auto --seed 0 --examples 400 --against kvconform-base

@@ -106,6 +106,9 @@ class StreamingEngine(Engine, Protocol):
 
 
 class PausableEngine(Engine, Protocol):
+    @property
+    def can_sleep(self) -> bool: ...
+
     def set_paused(self, paused: bool) -> None:
         """While it is paused, it schedules no request, but steps for its connector's sake."""
 
@@ -177,6 +180,8 @@ class Subject:
     load_worker: Callable[[WorkerKind, bool], object] | None = None
     """For a connector in vLLM's engine. Given `Bench.worker` and whether the device is simulated,
     it imports the worker ahead of the first example."""
+    describe_engine: Callable[[WorkerKind, bool], dict[str, str]] | None = None
+    """Given the same, it says which of vLLM's own parts run, for the evidence of a hardware run."""
     control: Callable[[], Subject] | None = None
     """The same engine with a correct connector."""
     answers_for_engine: bool = True
@@ -188,6 +193,12 @@ class Subject:
     notes: Sequence[str] = ()
     problems: Sequence[str] = ()
     """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
+    unmodelled: Sequence[str] = ()
+    """What the settings ask for and kvconform cannot do. Each makes a run inconclusive."""
+    scratch_store: bool = False
+    """Whether the settings say that its store may be emptied and overwritten."""
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """The faults that are left out to spare its store, each with the reason."""
     losses: Sequence[Loss] = ()
     """The features for which its adapter has found a name of vLLM's missing."""
     vllm_version: str | None = None

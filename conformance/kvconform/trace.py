@@ -247,9 +247,6 @@ class Inconclusive(Event):
     """Whether the cause is that the adapter and this vLLM do not fit together."""
 
 
-LostTrack = Inconclusive  # engines that were written against the first release emit this name
-
-
 def failure(error: BaseException, site: Site) -> Crashed | Inconclusive:
     """What an exception in the subject means."""
     if cause := misfit(error):
@@ -415,6 +412,13 @@ class WorkerChosen(Event):
 
 
 @dataclass
+class MemoryReleased(Event):
+    """A worker has gone to sleep, and the KV cache's pages at these addresses are unmapped."""
+
+    pages: Collection[int]
+
+
+@dataclass
 class Abandoned(Event):
     """Nobody will come for this held request, whose lease lasts so long."""
 
@@ -443,6 +447,20 @@ class Submitted(Event):
     skips_cache: bool
     to_an_idle_engine: bool = False
     """Whether all earlier requests and their transfers are over."""
+
+
+@dataclass
+class RequestFailed(Event):
+    """The engine ended it early, with no abort."""
+
+    request: str
+
+
+@dataclass
+class Disturbed(Event):
+    """The case has let time pass, or injected these faults."""
+
+    faults: Collection[str]
 
 
 @dataclass
@@ -522,8 +540,10 @@ class DiskProbed(Event):
 
 
 @dataclass
-class ResetRefused(Event):
-    """By the connector of an idle engine, although that of a new engine has just taken one."""
+class ResetProbed(Event):
+    """The connector of an idle engine was reset. A refusal counts if a new engine's took one."""
+
+    was_refused: bool
 
 
 @dataclass

@@ -38,7 +38,9 @@ def shut_down_with_stores_queued(interpreter: Interpreter, _: None) -> dict[str,
     def note_host_pages(event: trace.Executed) -> None:
         for start, end in event.writes:
             is_on_host = not any(model.pages_in((start, end)))
-            if is_on_host and (page := model.identify(ctypes.string_at(start, end - start))):
+            # Not `string_at`, which the simulator would take for an access by the subject.
+            written = (ctypes.c_char * (end - start)).from_address(start)
+            if is_on_host and (page := model.identify(bytes(written))):
                 pages_on_host.add(page)
 
     example.bench.trace.listen(trace.Executed, note_host_pages)

@@ -1,6 +1,7 @@
 """The devices `cuda` and `npu`."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import re
@@ -16,9 +17,9 @@ from kvconform_adapters.devices import gates, hooks
 from kvconform_adapters.devices.memory import PinnedArena
 from kvconform_adapters.devices.session import HardwareSession, Rig
 
-# torch hands out streams from a pool per priority. In a pool of our own, a subject's 33rd stream
-# cannot turn out to be the compute stream.
-_OWN_PRIORITY = -1
+# torch hands out the streams of each priority in turn, from a pool of 32.
+_RARE_PRIORITY = -1
+_NON_BLOCKING = 1
 
 
 class Accelerator:
@@ -45,12 +46,17 @@ class Accelerator:
         torch.zeros(1, device=device)
         self._module.synchronize()
         self._arena = PinnedArena()
-        compute = self._module.Stream(priority=_OWN_PRIORITY)
-        self._rig = Rig(device, compute, self._arena, self._close_gate, self.why_gates_leak)
+        self._rig = Rig(
+            device, self._own_stream(), self._arena, self._close_gate, self.why_gates_leak
+        )
         hooks.install(self._module)
 
     def _device_module(self) -> Any:
         return getattr(torch, self.device_type, None)
+
+    def _own_stream(self) -> Any:
+        """One that the subject cannot be given too."""
+        return self._module.Stream(priority=_RARE_PRIORITY)
 
     def _close_gate(self, stream: Any) -> gates.Opener:
         raise NotImplementedError
@@ -87,6 +93,16 @@ class CudaDevice(Accelerator):
         "/sys/module/amdgpu/version" if torch.version.hip else "/proc/driver/nvidia/version"
     )
 
+    def _own_stream(self) -> Any:
+        if torch.version.hip:
+            return super()._own_stream()
+        handle = ctypes.c_void_p()
+        if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(
+            ctypes.byref(handle), _NON_BLOCKING
+        ):
+            raise UsageError(f"the CUDA driver cannot create a stream (error {status})")
+        return self._module.ExternalStream(handle.value)
+
     def _close_gate(self, stream: Any) -> gates.Opener:
         return gates.close_cuda_gate(stream, self._arena.take(4).data_ptr())
 
@@ -102,7 +118,7 @@ class NpuDevice(Accelerator):
 
     def __init__(self) -> None:
         super().__init__()
-        self._idle_stream = self._module.Stream(priority=_OWN_PRIORITY)
+        self._idle_stream = self._own_stream()
 
     def _device_module(self) -> Any:
         with contextlib.suppress(ImportError):

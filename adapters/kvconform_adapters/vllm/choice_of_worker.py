@@ -33,6 +33,20 @@ def load_worker(asked_for: WorkerKind, is_simulated: bool) -> type[Worker]:
     return RealWorker
 
 
+def describe_engine(asked_for: WorkerKind, is_simulated: bool) -> dict[str, str]:
+    from vllm.platforms import current_platform
+
+    reason = _why_imitate(asked_for, is_simulated)
+    copy_kernel = "the simulator's" if is_simulated else "vLLM's own"
+    if not hasattr(torch.ops._C_cache_ops, "swap_blocks_batch"):
+        copy_kernel = "none of vLLM's; on CUDA, one cuMemcpyAsync for each block"
+    return {
+        "runner": f"imitated, {reason}" if reason else "vLLM's own",
+        "platform": type(current_platform).__bases__[0].__name__,
+        "copy_kernel": copy_kernel,
+    }
+
+
 def worker_for(setup: EngineSetup, bench: Bench) -> type[Worker]:
     reason = _why_imitate(bench.worker, bench.detects_races)
     reason = reason or ("for the V1 runner" if setup.v1_runner else None)

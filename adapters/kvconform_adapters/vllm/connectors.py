@@ -20,7 +20,7 @@ from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
 from kvconform_adapters.tap import tap
 from kvconform_adapters.vllm import compat, disk_tier, platform
-from kvconform_adapters.vllm.choice_of_worker import load_worker
+from kvconform_adapters.vllm.choice_of_worker import describe_engine, load_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.engine_group import Replicas
@@ -30,6 +30,10 @@ from kvconform_adapters.vllm.transfer_config import EXTRA, TransferConfig, own_p
 from kvconform_adapters.vllm.worker import Placement
 
 _LEASE_SECONDS = 30
+_MOVED = (
+    "the connector overwrites what is at {}, so a temporary folder takes its place unless the "
+    "settings say scratch_store = true"
+)
 
 
 def _folder_of(bench: Bench) -> str:
@@ -70,7 +74,8 @@ def connector_subject(
     def one_engine(
         bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
     ) -> VllmEngine:
-        transfer = environment.fill(connector.config_for(setup), lambda tmp: _folder_of(bench))
+        transfer = connector.config_for(setup, bench.subject.scratch_store)
+        transfer = environment.fill(transfer, lambda tmp: _folder_of(bench))
         transfer |= {"kv_role": role} if role else {}
         transfer[EXTRA] |= size(setup) if (size := bench.subject.host_tier_size) else {}
         if setup.disk_tier and "disk tier" not in bench.kept:
@@ -126,12 +131,16 @@ def connector_subject(
         claims=connector.profile.claims,
         keeps_state=keeps_state,
         load_worker=load_worker,
+        describe_engine=describe_engine,
         read_model=read_model,
         control=lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,
         loaded=[str(part) for part in connector],
-        notes=[note for part in connector for note in part.profile.notes],
+        notes=[
+            *(note for part in connector for note in part.profile.notes),
+            *(_MOVED.format(key) for part in connector for key in part.endangered),
+        ],
         problems=[problem for part in connector for problem in part.profile.problems],
         losses=[loss for part in connector for loss in part.losses],
         vllm_version=version,

@@ -16,13 +16,22 @@ from kvconform import trace
 from kvconform.core import garbage
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Bench, Output, Prompt
-from kvconform_adapters.vllm import images, ranks
+from kvconform_adapters.vllm import images, ranks, seams
 from kvconform_adapters.vllm.choice_of_worker import worker_for
 from kvconform_adapters.vllm.executor import InProcessExecutor
 from kvconform_adapters.vllm.watcher import Watcher
 from kvconform_adapters.vllm.worker import Placement
 
 _UNUSED_TOKENS = 8
+
+
+def _supports_sleep_mode(connector: Any, transfer_config: Any) -> bool:
+    """vLLM refuses to start with sleep mode if the connector says no, or raises."""
+    ask = seams.optional(connector, "supports_sleep_mode", ">=0.33")
+    try:
+        return not ask or bool(ask(transfer_config))
+    except ValueError:
+        return False
 
 
 class VllmEngine:
@@ -49,6 +58,7 @@ class VllmEngine:
             raise
         self._scheduler = self._core.scheduler
         self.connectors = [self._scheduler.connector, *(each.connector for each in self.workers)]
+        self.can_sleep = _supports_sleep_mode(self._scheduler.connector, config.kv_transfer_config)
         self._arrivals, self._first_block = 0, placement.first_block
         Watcher(self._scheduler, self.workers[0].connector, bench.trace, self._first_block)
 

@@ -14,6 +14,10 @@ EngineMaker = Callable[[EngineSetup, str | None, Placement], VllmEngine]
 class EngineGroup:
     engines: list[VllmEngine]
 
+    @property
+    def can_sleep(self) -> bool:
+        return all(engine.can_sleep for engine in self.engines)
+
     def reset(self, external: bool, running: bool) -> bool:
         succeeded = [engine.reset(external, running) for engine in self.engines]
         return all(succeeded)

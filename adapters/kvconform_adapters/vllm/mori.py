@@ -5,16 +5,18 @@ MORI needs an AMD GPU, so unlike the other stand-ins this one is not tested agai
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from kvconform.core import source
-from kvconform.protocols import Bench
+from kvconform.protocols import Bench, StoreFaults
 from kvconform.sim.device import SimSession
 from kvconform.sim.libraries import Library, unmodelled
 from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
+from kvconform.trace import CopyFailed
 
 source.look_through(__name__)
 
@@ -23,12 +25,27 @@ Ranges = Sequence[Sequence[int]]
 _PUTS, _GETS = NETWORK_STREAMS[-2:]
 
 
+class Pools:
+    """The objects of each client in one example. MORI evicts from them in the background."""
+
+    def __init__(self) -> None:
+        self.objects: list[dict[str, ctypes.Array[ctypes.c_char]]] = []
+        self.faults = StoreFaults(self._evict, damage=lambda every: 0, fail_next_put=False)
+
+    def _evict(self, every: int) -> int:
+        victims = [(pool, key) for pool in self.objects for key in list(pool)[::-every]]
+        for pool, key in victims:
+            del pool[key]
+        return len(victims)
+
+
 class Client:
     """Its copies keep no order with the device's kernels, and are done when a call returns."""
 
-    def __init__(self, config: Any) -> None:
-        self._simulation = active()
+    def __init__(self, pools: Pools, config: Any) -> None:
+        self._simulation, self._faults = active(), pools.faults
         self._objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
+        pools.objects.append(self._objects)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -50,16 +67,18 @@ class Client:
     def batch_put_ranges_from_ptr(
         self, keys: Sequence[str], totals: Sequence[int], origins: Ranges, sizes: Ranges, at: Ranges
     ) -> list[bool]:
-        written = {}
+        written, results = {}, [True] * len(keys)
         for index, key in enumerate(keys):
-            if key not in self._objects:
+            if key not in self._objects and self._faults.fail_next_put:
+                self._faults.fail_next_put = results[index] = False
+            elif key not in self._objects:
                 written[key] = stored = ctypes.create_string_buffer(totals[index])
                 self._simulation.kept.append(stored)
                 targets = [ctypes.addressof(stored) + offset for offset in at[index]]
                 self._simulation.copy(origins[index], targets, sizes[index], _PUTS)
         self._simulation.synchronize(self._simulation.record(_PUTS))
-        self._objects = written | self._objects
-        return [True] * len(keys)
+        self._objects |= written | self._objects
+        return results
 
     def batch_get_ranges_into_ptr(
         self, keys: Sequence[str], targets: Ranges, sizes: Ranges, at: Ranges
@@ -73,6 +92,8 @@ class Client:
     ) -> bool:
         stored = self._objects.get(key)
         if stored is None or any(a + n > len(stored) for a, n in zip(at, sizes, strict=True)):
+            spans = [(start, start + size) for start, size in zip(targets, sizes, strict=True)]
+            self._simulation.trace.emit(CopyFailed(spans))
             return False
         try:
             self._simulation.copy([ctypes.addressof(stored) + a for a in at], targets, sizes, _GETS)
@@ -85,9 +106,12 @@ class Client:
 def embedded(bench: Bench) -> Iterator[None]:
     if not isinstance(bench.device, SimSession):
         raise bench.device.refuse("MORI's embedded client on a real device")
+    if "mori" not in bench.kept:
+        bench.kept["mori"] = Pools()
+        bench.stores.append(bench.kept["mori"].faults)
     library = Library(
         "mori.cpp",
-        UMBPClient=Client,
+        UMBPClient=functools.partial(Client, bench.kept["mori"]),
         UMBPConfig=lambda: SimpleNamespace(dram=SimpleNamespace(low_watermark=0, high_watermark=1)),
         MemoryLocationType=SimpleNamespace(CPU=0, GPU=1),
     )

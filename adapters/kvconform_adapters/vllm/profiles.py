@@ -54,6 +54,8 @@ class Profile:
     queue: str | None = None
     """Its `ConnectorQueue`, as `module:Class`. Only the queue suite imports it."""
     defaults: Extra = field(default_factory=dict)
+    overwrites: Sequence[str] = ()
+    """The keys whose file or folder it overwrites as it starts."""
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
     at_shutdown: Callable[..., None] | None = None
@@ -85,6 +87,7 @@ def _unless_altered(profile: Profile, extra: Extra) -> Profile:
         profile.size_keys,
         profile.options,
         lacks=profile.lacks,
+        overwrites=profile.overwrites,
         ranks_can_share_a_process=False,
         notes=[note],
     )
@@ -182,6 +185,7 @@ def simple(extra: Extra) -> Profile:
         size_keys=[size_key, "cpu_bytes_to_use_per_rank"],
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
         always={"offload_decode": True},
+        overwrites=["disk_path"],
         capabilities=("host-tier",),
         claims=("distinct-event-per-store",),
         queue=f"{_QUEUES}.simple:SimpleQueue",
@@ -230,6 +234,7 @@ def _hf3fs(extra: Extra) -> Profile:
     small = {"hf3fs_file_size": 1 << 22, "hf3fs_client_numjobs": 2}
     return Profile(
         defaults={"hf3fs_storage_path": TMP, "hf3fs_max_device_buffer_count": 16, **small},
+        overwrites=["hf3fs_storage_path"],
         stand_ins=hf3fs.embedded,
         keeps_state=False,
         notes=["3FS is an ordinary file, and its metadata server is embedded"],

@@ -4,6 +4,7 @@ A release is its official wheel without native libraries, and those of its requi
 CPU needs. torch is never among them: the caller's own is used.
 """
 
+import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -12,7 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -88,10 +89,23 @@ def _for_a_cpu(lines: Iterable[str]) -> list[str]:
     return sorted(kept)
 
 
+@contextlib.contextmanager
+def _writing_to_the_cache(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot fetch {what} into {cache_folder()}: {error.strerror}; "
+            "XDG_CACHE_HOME chooses another folder"
+        ) from None
+
+
 def _once(name: str, what: str, fill: Callable[[Path], None]) -> Path:
     """A cached folder, which appears whole or not at all however many runs ask for it at once."""
     folder = cache_folder() / name / "site-packages"
-    if not folder.is_dir():
+    if folder.is_dir():
+        return folder
+    with _writing_to_the_cache(what):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / "lock"):
             if not folder.is_dir():
@@ -104,7 +118,8 @@ def _once(name: str, what: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _uv(what: str, command: str, folder: Path, *arguments: str, stdin: str = "") -> str:
-    folder.mkdir(parents=True, exist_ok=True)
+    with _writing_to_the_cache(what):
+        folder.mkdir(parents=True, exist_ok=True)
     result = subprocess.run(
         [
             sys.executable,
@@ -133,7 +148,7 @@ def install(what: str, target: Path, *arguments: str) -> None:
 
 
 def _linux_wheel() -> list[str]:
-    """Only a release's Python files are used, so its Linux wheel serves on any system."""
+    """Only a release's Python files are used, so the version of the system's libc is no matter."""
     machine = "aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64"
     return ["--no-deps", "--only-binary", ":all:", "--python-platform", f"{machine}-manylinux_2_35"]
 

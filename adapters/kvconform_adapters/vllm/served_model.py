@@ -54,6 +54,19 @@ class Backend(FingerprintBackend):
     get_supported_kernel_block_sizes = staticmethod(lambda *args, **kwargs: [MultipleOf(16)])
 
 
+def _require_a_config(name: str) -> None:
+    from transformers.utils import cached_file
+
+    try:
+        cached_file(name, "config.json")
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"[model]: cannot get the config of {name}: {describe(error).splitlines()[0]}\n"
+            "Check the name. A gated model needs HF_TOKEN, and with HF_HUB_OFFLINE or no network "
+            "the config must be cached. You can also name a config.json of your own."
+        ) from None
+
+
 def _text_config(name: str, folder: Path) -> Any:
     """Of the language model alone, since a vision tower has no KV cache."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -61,7 +74,11 @@ def _text_config(name: str, folder: Path) -> Any:
     if Path(name).is_file():  # vLLM wants a folder, and this name
         (folder / "config.json").write_text(read_text(Path(name)), "utf-8")
         name = str(folder)
-    whole = get_config(name, trust_remote_code=False)
+    try:
+        whole = get_config(name, trust_remote_code=False)
+    except Exception:
+        _require_a_config(name)
+        raise
     text = whole.get_text_config()
     text.dtype = text.dtype or whole.dtype
     if set(text.architectures or ()).isdisjoint(ModelRegistry.get_supported_archs()) or any(
@@ -168,6 +185,8 @@ def _read(name: str, hybrid: bool) -> ServedModel | str:
     try:
         with tempfile.TemporaryDirectory() as folder:
             return _as_set_up(_groups_by_vllm(_vllm_config(name, Path(folder), hybrid)))
+    except UsageError:
+        raise
     except NotModelled as error:
         return f"kvconform does not model {error}"
     except Exception as error:

@@ -5,12 +5,14 @@ import difflib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from tempfile import gettempdir
 from typing import Any
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, supports_hma
 
+from kvconform.config.environment import TMP
 from kvconform.core import source
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.losses import Loss
@@ -97,14 +99,21 @@ class TransferConfig:
             shared.add("prefill-decode")
         return shared - NOT_FOR_A_PAIR if "prefill-decode" in shared else shared
 
-    def config_for(self, setup: EngineSetup) -> dict[str, Any]:
+    @property
+    def endangered(self) -> list[str]:
+        """The keys that name a place of the user's, which the connector would overwrite."""
+        keys = (key for key in self.profile.overwrites if key in self.extra)
+        return [key for key in keys if not str(self.extra[key]).startswith((TMP, gettempdir()))]
+
+    def config_for(self, setup: EngineSetup, scratch_store: bool) -> dict[str, Any]:
         profile, extra = self.profile, {}
         for key, option in self._options.items():
             if option.applies_to(setup):
                 extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
         extra |= {**self.extra, **(profile.sizes(setup) if profile.sizes else {})}
+        extra |= {} if scratch_store else {key: f"{TMP}/{key}" for key in self.endangered}
         if profile.children:
-            extra[profile.children] = [child.config_for(setup) for child in self.children]
+            extra[profile.children] = [c.config_for(setup, scratch_store) for c in self.children]
         return self.transfer | {EXTRA: extra}
 
     def modules_outside_vllm(self) -> list[str]:

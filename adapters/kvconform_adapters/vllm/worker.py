@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
+from kvconform import trace
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
 from kvconform_adapters.vllm import cache_specs, ranks, seams
@@ -129,6 +130,7 @@ class Worker:
         zeros = [(page, bytes(size)) for page, size in sizes.items()]
         self.bench.device.write("the release of the KV cache's memory", zeros)
         torch.accelerator.synchronize()
+        self.bench.trace.emit(trace.MemoryReleased(sizes.keys()))
 
     def wake_up(self, *args: Any, **kwargs: Any) -> None:
         if restore := seams.optional(self.connector, "restore_kv_caches", ">=0.33"):

@@ -8,6 +8,7 @@ from typing import Any
 import zmq
 
 from kvconform.core import source
+from kvconform.protocols import Bench
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import active
 
@@ -18,10 +19,15 @@ Inbox = deque[tuple["Inbox", list[bytes]]]
 
 
 class Network:
-    """Stands in for the class `zmq.Context`, and for each of its instances."""
+    """Stands in for the class `zmq.Context`, and for each of its instances, on one host. TCP
+    addresses reach every host of the example, and other addresses only this one."""
 
-    def __init__(self) -> None:
-        self._servers: defaultdict[str, Inbox] = defaultdict(deque)
+    def __init__(self, bench: Bench) -> None:
+        self._on_any_host = bench.kept.setdefault("TCP servers", defaultdict(deque))
+        self._on_this_host: defaultdict[str, Inbox] = defaultdict(deque)
+
+    def inbox_at(self, address: str) -> Inbox:
+        return (self._on_any_host if address.startswith("tcp:") else self._on_this_host)[address]
 
     def __call__(self) -> "Network":
         return self
@@ -29,7 +35,7 @@ class Network:
     def socket(self, kind: int) -> "Socket":
         if kind not in (zmq.REQ, zmq.REP, zmq.ROUTER):
             raise active().refuse(f"a ZeroMQ socket of type {zmq.SocketType(kind).name}")
-        return Socket(self._servers, kind)
+        return Socket(self, kind)
 
     def destroy(self, linger: int | None = None) -> None:
         """There is nothing to give back."""
@@ -38,8 +44,8 @@ class Network:
 class Socket:
     """A router must answer each request before it takes the next."""
 
-    def __init__(self, servers: dict[str, Inbox], kind: int) -> None:
-        self._servers, self._asks = servers, kind == zmq.REQ
+    def __init__(self, network: Network, kind: int) -> None:
+        self._network, self._asks = network, kind == zmq.REQ
         self._envelope = [b"peer", b""] if kind == zmq.ROUTER else []
         self._inbox: Inbox = deque()
         self._peer: Inbox = deque()
@@ -56,10 +62,10 @@ class Socket:
             self._timeout = math.inf if value < 0 else value
 
     def bind(self, path: str) -> None:
-        self._inbox = self._servers[path]
+        self._inbox = self._network.inbox_at(path)
 
     def connect(self, path: str) -> None:
-        self._peer = self._servers[path]
+        self._peer = self._network.inbox_at(path)
 
     def send_multipart(self, frames: Iterable[Any], flags: int = 0, copy: bool = True) -> None:
         if self._asks:  # a late reply to an abandoned request is dropped, as under REQ_CORRELATE

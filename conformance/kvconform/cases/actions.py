@@ -23,9 +23,29 @@ class Action(Strict):
         """The ways in which it is a fault, or cuts something short."""
         return set()
 
+    @property
+    def kind(self) -> str:
+        """The condition that a case has for having this action."""
+        return self.name
+
+    @property
+    def departures(self) -> dict[str, tuple[str, Any]]:
+        """For each argument that could be simpler, its condition, with its key and that value."""
+        simplest = {key: simplest_value(self, key) for key in type(self).model_fields}
+        return {
+            key if key in REQUEST_OPTIONS else f"{self.name}.{key}": (key, value)
+            for key, value in simplest.items()
+            if getattr(self, key) != value
+        }
+
     def without(self, conditions: Set[str]) -> "Action | None":
         """What is left of it in a case that is run without these."""
-        return self if conditions.isdisjoint({self.name, *self.injected_faults}) else None
+        if not conditions:
+            return self
+        if self.kind in conditions:
+            return None
+        changes = dict(change for name, change in self.departures.items() if name in conditions)
+        return self.model_copy(update=changes) if changes else self
 
     @property
     def plainer(self) -> "Action | None":
@@ -44,6 +64,25 @@ class Action(Strict):
         times = [f"x{arguments.pop('times')}"] if "times" in arguments else []
         rest = ", ".join(k if v is True else f"{k} {v}" for k, v in arguments.items())
         return " ".join([self.name, *subject, *times, *([f"({rest})"] if rest else [])])
+
+
+def simplest_value(action: Action, key: str) -> Any:
+    """The default. A required number has 1 for one, and a required name has none."""
+    field, value = type(action).model_fields[key], getattr(action, key)
+    return field.default if not field.is_required() else 1 if type(value) is int else value
+
+
+class _HasFaultFlags(Action):
+    """Its flags `external` and `running` are faults with names of their own."""
+
+    @property
+    def departures(self) -> dict[str, tuple[str, Any]]:
+        flags = (item for item in _RESET_FLAGS.items() if getattr(self, item[1], False))
+        return {fault: (flag, False) for fault, flag in flags}
+
+    @property
+    def injected_faults(self) -> set[str]:
+        return set(self.departures)
 
 
 class Submit(Action):
@@ -74,10 +113,6 @@ class Submit(Action):
     def injected_faults(self) -> set[str]:
         return {"streams"} if self.streams else set()
 
-    def without(self, conditions: Set[str]) -> Action | None:
-        unset = {key: Submit.model_fields[key].default for key in conditions & {*REQUEST_OPTIONS}}
-        return self.model_copy(update=unset) if unset else self
-
 
 class Append(Action):
     """More input for a session whose output is complete. As in vLLM, it replaces the last token."""
@@ -87,7 +122,7 @@ class Append(Action):
     tokens: int = Field(ge=1, lt=MAX_TOKENS)
 
     def without(self, conditions: Set[str]) -> Action | None:
-        return None if "streams" in conditions else self
+        return None if "streams" in conditions else super().without(conditions)
 
 
 class Step(Action):
@@ -118,22 +153,17 @@ class Abort(Action):
         return super().without(conditions) or (Step() if self.mid_step else None)
 
 
-class Reset(Action):
+class Reset(_HasFaultFlags):
     """Resets the device's prefix cache; also the `external` one; after preempting `running`."""
 
     name = "reset"
     external: bool = False
     running: bool = False
 
-    @property
-    def injected_faults(self) -> set[str]:
-        return {fault for fault, flag in _RESET_FLAGS.items() if getattr(self, flag)}
-
     def without(self, conditions: Set[str]) -> Action | None:
-        if conditions.isdisjoint(self.injected_faults):
-            return self
-        left = {_RESET_FLAGS[fault]: True for fault in self.injected_faults - conditions}
-        return Reset(**left) if left else None
+        """One that was there for its faults goes with the last of them."""
+        left = super().without(conditions)
+        return None if left and self.injected_faults and not left.injected_faults else left
 
 
 class Fault(Action):
@@ -185,12 +215,16 @@ class Pause(Fault):
     name = "pause"
 
 
-class Sleep(Fault):
+class Sleep(_HasFaultFlags):
     """Pauses, and once the engine is idle, resets the prefix cache and gives up the KV cache's
     memory. With `external`, as after a weight update, it resets the external cache too."""
 
     name = "sleep"
     external: bool = False
+
+    @property
+    def injected_faults(self) -> set[str]:
+        return {self.name, *super().injected_faults}
 
     @property
     def plainer(self) -> Reset:
@@ -230,10 +264,18 @@ class Hold(Action):
     name = "hold"
     role: Role
 
+    @property
+    def kind(self) -> str:
+        return f"hold {self.role}"
+
 
 class Release(Action):
     name = "release"
     role: Role
+
+    @property
+    def kind(self) -> str:
+        return f"release {self.role}"
 
 
 class Store(Action):

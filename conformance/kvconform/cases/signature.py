@@ -32,8 +32,9 @@ _SWITCHES = (
     "indexer_bytes",
     "quantised",
     "kernel_block_size",
+    "chunk_limit",
 )
-_CHOICES = ("eviction", "store_trigger")
+_CHOICES = ("eviction", "store_trigger", "on_load_failure")
 _COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines", "stages")
 _SIZES = ("host_blocks", "spare_blocks")
 _KEYS_THAT_GO_WITH = {
@@ -52,7 +53,27 @@ REMOVABLE = (
     *("fail_load", "fail_store", "evict", "damage", "restart", "kill"),
     *("pause", "sleep", "stall", "disconnect"),
 )
-"""All that `without` can take out of a case, but for pressure."""
+"""The features and faults that have a name in `leave_out`."""
+# Every case has these. Steps follow its last action in any case.
+_NO_CONDITIONS = {"submit", "step", "step.times", "forward"}
+
+
+_FEATURE_OF_CAPABILITY = {
+    "load-failure": "fail_load",
+    "sync-load-failure": "fail_load",
+    "external-reset": "external reset",
+    "drafts": "draft_tokens",
+    "chunked-local": "attention_chunk",
+    "indexer": "indexer_bytes",
+    "kernel-blocks": "kernel_block_size",
+    "streaming": "streams",
+}
+
+
+def feature_of(capability: str) -> str:
+    """Its name in `leave_out`."""
+    spelt = _FEATURE_OF_CAPABILITY.get(capability, capability.replace("-", "_"))
+    return spelt if spelt in REMOVABLE else capability
 
 
 def injected_faults(case: Case) -> frozenset[str]:
@@ -72,7 +93,7 @@ def features_of(setup: Mapping[str, Any]) -> frozenset[str]:
 
 def features(case: Case) -> frozenset[str]:
     calls = {action.name for action in case.actions if action.name in ("flush", "shutdown")}
-    return features_of(case.setup) | calls
+    return removable_in(case) - injected_faults(case) | calls
 
 
 def removable_in(case: Case) -> frozenset[str]:
@@ -89,19 +110,27 @@ def pressure(case: Case) -> frozenset[str]:
     return frozenset(key for key, size in ample.items() if case.setup.get(key, size) < size)
 
 
+def departures(case: Case) -> frozenset[str]:
+    """Every set-up key, action and argument in which a case departs from the defaults."""
+    setup = SUITES[case.suite].setup(**case.setup).model_dump(exclude_defaults=True)
+    groups = setup.pop("groups", ())
+    found = {*setup, *(key for group in groups for key in group), *["groups"] * (len(groups) > 1)}
+    found.update(name for action in case.actions for name in (action.kind, *action.departures))
+    return frozenset(found - _NO_CONDITIONS)
+
+
 def setup_without(setup: dict[str, Any], conditions: Iterable[str]) -> dict[str, Any]:
     dropped = {*conditions}
     dropped |= {key for key, owners in _KEYS_THAT_GO_WITH.items() if owners & dropped}
-    setup = {key: value for key, value in setup.items() if key not in dropped}
-    if "groups" in setup:
-        setup["groups"] = [
-            {k: v for k, v in g.items() if k not in dropped} for g in setup["groups"]
-        ]
-    return setup
+    groups = [{k: v for k, v in g.items() if k not in dropped} for g in setup.get("groups", ())]
+    if "groups" in dropped and groups:  # the least usual one stays
+        groups = [max(groups, key=len)]
+    kept = {key: value for key, value in setup.items() if key not in dropped}
+    return kept | {"groups": groups} if groups else kept
 
 
 def without(case: Case, conditions: Iterable[str]) -> Case | None:
-    """The case without these faults, features or pressure, unless that leaves it invalid."""
+    """The case without these conditions, unless that leaves it invalid."""
     dropped = {*conditions}
     actions = filter(None, (action.without(dropped) for action in case.actions))
     setup = setup_without(case.setup, dropped)
@@ -134,20 +163,28 @@ class Signature(BaseModel, frozen=True):
     """Injected faults."""
     features: frozenset[str]
     pressure: frozenset[str] = frozenset()
+    workload: frozenset[str] = frozenset()
+    """All other departures from the defaults, such as sizes, holds and lengths."""
 
     @classmethod
     def of(cls, place: Place, case: Case) -> "Signature":
         """With all the conditions that are in the case."""
-        return cls(
+        named = cls(
             place=place,
             needs=injected_faults(case),
             features=features(case),
             pressure=pressure(case),
         )
+        return named.model_copy(update={"workload": departures(case) - named.conditions})
+
+    @property
+    def outline(self) -> "Signature":
+        """Without the workload. That is enough to tell findings apart, and never to excuse one."""
+        return self.model_copy(update={"workload": frozenset()})
 
     @property
     def conditions(self) -> frozenset[str]:
-        return self.needs | self.features | self.pressure
+        return self.needs | self.features | self.pressure | self.workload
 
     def is_met_by(self, other: "Signature") -> bool:
         """Whether `other` is in the same place, and takes at least what this one takes."""

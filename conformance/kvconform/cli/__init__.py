@@ -14,6 +14,7 @@ from kvconform.core.flags import FLAGS, SUBJECT_HELP
 
 _MAX_WORKERS = 256
 _INIT_FLAGS = ("kv-transfer-config", "vllm")
+_WRITE_A_VERDICT = ("run", "replay", "merge", "matrix")
 _FETCH_FLAGS = (*_INIT_FLAGS, "against")
 _REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "worker", "out", "strict", "watchdog")
 
@@ -42,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = command("run", "replay the regression cases, then search for new failures", FLAGS)
-    replay = command("replay", "run saved cases", _REPLAY_FLAGS)
+    replay = command("replay", "run saved cases", (*_REPLAY_FLAGS, "against"))
     replay.add_argument("case", nargs="+", type=Path, metavar="CASE")
     replay.add_argument("--subject", help="default: the one that the case remembers")
     replay.add_argument("--pdb", action="store_true", help="debug where a rule breaks")
@@ -71,8 +72,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    try:
+        return _parser().parse_args(argv)
+    except SystemExit as refusal:
+        if refusal.code and argv and argv[0] in _WRITE_A_VERDICT:
+            from kvconform.cli import commands
+
+            lenient = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            lenient.add_argument("--out", nargs="?")
+            commands.take_back_the_verdict(argv[0], lenient.parse_known_args(argv)[0].out)
+        raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Only now, so that --help answers at once.
     from platformdirs import user_cache_path

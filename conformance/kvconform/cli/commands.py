@@ -51,7 +51,7 @@ def _supervising(report: Report) -> Iterator[Supervisor]:
         try:
             yield supervisor
         except KeyboardInterrupt:
-            report.inconclusive.append("the run was interrupted")
+            report.mark_inconclusive("the run was interrupted")
 
 
 def _conclude(report: Report, out: Path) -> int:
@@ -80,11 +80,22 @@ def _run(arguments: Namespace) -> Report:
     return report
 
 
+def take_back_the_verdict(command: str, out: str | None) -> None:
+    """For a command line that was refused."""
+    with contextlib.suppress(UsageError):
+        take_back = folder.take_back_the_matrix if command == "matrix" else folder.take_back
+        take_back(settings_module.output_folder(Path.cwd(), out))
+
+
 def run(arguments: Namespace) -> int:
     return _conclude(_run(arguments), _merged_settings(arguments).out)
 
 
 def merge(arguments: Namespace) -> int:
+    out = settings_module.output_folder(Path.cwd(), arguments.out)
+    sources = {path.resolve() for path in arguments.folder}
+    if sources.isdisjoint({out.resolve(), out.resolve() / "report.json"}):
+        folder.take_back(out)
     out = _merged_settings(arguments).out
     report = folder.merge(arguments.folder, out)
     for finding in by_cause(report.findings):
@@ -146,6 +157,7 @@ def init(arguments: Namespace) -> int:
 
 
 def matrix(arguments: Namespace) -> int:
+    folder.take_back_the_matrix(settings_module.output_folder(Path.cwd(), arguments.out))
     wanted, arguments.vllm = arguments.vllm, None
     settings = _merged_settings(arguments)
     releases = parse_releases(wanted)
@@ -163,7 +175,7 @@ def replay(arguments: Namespace) -> int:
     report = Report()
     with _supervising(report) as supervisor:
         for path, settings in plans.items():
-            settings = settings.model_copy(update={"against": None})
+            settings = settings.model_copy(update={"against": flags.against})
             session = Session(settings, supervisor, _show, debug=arguments.pdb)
             _say(f"{path}: {session.title}")
             session.run_case(path, cases[path], optional=False, reduce=arguments.reduce)

@@ -15,7 +15,7 @@ from kvconform.core.errors import UsageError
 from kvconform.core.flags import FLAGS
 from kvconform.pytest_plugin.items import FOLLOWED, Update
 from kvconform.report.progress import Console
-from kvconform.results.report import Report
+from kvconform.results.report import Report, unexcused
 
 _NO_OTHER_PLUGINS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -56,7 +56,7 @@ class _Follower:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not (update := Update.on(report)):
             if report.failed:  # its worker has died
-                self.parts[report.nodeid] = Report(inconclusive=[report.longreprtext])
+                self.parts[report.nodeid] = Report(not_checked=unexcused(report.longreprtext))
             return
         self.usage_error = self.usage_error or update.usage_error
         if update.report.subject and not self.shown.subject:
@@ -86,9 +86,9 @@ def run(arguments: Mapping[str, Any], settings: Settings, workers: int, console:
         raise UsageError(follower.usage_error)
     report = follower.merged()
     if status == pytest.ExitCode.INTERRUPTED:
-        report.inconclusive.append("the run was interrupted")
+        report.mark_inconclusive("the run was interrupted")
     elif status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        report.inconclusive.append(f"pytest-xdist failed:\n{output.getvalue()[-2000:]}")
+        report.mark_inconclusive(f"pytest-xdist failed:\n{output.getvalue()[-2000:]}")
     report.require_some_work()
     needed = {
         name for finding in (*report.findings, *follower.shown.findings) for name in finding.files

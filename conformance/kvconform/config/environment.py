@@ -1,5 +1,6 @@
 """What a connector needs around it: variables, files and services, with their placeholders."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -16,6 +17,11 @@ SET_BY_USER = "KVCONFORM_SET_BY_USER"
 _PLACEHOLDER = re.compile(r"\{(tmp|python|port(?::[\w-]+)?)\}")
 
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+def variables_set_by_user() -> dict[str, str]:
+    names = os.environ.get(SET_BY_USER, "").split(",")
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def fill(value: Any, lookup: Callable[[str], object]) -> Any:

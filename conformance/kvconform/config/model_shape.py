@@ -78,7 +78,7 @@ class ModelShape(Strict):
             f"the search is not of the model in {self.config.name}: {model}. Its shape can be "
             "given as kv_heads, head_size and mla under [model]"
         )
-        return replace(self._shaped(subject, None), problems=[*subject.problems, problem])
+        return replace(self._shaped(subject, None), unmodelled=[problem])
 
     def _shaped(self, subject: Subject, model: ServedModel | None) -> Subject:
         shape = dict(model.shape) if model else {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from kvconform.cases.signature import REMOVABLE
 from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError, describe
@@ -72,6 +73,9 @@ class SubjectChoice(BaseModel):
     fault_hook: str | None = None
     model: ModelShape = ModelShape()
     has_services: bool = False
+    own_ports: tuple[int, ...] = ()
+    """Those that the run chose, or on which a service of its own is ready."""
+    scratch_store: bool = False
     capabilities: Capabilities = Capabilities()
     lossy: bool = False
     leave_out: tuple[str, ...] = ()
@@ -98,6 +102,8 @@ class SubjectChoice(BaseModel):
             capabilities.add("load-failure")
         if self.has_services:  # what they hold cannot be put back to the moment of a kill
             capabilities.discard("kill")
+        capabilities -= {each for each in capabilities if each in self.leave_out} - {*REMOVABLE}
+        changes["scratch_store"] = self.scratch_store
         if self.lossy:
             capabilities -= {"quantised", "indexer"}
         shape = {"head_size": _LOSSY_HEAD_SIZE} if self.lossy else {}

@@ -1,16 +1,17 @@
 """A run's options. The command line, pytest's flags and the settings file all set the same ones."""
 
+import contextlib
 import json
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PrivateAttr, WithJsonSchema, field_validator, model_validator
 
 from kvconform.cases.format import RuleName, SuiteName
-from kvconform.cases.signature import REMOVABLE
+from kvconform.cases.signature import REMOVABLE, feature_of
 from kvconform.config import plugins
 from kvconform.config.capabilities import Capabilities, Hook, HostTier
 from kvconform.config.environment import Environment, Readiness, Service
@@ -28,8 +29,12 @@ from kvconform.core.validation import (
     read_text,
     validate,
 )
+from kvconform.protocols import Capability
+from kvconform.rules import RULES
 
-_FEATURES = (*REMOVABLE, "queue")
+_FEATURES = tuple(
+    dict.fromkeys([*REMOVABLE, *map(feature_of, get_args(Capability)), "queue", *RULES])
+)
 Feature = Annotated[str, one_of(_FEATURES, "feature"), WithJsonSchema({"enum": list(_FEATURES)})]
 PythonName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$")]
 Operator = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
@@ -45,6 +50,7 @@ _OF_THE_SUBJECT = (
     "lossy",
     "leave_out",
     "twins",
+    "scratch_store",
 )
 _HUGGING_FACE_NAME = r"\w[\w.-]*/[\w.-]+(?<!\.json)"
 _TABLES: dict[str, type[Strict]] = {
@@ -86,6 +92,7 @@ class Settings(Environment):
     model: ModelShape = ModelShape()
     capabilities: Capabilities = Capabilities()
     lossy: bool = False
+    scratch_store: bool = False
     leave_out: tuple[Feature, ...] = ()
     twins: dict[Operator, Hook] = Field(default_factory=dict)
     renamed: dict[PythonName, PythonName] = Field(default_factory=dict)
@@ -164,6 +171,9 @@ class Settings(Environment):
             unset = {key: getattr(defaults, key) for key in _OF_THE_SUBJECT if key not in changes}
             merged = merged.model_copy(update=unset)
             merged.model_fields_set.difference_update(unset)
+        names_another_store = self.kv_transfer_config not in (None, merged.kv_transfer_config)
+        if names_another_store and "scratch_store" not in changes:
+            merged = merged.model_copy(update={"scratch_store": False})
         return merged
 
     def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
@@ -213,23 +223,36 @@ def from_flags(values: Mapping[str, Any], prefix: str = "--") -> Settings:
     return _validate(given, lambda at: prefix + str(at[0]).replace("_", "-") if at else "")
 
 
+def _candidates(start: Path) -> Iterator[Path]:
+    names = "kvconform.toml", "pyproject.toml"
+    paths = (folder / name for folder in (start, *start.parents) for name in names)
+    return (path for path in paths if path.is_file())
+
+
 def from_file(start: Path) -> Settings:
     """From the nearest `kvconform.toml` or `[tool.kvconform]`, in `start` or above it."""
-    for folder in (start, *start.parents):
-        for path in (folder / "kvconform.toml", folder / "pyproject.toml"):
-            if path.is_file() and (settings := _read(path)):
-                return settings
-    return Settings()
+    return next(filter(None, map(_read, _candidates(start))), Settings())
 
 
 def output_folder(start: Path, flag: str | None) -> Path:
     """Known even if the other options are wrong, so that an old verdict can be taken back."""
     if flag is not None:
         return Settings(out=Path(flag)).out
-    try:
-        return from_file(start).out
-    except UsageError:
-        return Settings().out
+    for path in _candidates(start):
+        try:
+            if settings := _read(path):
+                return settings.out
+        except UsageError:
+            return path.parent / expanded(_out_named_in(path) or Settings().out)
+    return Settings().out
+
+
+def _out_named_in(broken: Path) -> str | None:
+    with contextlib.suppress(UsageError, tomllib.TOMLDecodeError):
+        text = read_text(broken).rpartition("[tool.kvconform]")[2]
+        if line := re.search(r"^[ \t]*out[ \t]*=.*$", text, re.MULTILINE):
+            return str(tomllib.loads(line[0].strip())["out"])
+    return None
 
 
 def _line_of(text: str, location: Location) -> int:

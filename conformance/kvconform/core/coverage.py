@@ -48,8 +48,8 @@ measured: dict[str, Measured] = {}
 """By the path of each module, from its package on."""
 
 
-def start_afresh() -> None:
-    for module in measured.values():
+def start_afresh(under: str = "") -> None:
+    for module in (module for path, module in measured.items() if path.startswith(under)):
         module.reached[:] = bytes(len(module.reached))
 
 

@@ -51,7 +51,7 @@ QuotedVersion = Annotated[str, BeforeValidator(_is_quoted)]
 
 
 def is_version(release: str) -> bool:
-    return re.fullmatch(r"latest|v?\d+(\.\d+)+[\w.]*", release) is not None and ".." not in release
+    return re.fullmatch(r"latest|v?\d+(\.\d+)+[\w.+]*", release) is not None and ".." not in release
 
 
 def parsed_version(version: str | None) -> Version | None:
@@ -68,9 +68,11 @@ def expanded(path: str | Path) -> Path:
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        with path.open(encoding="utf-8-sig") as file:  # a device or a pipe has no size to ask for
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text.encode()) > MAX_FILE_BYTES:
             raise UsageError(f"{path}: larger than the limit of {MAX_FILE_BYTES} bytes")
-        return path.read_text(encoding="utf-8-sig")
+        return text
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
-from kvconform.cases.signature import features
+from kvconform.cases.signature import features_of
 from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
 from kvconform.core.losses import advice
@@ -24,6 +24,7 @@ from kvconform.harness.drivers.driver import Driver, NotApplicable
 from kvconform.harness.drivers.engine import EngineDriver
 from kvconform.harness.drivers.queue import QueueDriver
 from kvconform.harness.drivers.ring import RingDriver
+from kvconform.harness.on_base import AskBase
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import EarlierState, Salts
 from kvconform.model import Model, lossy
@@ -31,6 +32,7 @@ from kvconform.model.cache_watcher import CacheWatcher
 from kvconform.protocols import Bench, Device, Subject, WorkerKind
 from kvconform.rules import RULES, user_checks
 from kvconform.rules.checker import Place, Violation
+from kvconform.rules.comparison import Measures, NoWorseThanTheBase
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
 from kvconform.rules.novelty import Behaviours
@@ -77,6 +79,7 @@ class Outcome:
     """Whether the fuzzer keeps it for its behaviours."""
     unseen: set[str] = field(default_factory=set)
     threads_left: set[str] = field(default_factory=set)
+    has_started: bool = False
     has_stalled: bool = False
     may_vary: bool = False
     """Whether real time had a part in it."""
@@ -84,10 +87,15 @@ class Outcome:
     """None unless vLLM's engine ran."""
     met_earlier_state: bool = False
     """Whether the subject's store held one of its prompts from the start."""
+    measures: Measures | None = None
 
     @property
     def failed(self) -> bool:
         return not all(violation.is_warning for violation in self.violations)
+
+    @property
+    def has_wrong_data(self) -> bool:
+        return any(violation.consequence == "corruption" for violation in self.violations)
 
 
 class _Decided(BaseException):
@@ -191,7 +199,7 @@ class Example:
         self._checkers = [
             checker(ledger, self.violations)
             for name, checker in RULES.items()
-            if name not in interpreter.overlooked_rules
+            if name not in interpreter.overlooked_rules | self._left_out
             and (name in subject.claims or not checker.only_if_claimed)
             and (device.detects_races or not checker.needs_race_detector)
         ]
@@ -204,6 +212,8 @@ class Example:
         for observer in self._observers(ledger):
             events.subscribe(observer)
         self._checkers += own
+        if interpreter.guard:
+            interpreter.guard(bench)
         if interpreter.watch:
             interpreter.watch(self)
 
@@ -230,11 +240,12 @@ class Example:
                     raise
 
         self._outcome.refusal = why_not
-        for feature in sorted(features(case) & self._left_out):
+        for feature in sorted(features_of(case.setup) & self._left_out):
             self._outcome.refusal = f"the settings leave out {feature}"
         if not self.decided:
             self._attempt(start)
-        if (refusal := self._outcome.refusal) and interpreter.base_starts_with(case):
+        refusal = self._outcome.refusal
+        if refusal and interpreter.base and interpreter.base(case, None).started:
             events.emit(trace.NewlyRefused(refusal, self._refused_with))
 
     def _observers(self, ledger: Ledger) -> Sequence[object]:
@@ -272,7 +283,7 @@ class Example:
         if self.decided:
             raise _Decided
 
-    def _attempt(self, operation: Callable[[], None]) -> None:
+    def _attempt(self, operation: Callable[[], None], may_be_skipped: bool = False) -> None:
         """Run code that calls the subject, and turn whatever goes wrong into events."""
         device, events = self.bench.device, self.bench.trace
         try:
@@ -280,8 +291,6 @@ class Example:
                 operation()
         except _Decided:
             pass
-        except NotApplicable:
-            raise
         except Deadlock as deadlock:
             events.emit(trace.Deadlocked(*deadlock.args))
         except bdb.BdbQuit:
@@ -289,6 +298,8 @@ class Example:
                 trace.Inconclusive("a debugger was left, or started without `replay --pdb`")
             )
         except (Exception, SystemExit) as error:
+            if isinstance(error, NotApplicable) and may_be_skipped:
+                raise
             if site := source.blame(error):
                 events.emit(trace.failure(error, site))
             elif cause := misfit(error):
@@ -301,14 +312,17 @@ class Example:
         if self.decided or not (driver := self.driver):
             return
         if (allowed := action.without(self._left_out)) != action:
-            self._outcome.unapplied.append(f"`{action}` needs what the settings leave out")
+            withheld = self.bench.subject.withheld
+            reasons = (withheld[fault] for fault in action.injected_faults if fault in withheld)
+            reason = next(reasons, "it needs what the settings leave out")
+            self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
         if allowed:
             self._apply(driver, allowed)
 
     def _apply(self, driver: Driver, action: Action) -> None:
         self._journal.action(action)
         try:
-            self._attempt(lambda: driver.apply(action))
+            self._attempt(lambda: driver.apply(action), may_be_skipped=True)
             self._actions.append(action)
         except NotApplicable as reason:
             self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
@@ -322,6 +336,7 @@ class Example:
     def finish(self, audit: bool = True) -> Outcome:
         outcome, driver = self._outcome, self.driver
         if driver:
+            outcome.has_started = True
             # Also after a violation: a race is seen when its second access runs, and it names
             # the fault better than the wrong bytes that it caused.
             self._attempt(driver.stop_interfering)
@@ -342,6 +357,9 @@ class Example:
         outcome.violations = _one_per_fault(self.violations)
         outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
         outcome.exemptions = {f"{c.name}: {why}" for c in self._checkers for why in c.exemptions}
+        for checker in self._checkers:
+            if isinstance(checker, NoWorseThanTheBase) and driver and not self.decided:
+                outcome.measures = checker.measures
         outcome.logged_errors = logged_errors.take()
         outcome.met_earlier_state = self._earlier_state.was_hit
         outcome.may_vary = self.bench.device.used_real_time
@@ -388,7 +406,9 @@ class Interpreter:
     watch: Callable[[Example], None] | None = None
     """Given each example before its subject starts, to listen to its trace after the rules."""
     worker: WorkerKind = "real"
-    base_starts_with: Callable[[Case], bool] = lambda case: False
+    base: AskBase | None = None
+    guard: Callable[[Bench], None] | None = None
+    """Given each example's bench, to keep it from destroying a store that is not the run's."""
     stall_speed: int = 1
 
     def start(self, case: Case) -> Example:

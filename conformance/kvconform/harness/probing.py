@@ -16,6 +16,7 @@ from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
 from kvconform.harness.interpreter import Interpreter, Outcome, resolve_setup
 from kvconform.protocols import NOT_FOR_A_PAIR, Capability, Subject
+from kvconform.rules.checker import Place
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _SMALL_SIZES = (4, 8, 16, 32)
@@ -38,6 +39,8 @@ class Probed:
     logged_errors: list[str] = field(default_factory=list)
     other_block_sizes: list[int] = field(default_factory=list)
     refused: list[Case] = field(default_factory=list)
+    corrupting: list[Case] = field(default_factory=list)
+    has_loaded: bool = False
 
 
 def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
@@ -88,6 +91,13 @@ class _Prober:
         self.other_block_sizes: list[int] = []
         self.refused: dict[str, Case] = {}
         """The first case for each reason."""
+        self.corrupting: dict[Place, Case] = {}
+
+    def _run(self, case: Case, interpreter: Interpreter | None = None) -> Outcome:
+        outcome = (interpreter or self.interpreter).run(case)
+        if outcome.has_wrong_data:
+            self.corrupting.setdefault(outcome.violations[-1].place, case)
+        return outcome
 
     def _start(self, space: Space, **changes: Any) -> Outcome:
         case = round_trip(space, _SPANS[0], **changes)
@@ -204,7 +214,7 @@ class _Prober:
 
     def find_the_span(self) -> Outcome:
         for span in _SPANS:
-            outcome = self.interpreter.run(round_trip(self.space, span))
+            outcome = self._run(round_trip(self.space, span))
             if outcome.stats["loads"] and span > _SPANS[0]:
                 self.space = dataclasses.replace(self.space, span=span)
                 self.notes.append(f"prompts were lengthened: no hit came below {span} tokens")
@@ -217,7 +227,7 @@ class _Prober:
     def try_as_a_pair(self) -> Outcome | None:
         """For a connector that one engine never makes hit."""
         pair = dataclasses.replace(self.interpreter, subject=self.interpreter.subject.as_a_pair())
-        outcome = pair.run(round_trip(self.space, _SPANS[1]))
+        outcome = self._run(round_trip(self.space, _SPANS[1]), pair)
         if not outcome.stats["loads"]:
             return None
         self.interpreter = pair
@@ -228,9 +238,10 @@ class _Prober:
 
     def learn_whether_engines_may_share(self) -> None:
         """Here they share a process too, which nothing obliges a connector to allow. So unlike
-        other features this one is left out unless it works."""
-        outcome = self.interpreter.run(_shared_by_two(self.space))
-        if outcome.failed or outcome.inconclusive or not outcome.stats["loads"]:
+        other features this one is left out if it crashes or hangs. Wrong data is still a bug."""
+        outcome = self._run(_shared_by_two(self.space))
+        does_not_work = outcome.failed or outcome.inconclusive or not outcome.stats["loads"]
+        if does_not_work and not outcome.has_wrong_data:
             self.capabilities.remove("engines")
             failure = [violation.message for violation in outcome.violations if outcome.failed]
             cause = outcome.refusal or outcome.inconclusive or "".join(failure[-1:]) or "no hit"
@@ -242,7 +253,7 @@ class _Prober:
     def learn_whether_salts_may_repeat(self) -> None:
         """They may if the same prompt goes the same way twice, as with a fresh folder each time."""
         salts = self.interpreter.salts
-        first = self.interpreter.run(round_trip(self.space, self.space.span or _SPANS[0]))
+        first = self._run(round_trip(self.space, self.space.span or _SPANS[0]))
         salts.may_repeat = True
         again = self.interpreter.run_once(first.case)
         is_alike = again.stats == first.stats and again.violations == first.violations
@@ -259,7 +270,7 @@ def probe(interpreter: Interpreter) -> Probed:
         has_missed = not (outcome.stats["loads"] or outcome.failed or outcome.inconclusive)
         if has_missed and interpreter.subject.load_worker:
             outcome = prober.try_as_a_pair() or outcome
-        if "engines" in prober.capabilities:
+        if "engines" in prober.capabilities and "engines" not in prober.space.left_out:
             prober.learn_whether_engines_may_share()
         prober.learn_whether_salts_may_repeat()
     probed = dataclasses.replace(
@@ -267,5 +278,13 @@ def probe(interpreter: Interpreter) -> Probed:
     )
     refusal = outcome.refusal and f"the subject did not start with any set-up: {outcome.refusal}"
     problem = outcome.inconclusive or refusal
-    sizes, refused = prober.other_block_sizes, list(prober.refused.values())
-    return Probed(probed, prober.notes, problem, outcome.logged_errors, sizes, refused)
+    return Probed(
+        probed,
+        prober.notes,
+        problem,
+        outcome.logged_errors,
+        prober.other_block_sizes,
+        list(prober.refused.values()),
+        list(prober.corrupting.values()),
+        has_loaded=bool(outcome.stats["loads"]),
+    )

@@ -1,13 +1,11 @@
 """The child process: installs a device, then serves jobs until its parent goes away."""
 
-import _thread
 import contextlib
 import faulthandler
 import os
 import shutil
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -17,7 +15,7 @@ from kvconform.config import plugins
 from kvconform.core.errors import UsageError, clipped
 from kvconform.core.garbage import long_lived
 from kvconform.process.journal import JournalWriter
-from kvconform.process.orphans import Orphans
+from kvconform.process.orphans import Orphans, when_the_parent_dies
 from kvconform.results.messages import Job, Message
 
 
@@ -40,10 +38,7 @@ def _save_coverage() -> None:
         measuring.save()
 
 
-def _exit_with(parent: int, folder: Path, orphans: Orphans) -> None:
-    """A child that hangs would never notice that its pipe has closed."""
-    while os.getppid() == parent:
-        time.sleep(1)
+def _clear_up(folder: Path, orphans: Orphans) -> None:
     orphans.remove(os.getpid())
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -51,7 +46,7 @@ def _exit_with(parent: int, folder: Path, orphans: Orphans) -> None:
 
 def main(device_name: str, folder: str, pipe_fd: str, *fallbacks: str) -> None:
     orphans = Orphans(Path(folder))
-    _thread.start_new_thread(_exit_with, (os.getppid(), Path(folder), orphans))
+    when_the_parent_dies(lambda: _clear_up(Path(folder), orphans))
     # Last, so that a folder called vllm cannot hide the release.
     sys.path += [path for path in dict.fromkeys(fallbacks) if path and path not in sys.path]
     with Path(folder, "stacks").open("w") as stacks, Connection(int(pipe_fd)) as pipe:
@@ -77,4 +72,4 @@ def main(device_name: str, folder: str, pipe_fd: str, *fallbacks: str) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(ConnectionError, EOFError):
         main(*sys.argv[1:])
-    signal.pause()  # the parent has gone, and `_exit_with` clears up in its place
+    signal.pause()  # the parent has gone, and `_clear_up` runs in its place

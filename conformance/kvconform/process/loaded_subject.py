@@ -7,12 +7,14 @@ from collections.abc import Collection
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.cases.signature import REMOVABLE, features_of, removable_in
+from kvconform.cases.signature import REMOVABLE, feature_of, features_of, removable_in
+from kvconform.config.environment import variables_set_by_user
 from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core.errors import UsageError
 from kvconform.core.garbage import long_lived
 from kvconform.core.losses import Loss, one_line
 from kvconform.harness.interpreter import Interpreter, Journal, resolve_setup
+from kvconform.harness.own_store import DESTRUCTIVE, HOW_TO_ALLOW, StoreWatch
 from kvconform.harness.probing import Probed, asked_twice, probe
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.round_trips import RoundTrips
@@ -57,7 +59,9 @@ class LoadedSubject:
         journal: Journal,
         round_trips: RoundTrips,
     ) -> None:
+        self._store_watch = StoreWatch(choice.own_ports)
         subject = _within_reach_of(device, _load(choice, device))
+        self._store_watch.read(choice.kv_transfer_config, variables_set_by_user())
         self.interpreter = Interpreter(subject, device, journal, worker=worker)
         self.is_tried_out = False
         self._probed, self._round_trips = Probed(subject), round_trips
@@ -66,6 +70,8 @@ class LoadedSubject:
         self._warm: set[str] = set()
         self._proven: set[frozenset[str]] = set()
         self._lose(*subject.losses)
+        if subject.keeps_state and not subject.scratch_store:
+            self._withhold("no prompt was seen to be stored and loaded")
         with long_lived():
             try:
                 if subject.load_worker:
@@ -87,9 +93,17 @@ class LoadedSubject:
         for loss in losses:
             if loss.feature not in self._left_out_by_user:
                 self._losses.setdefault(loss.feature, loss)
-        left_out = self._left_out_by_user.union(filter(None, self._losses))
+        left_out = self._left_out_by_user.union(filter(None, self._losses), self.subject.withheld)
         space = dataclasses.replace(self.subject.space, left_out=left_out)
         self._become(dataclasses.replace(self.subject, space=space))
+
+    def _withhold(self, because: str | None) -> None:
+        """The faults that would destroy what its store holds; with no reason, none."""
+        offered = {*map(feature_of, self.subject.capabilities)} - self._left_out_by_user
+        reason = f"its store may hold your data, as {because}. {HOW_TO_ALLOW}"
+        withheld = {fault: reason for fault in DESTRUCTIVE if because and fault in offered}
+        self._become(dataclasses.replace(self.subject, withheld=withheld))
+        self._lose()
 
     def _become(self, subject: Subject) -> None:
         self.interpreter = dataclasses.replace(self.interpreter, subject=subject)
@@ -112,12 +126,19 @@ class LoadedSubject:
                 outcome = self.interpreter.run(_first_case("lifecycle"))
             self._warm.add("engine")
             self._probed = Probed(subject, out_of_reach=outcome.inconclusive)
+            self._probed.corrupting += [outcome.case] * outcome.has_wrong_data
             if not outcome.refusal:
                 return
         elif not subject.keeps_state:
             return
-        self._probed = probe(self.interpreter)
+        watch = self._store_watch
+        guard = watch.watch if subject.withheld else None
+        self._probed = probe(dataclasses.replace(self.interpreter, guard=guard))
         self._become(self._probed.subject)
+        if subject.withheld and (watch.outside or self._probed.has_loaded):
+            self._withhold(watch.outside)
+            guard = None if watch.outside else watch.guard
+            self.interpreter = dataclasses.replace(self.interpreter, guard=guard)
 
     def _warm_up(self, suite: str) -> None:
         """Imports and caches that fill on first use would otherwise count as search time, and make
@@ -151,6 +172,7 @@ class LoadedSubject:
     def describe(self) -> SubjectInfo:
         subject, probed, device = self.subject, self._probed, self.interpreter.device
         fatal = (loss.explained(subject.newest_tested) for loss in self._fatal_losses)
+        details = None if self._fatal_losses else subject.describe_engine
         modules = (sys.modules.get(name) for name in subject.modules)
         return SubjectInfo(
             name=subject.name,
@@ -164,7 +186,10 @@ class LoadedSubject:
             claims=sorted(subject.claims),
             checks=[check.name for check in subject.checks],
             answers_for_engine=subject.answers_for_engine,
-            notes=[*subject.notes, *probed.notes],
+            notes=[*subject.notes, *probed.notes, *_about_what_is_withheld(subject)],
+            unmodelled=list(subject.unmodelled),
+            lost=list(filter(None, self._losses)),
+            corrupting=[case.to_data() for case in probed.corrupting],
             problems=list(subject.problems),
             other_block_sizes=probed.other_block_sizes,
             refused=[case.to_data() for case in probed.refused],
@@ -174,8 +199,16 @@ class LoadedSubject:
             round_trip=asked_twice(subject).to_data(),
             import_roots=sys.path,
             device=device.describe(),
+            engine_details=details(self.interpreter.worker, device.detects_races)
+            if details
+            else {},
             detects_races=device.detects_races,
         )
+
+
+def _about_what_is_withheld(subject: Subject) -> list[str]:
+    faults = " and ".join(f"{fault}s" for fault in subject.withheld)
+    return [f"{faults} were not checked: {reason}" for reason in {*subject.withheld.values()}]
 
 
 def _first_case(suite: str) -> Case:

@@ -1,10 +1,11 @@
 """Finds and removes the processes and shared memory of one child and its services."""
 
+import _thread
 import contextlib
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from kvconform.core import shared_memory
@@ -13,6 +14,17 @@ MARKER = "KVCONFORM_FOLDER"
 """Names the child's folder. Inherited even by a process that leaves its process group."""
 
 _GRACE_SECONDS = 5.0
+
+
+def when_the_parent_dies(act: Callable[[], object]) -> None:
+    """On a thread of its own, since a process that hangs would never notice a closed pipe."""
+
+    def wait(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        act()
+
+    _thread.start_new_thread(wait, (os.getppid(),))
 
 
 def _marked_processes(folder: Path) -> list[int]:

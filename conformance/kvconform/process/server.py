@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import pkgutil
 from collections.abc import Callable
-from typing import cast
 
 from kvconform.cases.format import Case
 from kvconform.core import changed_lines, coverage
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.on_base import OnBase
 from kvconform.harness.round_trips import RoundTrips
 from kvconform.process.journal import JournalWriter
 from kvconform.process.loaded_subject import LoadedSubject
 from kvconform.protocols import Device
 from kvconform.results.coverage import FileCoverage
-from kvconform.results.messages import Command, Job, Message, OnBase, Replay, Search, Tally, View
+from kvconform.results.messages import Command, Job, Message, Replay, Search, Tally, View
 from kvconform.rules.checker import Violation
 from kvconform.search.campaign import Campaign, count
+from kvconform.search.comparing import compared
 from kvconform.search.examination import at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import Limits, reduce
@@ -38,6 +39,8 @@ class Server:
         self._loaded: dict[tuple[str, str], LoadedSubject] = {}
         self._round_trips = RoundTrips()
         self._campaign: dict[str, Campaign] = {}
+        self._last_on_base: dict[str, OnBase] = {}
+        """A case is often asked about several times in a row."""
         self._run = ""
         self._own_packages: set[str] = set()
         self._reached: dict[str, int] = {}
@@ -49,6 +52,7 @@ class Server:
         if job.run != self._run:
             self._run, self._reached = job.run, {}
             coverage.start_afresh()
+        self._last_on_base = {}
         self._serve(job)
         if job.search or job.replay:
             self._send_new_coverage(job.base_roots)
@@ -70,6 +74,7 @@ class Server:
             self._loaded[key] = LoadedSubject(
                 job.subject, job.worker, self._device, self._journal, self._round_trips
             )
+            coverage.start_afresh("vllm/")  # importing it runs code of other connectors
         loaded = self._loaded[key]
         self._own_packages = {name.partition(".")[0] for name in loaded.subject.modules}
         if job.probe and not loaded.is_tried_out:
@@ -105,21 +110,21 @@ class Server:
     def _interpreter_for(self, job: Job, loaded: LoadedSubject) -> Interpreter:
         if not job.base_roots:
             return loaded.interpreter
-        return dataclasses.replace(loaded.interpreter, base_starts_with=self._base_starts_with)
+        return dataclasses.replace(loaded.interpreter, base=self._ask_base)
 
     def _search(self, interpreter: Interpreter, search: Search, base: changed_lines.Roots) -> None:
         if search.campaign not in self._campaign:
-            ask_base = self._ask_base if base else None
-            campaign = Campaign(interpreter, self._send, ask_base, self._ask_machine, search, base)
+            campaign = Campaign(interpreter, self._send, self._ask_machine, search, base)
             self._campaign = {search.campaign: campaign}
         self._campaign[search.campaign].take_turn(search)
 
     def _ask_base(self, case: Case, violation: Violation | None) -> OnBase:
-        self._send(Message(for_the_base=(case.to_data(), violation)))
-        return cast(OnBase, self._receive().decode())
-
-    def _base_starts_with(self, case: Case) -> bool:
-        return self._ask_base(case, None) == "passes"
+        answer = self._last_on_base.get(case.content)
+        if not answer or answer.may_vary:
+            self._send(Message(for_the_base=(case.to_data(), violation)))
+            answer = OnBase.model_validate_json(self._receive())
+            self._last_on_base = {case.content: answer}
+        return answer
 
     def _ask_machine(self, view: View) -> Command:
         self._send(Message(view=view))
@@ -132,16 +137,21 @@ class Server:
                 outcome = watched.run(case)
                 if outcome.failed or not outcome.stats["lifted_holds"]:
                     break
-        tally, retrier = Tally(unapplied=outcome.unapplied), Retrier(interpreter)
+        outcome, comparison = compared(interpreter, outcome)
+        tally = Tally(unapplied=outcome.unapplied, comparison=comparison)
+        retrier, ask_base = Retrier(interpreter), interpreter.base
         for violation in outcome.violations:
             tally.violations[violation.rule] += 1
             failure = Failure(outcome, violation)
-            if not any(known.is_met_by(failure.signature) for known in replay.known_warnings):
+            is_old = ask_base is not None and ask_base(case, violation).fails_like(violation)
+            shown = (k for k in replay.known_warnings if (k.standing == "old warning") == is_old)
+            if not any(known.signature.outline.is_met_by(failure.signature) for known in shown):
                 if replay.reduce:
                     failure, _ = reduce(retrier, failure, Limits())
                 signature = retrier.with_only_what_it_needs(failure).signature
-                shown = failure.case if replay.reduce else case
-                found = examine(interpreter, shown, failure, signature)
+                reported = failure.case if replay.reduce else case
+                found = examine(interpreter, reported, failure, signature)
+                found.is_preexisting = is_old
                 if replay.reduce and not violation.is_warning:
                     found.scaled = at_serving_sizes(interpreter, failure)
                 self._send(Message(found=found))

@@ -40,6 +40,10 @@ class Placeholders:
                     self._values[name] = port
         return self._values[name]
 
+    @property
+    def ports(self) -> list[int]:
+        return [value for value in self._values.values() if isinstance(value, int)]
+
     def fill(self, value: Any, keep_tmp: bool = False) -> Any:
         kept = {"tmp": environment.TMP} if keep_tmp else {}
         return environment.fill(value, lambda name: kept.get(name) or self._lookup(name))
@@ -55,7 +59,7 @@ class RunningService:
         log: Path,
     ) -> None:
         self._service, self._log = service, log
-        self._port = placeholders.fill(service.ready_port)
+        self.port = placeholders.fill(service.ready_port)
         program, *arguments = map(str, placeholders.fill(service.command))
         # A package's scripts lie beside this Python, also if its environment is not activated.
         path = os.pathsep.join([environment.get("PATH", ""), str(Path(sys.executable).parent)])
@@ -79,9 +83,9 @@ class RunningService:
         ready = self._service.ready
         if ready.log and ready.log not in self._log.read_text(errors="replace"):
             return False
-        if self._port is None:
+        if self.port is None:
             return True
-        connection = http.client.HTTPConnection(LOOPBACK, int(self._port), timeout=1)
+        connection = http.client.HTTPConnection(LOOPBACK, int(self.port), timeout=1)
         with (
             contextlib.closing(connection),
             contextlib.suppress(OSError, http.client.HTTPException),

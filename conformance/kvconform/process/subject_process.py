@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,11 @@ class SubjectProcess:
     def _launch(self) -> Launch:
         settings = self._settings
         paths: list[Path] = []
+        if settings.family in ("vllm", "ascend") and sys.platform != "linux":
+            raise UsageError(
+                f"{settings.subject_name} needs Linux, because vLLM's connectors use /dev/shm and "
+                "/proc. Run kvconform in a Linux container, such as python:3.12"
+            )
         if settings.family != "reference":
             paths = plugins.import_paths(settings.subject_name, settings.vllm)
         is_on_the_hub = settings.model.config and not settings.model.config.is_absolute()
@@ -63,6 +69,7 @@ class SubjectProcess:
             has_services=bool(settings.service),
             capabilities=settings.capabilities,
             lossy=settings.lossy,
+            scratch_store=settings.scratch_store,
             leave_out=settings.leave_out,
             twins=settings.twins,
             renamed=settings.renamed,

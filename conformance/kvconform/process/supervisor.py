@@ -24,6 +24,7 @@ from kvconform.core.errors import clipped
 from kvconform.process import orphans
 from kvconform.process.journal import last_case
 from kvconform.process.services import Placeholders, RunningService, tail
+from kvconform.report.folder import LOG_HEADING
 from kvconform.results.messages import Found, Job, Message
 from kvconform.rules.checker import Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
@@ -83,7 +84,9 @@ def _new_log(launch: Launch) -> BinaryIO:
     launch.logs.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
-            return (launch.logs / f"{launch.role}-{number}.log").open("xb")
+            log = (launch.logs / f"{launch.role}-{number}.log").open("xb", buffering=0)
+            log.write(f"{LOG_HEADING}\n".encode())
+            return log
     raise AssertionError
 
 
@@ -155,7 +158,8 @@ class Child:
         self._journal.write_bytes(b"")
         # A folder that no service shares is left for the child to make afresh for each example.
         config = self._placeholders.fill(job.subject.kv_transfer_config, not self._services)
-        subject = job.subject.model_copy(update={"kv_transfer_config": config})
+        ports = (*self._placeholders.ports, *(int(s.port) for s in self._services if s.port))
+        subject = job.subject.model_copy(update={"kv_transfer_config": config, "own_ports": ports})
         self.tell(job.model_copy(update={"subject": subject}).model_dump_json())
         watchdog_seconds = math.inf if self._launch.is_interactive else watchdog_seconds
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
@@ -191,7 +195,7 @@ class Child:
     def _died(self) -> ChildLost:
         status = self._process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        output = tail(self._log)
+        output = [line for line in tail(self._log) if line != LOG_HEADING]
         return self._lost(NoCrashOnLegalInput, f"the process died: {cause}", str(cause), output)
 
     def _hung(self, seconds: float) -> ChildLost:

@@ -21,6 +21,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--kvconform-{flag}", default=None, **details)
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This comes before pytest refuses a misspelt flag or a broken conftest."""
+    given = early_config.known_args_namespace
+    if given.kvconform is not None and not (given.collectonly or given.help):
+        from kvconform.config.settings import output_folder
+        from kvconform.report import folder
+
+        folder.take_back(output_folder(early_config.invocation_params.dir, given.kvconform_out))
+
+
 def flags_of(config: pytest.Config) -> dict[str, Any]:
     keys = [flag.replace("-", "_") for flag in FLAGS]
     flags = {key: config.getoption(f"kvconform_{key}") for key in keys}

@@ -1,6 +1,7 @@
 """Each regression case and each search as a pytest item."""
 
 import contextlib
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.config import settings
 from kvconform.core.errors import UsageError
+from kvconform.process import orphans
 from kvconform.process.supervisor import Supervisor
 from kvconform.pytest_plugin import flags_of
 from kvconform.report import folder
@@ -24,6 +26,7 @@ from kvconform.verdict import baseline
 
 FOLLOWED = "kvconform_followed"
 """In a worker's input, if the controller also wants updates while an item runs."""
+_CONTROLLER = "kvconform_controller"
 _SkipReason = str | None
 
 
@@ -61,12 +64,12 @@ def settings_of(config: pytest.Config) -> settings.Settings:
 def conclude(report: Report, skipped: _SkipReason = None) -> None:
     """End the running test as the report says."""
     failures = [finding for finding in report.findings if not finding.warning]
-    if failures and all(finding.known or finding.baselined for finding in failures):
-        pytest.xfail(f"a known failure of {failures[0].rule}")
-    if failures:
+    if not all(finding.known or finding.baselined for finding in failures):
         pytest.fail("\n\n".join(map(describe_finding, by_cause(failures))), pytrace=False)
     if report.inconclusive:
         pytest.fail(printable("INCONCLUSIVE: " + "\n".join(report.inconclusive)), pytrace=False)
+    if failures:
+        pytest.xfail(f"a known failure of {failures[0].rule}")
     if skipped:
         pytest.skip(printable(skipped))
 
@@ -157,6 +160,8 @@ class KVConformPlugin:
         self._report = Report()
         self._files: dict[str, str] = {}
         config.add_cleanup(self._supervisor.close)
+        if worker_input.get(_CONTROLLER) == os.getppid():  # its child then clears up after both
+            orphans.when_the_parent_dies(partial(os._exit, 1))
 
     @cached_property
     def session(self) -> Session:
@@ -180,6 +185,10 @@ class KVConformPlugin:
             ours = _Collector.from_parent(collector, plugin=self, **node)
             report.result.insert(0 if self.workers > 1 else len(report.result), ours)
         return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_CONTROLLER] = os.getpid()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -206,16 +215,20 @@ class KVConformPlugin:
             self._files |= update.files
 
     def pytest_keyboard_interrupt(self) -> None:
-        self._report.inconclusive.append("the run was interrupted")
+        self._report.mark_inconclusive("the run was interrupted")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (session.shouldfail or session.shouldstop) and not self._report.inconclusive:
-            self._report.inconclusive.append("pytest stopped before all had run")
+            self._report.mark_inconclusive("pytest stopped before all had run")
+        # Only all the items together can show these.
+        is_red = self._report.worse_than_base or self._report.inconclusive
+        if is_red and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
         if error:
-            self._report.inconclusive.append(f"a worker was lost: {error}")
+            self._report.mark_inconclusive(f"a worker was lost: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._report.subject:

@@ -9,21 +9,26 @@ from typing import Any
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.cases.signature import kind_of
 from kvconform.config.settings import Settings
 from kvconform.config.trust import untrusted_parts
 from kvconform.core.validation import expanded, is_version
 from kvconform.results.messages import Found, SubjectInfo
 from kvconform.results.report import Finding
 from kvconform.rules import RULES
+from kvconform.rules.comparison import NoWorseThanTheBase
+from kvconform.rules.engine_health import REFUSAL
 
 REPLAY_FOLDER = "replay"
 """Within the output folder, so that a replay leaves the report that it came from whole."""
 
 
+def _anchored(release: str) -> str:
+    return release if is_version(release) else str(expanded(release).resolve())
+
+
 def _remembered(settings: Settings) -> dict[str, Any]:
-    release = None if settings.family == "reference" else settings.vllm
-    if release and not is_version(release):
-        release = str(expanded(release).resolve())
+    release = _anchored(settings.vllm) if settings.vllm and settings.family != "reference" else None
     config = settings.kv_transfer_config
     return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
 
@@ -33,11 +38,13 @@ def as_typed(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _replay_command(case: Case, path: Path, settings: Settings) -> str:
+def _replay_command(case: Case, path: Path, settings: Settings, needs_the_base: bool) -> str:
     words = ["kvconform", "replay", as_typed(path)]
     for key, value in untrusted_parts(case).items():
         text = value if isinstance(value, str) else json.dumps(value)
         words += [f"--{key.replace('_', '-')}", text]
+    if needs_the_base and settings.against:
+        words += ["--against", _anchored(settings.against)]
     if settings.device not in (None, "sim"):
         words += ["--device", settings.device_name]
     words += ["--worker", settings.worker] * (settings.worker != "auto")
@@ -73,7 +80,12 @@ def describe(
         # There a race shows under whichever rule first meets the wrong bytes.
         known += [violation.rule for rule in known if RULES[rule].consequence == "corruption"]
     is_minor = not violation.fails(subject.claims, settings.strict)
+    # With a base, the engine's fault is either pre-existing or new, like any other.
     is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
+    is_not_its_fault &= not settings.against
+    needs_the_base = (
+        violation.rule == NoWorseThanTheBase.name or kind_of(violation.detail) == REFUSAL
+    )
     finding = Finding(
         **vars(violation),
         warning=(is_minor or is_not_its_fault) and not settings.strict,
@@ -92,11 +104,13 @@ def describe(
         needs=sorted(found.signature.needs),
         features=sorted(found.signature.features),
         pressure=sorted(found.signature.pressure),
+        workload=sorted(found.signature.workload),
+        preexisting=found.is_preexisting,
         lines=found.lines,
         logged_errors=found.logged_errors,
         reduced=found.is_reduced,
         suspect=found.suspect,
         rate=found.rate,
-        replay=_replay_command(case, settings.out / path, settings),
+        replay=_replay_command(case, settings.out / path, settings, needs_the_base),
     )
     return finding, case

@@ -8,8 +8,10 @@ from pathlib import Path
 from kvconform.core.errors import UsageError
 from kvconform.report import junit, markdown, page, perfetto
 from kvconform.report.findings import as_typed, replay_command_from
-from kvconform.results.report import Report
+from kvconform.results.report import Report, unexcused
 
+LOG_HEADING = "kvconform wrote this log, and the next run in this folder deletes it."
+MATRIX = "matrix.json"
 _OUR_BEGINNINGS = {
     "report.json": r'\{\s*"format": ?1,\s*"subject"',
     "report.html": r"(?s)<!doctype html>.*<title>\w+: kvconform,",
@@ -19,8 +21,8 @@ _OUR_BEGINNINGS = {
 _UNFINISHED = "the run did not finish: it is still going, was killed, or stopped with an error"
 
 
-def _refuse_to_overwrite(folder: Path) -> None:
-    for name, beginning in _OUR_BEGINNINGS.items():
+def _refuse_to_overwrite(folder: Path, beginnings: Mapping[str, str] = _OUR_BEGINNINGS) -> None:
+    for name, beginning in beginnings.items():
         with contextlib.suppress(OSError), (folder / name).open(errors="replace") as file:
             if (text := file.read(1000)) and not re.match(beginning, text):
                 raise UsageError(
@@ -31,10 +33,31 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 def begin(folder: Path) -> None:
     """Take back the last run's verdict, so that it cannot be read as this one's."""
-    write(Report(inconclusive=[_UNFINISHED]), folder)
-    for log in (log for role in ("subject", "base") for log in folder.glob(f"logs/{role}-*.log")):
-        if log.stem.partition("-")[2].isdecimal():
-            log.unlink(missing_ok=True)
+    write(Report(not_checked=unexcused(_UNFINISHED)), folder)
+    for log in folder.glob("logs/*.log"):
+        with contextlib.suppress(OSError), log.open(errors="replace") as file:
+            if file.read(len(LOG_HEADING)) == LOG_HEADING:
+                log.unlink()
+
+
+def take_back(folder: Path) -> None:
+    """As `begin`, for a command that cannot start. It makes no folder, and keeps the logs."""
+    with contextlib.suppress(UsageError):
+        if (folder / "report.json").exists() and Report.read(folder / "report.json").subject:
+            write(Report(not_checked=unexcused(_UNFINISHED)), folder)
+
+
+def take_back_the_matrix(folder: Path) -> None:
+    _refuse_to_overwrite(folder, {MATRIX: _OUR_BEGINNINGS["report.json"]})
+    (folder / MATRIX).unlink(missing_ok=True)
+
+
+def save(texts: Mapping[str, str], folder: Path) -> None:
+    for name, text in texts.items():
+        try:
+            (folder / name).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"--out: cannot write {folder / name}: {error.strerror}") from None
 
 
 def make(folder: Path) -> None:
@@ -56,11 +79,7 @@ def write(report: Report, folder: Path) -> Path:
         "junit.xml": junit.render(report),
         "summary.md": markdown.render(report),
     }
-    try:
-        for name, text in forms.items():
-            (folder / name).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--out: cannot write {error.filename}: {error.strerror}") from None
+    save(forms, folder)
     return folder / "report.html"
 
 
@@ -77,8 +96,7 @@ def adopt(report: Report, files: Mapping[str, str], folder: Path) -> None:
     """Save the files of the findings that remain after a merge, and replay them from here."""
     make(folder)
     for finding in report.findings:
-        for name in finding.files:
-            (folder / name).write_text(files[name], encoding="utf-8")
+        save({name: files[name] for name in finding.files}, folder)
         finding.replay = replay_command_from(as_typed(folder), finding)
 
 
@@ -96,6 +114,6 @@ def merge(sources: Sequence[Path], folder: Path) -> Report:
         if missing := [
             f"{i}/{count}" for i in range(1, count + 1) if (i, count) not in merged.shards
         ]:
-            merged.inconclusive.append(f"there is no report from shard {', '.join(missing)}")
+            merged.mark_inconclusive(f"there is no report from shard {', '.join(missing)}")
     adopt(merged, files, folder)
     return merged

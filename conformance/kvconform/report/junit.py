@@ -4,7 +4,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from kvconform.cases import files
-from kvconform.report.text import describe_finding, printable
+from kvconform.report.scope import not_checked
+from kvconform.report.text import describe_finding, printable, what_has_changed
 from kvconform.results.report import Finding, Report, by_cause
 
 
@@ -43,6 +44,14 @@ def render(report: Report) -> str:
     test = _add(suite, "testcase", classname="kvconform", name="conclusive")
     if report.inconclusive:
         _add(test, "error", "\n".join(report.inconclusive), message="inconclusive")
+    if sentences := [*report.reasons("left out"), *not_checked(report)]:
+        test = _add(suite, "testcase", classname="kvconform", name="not checked")
+        _add(test, "skipped", "\n".join(sentences), message=sentences[0])
+    if report.against:
+        test = _add(suite, "testcase", classname="kvconform", name="no worse than the base")
+        if regressions := report.worse_than_base:
+            _add(test, "failure", "\n".join(regressions), message=regressions[0])
+        _add(test, "system-out", "\n".join(what_has_changed(report)))
     counts = {
         "tests": "testcase",
         "failures": "*/failure",

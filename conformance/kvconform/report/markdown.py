@@ -3,7 +3,7 @@
 import re
 
 from kvconform.report.scope import checked, not_checked
-from kvconform.report.text import about_the_baseline, describe_finding, outcome, printable
+from kvconform.report.text import describe_finding, outcome, printable, what_has_changed
 from kvconform.results.report import Report, by_cause
 
 # GitHub drops a summary of more than 1 MiB.
@@ -38,10 +38,15 @@ def render(report: Report) -> str:
         parts.append(_fenced(describe_finding(finding)))
     if rest := causes[_MAX_FINDINGS:]:
         parts.append(f"{len(rest)} more are in `report.html`.")
-    if news := about_the_baseline(report):
-        parts += ["### The baseline", _fenced("\n".join(news))]
-    for heading, sentences in (("Checked", checked(report)), ("Not checked", not_checked(report))):
-        parts += [f"### {heading}", _fenced("\n".join(sentences))]
+    if news := what_has_changed(report):
+        parts += ["### What has changed", _fenced("\n".join(news))]
+    scope = {
+        "Checked": checked(report),
+        "Not checked": [*report.reasons("left out"), *not_checked(report)],
+        "Notes": report.notes,
+    }
+    for heading, sentences in scope.items():
+        parts += [f"### {heading}", _fenced("\n".join(sentences))] * bool(sentences)
     rows = ["| Rules | |", "|---|---|"]
     for state in ("broken", "held", "not exercised"):
         names = [_plain(rule) for rule, its_state in report.rules.items() if its_state == state]

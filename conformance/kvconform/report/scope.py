@@ -4,6 +4,7 @@ from collections import Counter
 
 from kvconform.cases.actions import SUITES
 from kvconform.results import coverage
+from kvconform.results.comparison import OVERALL
 from kvconform.results.report import Report
 from kvconform.rules import RULES
 
@@ -30,6 +31,12 @@ def checked(report: Report) -> list[str]:
     ]
     if steps := report.stats.real_worker_steps:
         sentences.append(f"{count(steps, 'step')} on vLLM's own worker")
+    if compared := report.comparison.examples[OVERALL]:
+        hits, on_base = report.comparison.hit_tokens, report.comparison.hit_tokens_on_base
+        sentences.append(
+            f"{compared} cases and examples also ran on {report.against}: {hits[OVERALL]} tokens "
+            f"were hit here, and {on_base[OVERALL]} there"
+        )
     if report.coverage:
         sentences.append(coverage.summary(report.coverage))
     if report.violations:
@@ -52,7 +59,10 @@ def not_checked(report: Report) -> list[str]:
             sentences.append(f"the other shards, {_some(others)}")
     if skipped := Counter(case.reason for case in report.cases if case.verdict == "skipped"):
         [(reason, times)] = skipped.most_common(1)
-        sentences.append(f"{count(skipped.total(), 'case')} skipped, {times} because {reason}")
+        more = "; the report has each reason" * (times < skipped.total())
+        sentences.append(
+            f"{count(skipped.total(), 'case')} skipped, {times} because {reason}{more}"
+        )
     idle: dict[str, list[str]] = {}
     for rule in (rule for rule, state in report.rules.items() if state == "not exercised"):
         if rule in RULES:

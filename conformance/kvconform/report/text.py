@@ -2,9 +2,12 @@
 
 import math
 import textwrap
+from collections import Counter
+from pathlib import Path
 
 import yaml
 
+from kvconform.cases import files
 from kvconform.report.scope import checked, count, not_checked
 from kvconform.results.report import Finding, Report, by_cause
 
@@ -46,6 +49,7 @@ def at_scale(finding: Finding) -> str:
 def describe_finding(finding: Finding) -> str:
     known = "  (a known failure)" if finding.known and not finding.baselined else ""
     known = "  (pre-existing)" if finding.preexisting else known
+    known = "  (new)" if finding.new and finding.warning else known
     evidence = finding.evidence.splitlines()
     if left_out := len(evidence[_EVIDENCE_LINES:]):
         evidence[_EVIDENCE_LINES:] = [f"[{count(left_out, 'more line')} in the report]"]
@@ -76,16 +80,41 @@ def outcome(report: Report) -> str:
         count(sum(finding.fails for finding in causes), "finding"),
         count(sum(finding.warning for finding in causes), "warning"),
     ]
+    if new := sum(finding.warning and finding.new for finding in causes):
+        parts[-1] += f" ({new} new)"
+    if report.worse_than_base:
+        parts.append(f"worse than the base in {count(len(report.worse_than_base), 'way')}")
     if listed := sum(finding.baselined and not finding.preexisting for finding in causes):
         parts.append(f"{listed} in the baseline")
-    if preexisting := sum(finding.preexisting for finding in causes):
+    if preexisting := sum(finding.preexisting and not finding.warning for finding in causes):
         parts.append(f"{preexisting} pre-existing")
+    if report.fixed:
+        parts.append(f"{len(report.fixed)} fixed")
     return ", ".join(parts)
 
 
-def about_the_baseline(report: Report) -> list[str]:
+def what_has_changed(report: Report) -> list[str]:
+    """Since the base, and since the baseline."""
+    by_the_change = {files.name_of(Path(c.file)): c.fails_on_base for c in report.cases}
+    by_the_change = {name: rules for name, rules in by_the_change.items() if rules}
+    in_examples = report.comparison.failed_only_on_base - Counter(
+        rule for case in report.cases for rule in case.fails_on_base
+    )
     return [
-        *(f"FIXED: {case} passes now; `kvconform baseline` drops it" for case in report.fixed),
+        *(f"FAIL worse than the base: {regression}" for regression in report.worse_than_base),
+        *(
+            f"FIXED: {case} passes, and breaks {', '.join(rules)} on the base"
+            for case, rules in by_the_change.items()
+        ),
+        *(
+            f"FIXED: {rule} is broken only on the base in {count(examples, 'example')}"
+            for rule, examples in in_examples.items()
+        ),
+        *(
+            f"FIXED: {case} passes now; `kvconform baseline` drops it"
+            for case in report.fixed
+            if case not in by_the_change
+        ),
         *(
             f"CHANGED: {case} fails in another way than listed; `kvconform baseline` refreshes it"
             for case in report.changed
@@ -100,7 +129,7 @@ def _wrapped(heading: str, text: str) -> list[str]:
 
 
 def summarise(report: Report) -> str:
-    lines = [*(f"note: {note}" for note in report.notes), *about_the_baseline(report)]
+    lines = [f"note: {note}" for note in (*report.reasons("left out"), *report.notes)]
     if report.inconclusive:
         lines += [f"logged: {error}" for error in report.logged_errors]
     elif report.logged_errors:
@@ -109,4 +138,5 @@ def summarise(report: Report) -> str:
     if set(report.rules.values()) != {"not exercised"}:  # or nothing ran, and the reason is above
         lines += [line for text in checked(report) for line in _wrapped("checked", text)]
         lines += [line for text in not_checked(report) for line in _wrapped("not checked", text)]
+    lines += what_has_changed(report)
     return printable("\n".join([*lines, f"{report.verdict.upper()}: {outcome(report)}"]))

@@ -10,6 +10,7 @@ from kvconform.config.plugins import SubjectChoice
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
 from kvconform.protocols import WorkerKind
+from kvconform.results.comparison import Comparison
 from kvconform.results.coverage import FileCoverage
 from kvconform.results.report import Line, Suspect
 from kvconform.results.timeline import Timeline
@@ -17,9 +18,8 @@ from kvconform.rules.checker import Place, Violation
 from kvconform.trace import Role
 
 BY_THE_BASE, BY_THE_ENGINE = "the base", "the engine"
-Standing = Literal["fails", "warning", "engine", "base", "baseline"]
-OnBase = Literal["alike", "other", "passes"]
-"""How a failing case goes on the code before the change: it fails alike, in another way, or not."""
+Standing = Literal["fails", "warning", "old warning", "engine", "base", "baseline"]
+"""An old warning is one that the base has too."""
 
 
 class Known(BaseModel):
@@ -101,7 +101,7 @@ class Replay(BaseModel):
     case: dict[str, Any]
     reduce: bool = False
     debug: bool = False
-    known_warnings: list[Signature] = Field(default_factory=list)
+    known_warnings: list[Known] = Field(default_factory=list)
     """These are only counted."""
 
 
@@ -137,10 +137,15 @@ class SubjectInfo(BaseModel):
     answers_for_engine: bool
     notes: list[str]
     problems: list[str] = []
+    unmodelled: list[str] = []
+    lost: list[str] = []
+    """The features that cannot be checked on this vLLM."""
     other_block_sizes: list[int] = []
     """Those to try on a fresh server, since this one keeps the first page size that it saw."""
     refused: list[dict[str, Any]] = []
     """A case for each set-up that probing found it to refuse."""
+    corrupting: list[dict[str, Any]] = []
+    """The cases in which probing saw wrong data."""
     out_of_reach: str | None
     logged_errors: list[str]
     files: list[str]
@@ -149,6 +154,7 @@ class SubjectInfo(BaseModel):
     """A case in which it should store and hit."""
     import_roots: list[str]
     device: dict[str, str]
+    engine_details: dict[str, str] = {}
     detects_races: bool
 
 
@@ -174,7 +180,9 @@ class Found(BaseModel):
 
 
 class ForcedRace(BaseModel):
-    rule: str
+    rule: str = ""
+    unknown_because: str = ""
+    """In place of `rule`, if the simulator cannot tell whether the case has a race."""
     cases: list[dict[str, Any]] = Field(default_factory=list)
     """The case with each hold under which the race gives wrong bytes."""
 
@@ -198,7 +206,9 @@ class Tally(BaseModel):
     unapplied: list[str] = Field(default_factory=list)
     reached: Counter[str] = Field(default_factory=Counter)
     notes: set[str] = Field(default_factory=set)
+    left_out: set[str] = Field(default_factory=set)
     unseen: set[str] = Field(default_factory=set)
+    comparison: Comparison = Field(default_factory=Comparison)
 
     def add(self, other: "Tally") -> None:
         for name, mine in self:
@@ -213,7 +223,7 @@ class Message(BaseModel):
     """A finding that is being reduced, in case the run is stopped before `found` follows."""
     found: Found | None = None
     for_the_base: tuple[dict[str, Any], Violation | None] | None = None
-    """The child waits for the answer, an `OnBase`. No violation means a refusal to start."""
+    """The arguments of `AskBase`. The child waits for the answer."""
     view: View | None = None
     """The child waits for a `Command`."""
     kept: CorpusEntry | None = None

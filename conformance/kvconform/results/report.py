@@ -1,15 +1,23 @@
 """`report.json`. docs/reports.md describes each field; a released field is never removed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, Field, computed_field, field_serializer, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    computed_field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from kvconform.cases.signature import Signature, kind_of
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import FormatOne, validate_json
+from kvconform.results.comparison import Comparison
 from kvconform.results.coverage import FileCoverage
 from kvconform.rules import RULES
 from kvconform.rules.checker import WARNINGS, Consequence
@@ -64,6 +72,7 @@ class Finding(BaseModel):
     needs: list[str] = Field(default_factory=list)
     features: list[str] = Field(default_factory=list)
     pressure: list[str] = Field(default_factory=list)
+    workload: list[str] = Field(default_factory=list)
     lines: list[Line] = Field(default_factory=list)
     logged_errors: list[str] = Field(default_factory=list)
     reduced: bool = True
@@ -71,6 +80,7 @@ class Finding(BaseModel):
     rate: str | None = None
     baselined: bool = False
     preexisting: bool = False
+    new: bool = False
     link: str | None = None
     others: list["Finding"] = Field(default_factory=list)
     """Further findings of the same cause. Only `by_cause` fills it."""
@@ -103,6 +113,7 @@ class Finding(BaseModel):
             needs=frozenset(self.needs),
             features=frozenset(self.features),
             pressure=frozenset(self.pressure),
+            workload=frozenset(self.workload),
         )
 
     @property
@@ -110,7 +121,7 @@ class Finding(BaseModel):
         return not self.fails, self.warning, get_args(Consequence).index(self.consequence)
 
     def _is_beside(self, other: "Finding") -> bool:
-        mine, theirs = ((f.subject, f.label, f.rule, f.where) for f in (self, other))
+        mine, theirs = ((f.subject, f.label, f.preexisting, f.rule, f.where) for f in (self, other))
         return mine == theirs
 
     def makes_needless(self, other: "Finding") -> bool:
@@ -120,7 +131,7 @@ class Finding(BaseModel):
         if self.case == other.case:
             return True
         if other.warning and other.is_minor:
-            return self.signature.is_met_by(other.signature)
+            return self.signature.outline.is_met_by(other.signature)
         if other.origin == "case":
             return not other.fails and self.message == other.message
         return self.signature.explains(other.signature)
@@ -152,6 +163,29 @@ class CaseResult(BaseModel):
     verdict: Verdict | Literal["skipped"]
     reason: str = ""
     baselined: bool = False
+    fails_on_base: list[str] = Field(default_factory=list)
+    """If it passes: the rules that it breaks on the base."""
+
+
+class Gap(BaseModel, frozen=True):
+    """Something that the run did not check."""
+
+    reason: str
+    excuse: Literal["left out", "unseen"] | None = None
+    """Why the run may pass all the same: the settings or the subject rule that check out, or it is
+    in one of the device's documented blind spots. A gap with no excuse makes it inconclusive."""
+
+
+def left_out(*reasons: str) -> list[Gap]:
+    return [Gap(reason=reason, excuse="left out") for reason in reasons]
+
+
+def unseen(*reasons: str) -> list[Gap]:
+    return [Gap(reason=reason, excuse="unseen") for reason in reasons]
+
+
+def unexcused(*reasons: str) -> list[Gap]:
+    return [Gap(reason=reason) for reason in reasons]
 
 
 class Stats(BaseModel):
@@ -183,10 +217,10 @@ class Report(BaseModel):
     suppressed: Counter[str] = Field(default_factory=Counter)
     exemptions: Counter[str] = Field(default_factory=Counter)
     logged_errors: list[str] = Field(default_factory=list)
-    inconclusive: list[str] = Field(default_factory=list)
+    not_checked: list[Gap] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
-    unseen: list[str] = Field(default_factory=list)
-    """What the subject did that the checks could not follow in full."""
+    """Remarks that have no bearing on the verdict. In the file, what was left out follows them."""
+    comparison: Comparison = Field(default_factory=Comparison)
     fixed: list[str] = Field(default_factory=list)
     changed: list[str] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
@@ -204,10 +238,50 @@ class Report(BaseModel):
     def _one_by_one(cls, heads: list[Finding]) -> list[Finding]:
         return [f.model_copy(update={"others": []}) for head in heads for f in (head, *head.others)]
 
+    @field_serializer("notes")
+    def _with_what_was_left_out(self, notes: list[str]) -> list[str]:
+        return notes + self.reasons("left out")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_the_file(cls, data: Any, validate: Callable[[Any], "Report"]) -> "Report":
+        """A file may be from before `not_checked`, and then has only the lists derived from it."""
+        report = validate(data)
+        if isinstance(data, dict):
+            report.add_gaps(unexcused(*data.get("inconclusive", ())))
+            report.add_gaps(unseen(*data.get("unseen", ())))
+            report.notes = [note for note in report.notes if note not in report.reasons("left out")]
+        return report
+
+    def add_gaps(self, gaps: Iterable[Gap]) -> None:
+        self.not_checked = list(dict.fromkeys([*self.not_checked, *gaps]))
+
+    def mark_inconclusive(self, reason: str) -> None:
+        self.add_gaps(unexcused(reason))
+
+    def reasons(self, excuse: str | None) -> list[str]:
+        return [gap.reason for gap in self.not_checked if gap.excuse == excuse]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def inconclusive(self) -> list[str]:
+        return self.reasons(None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def unseen(self) -> list[str]:
+        return self.reasons("unseen")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def worse_than_base(self) -> list[str]:
+        idle = [rule for rule, state in self.rules.items() if state == NOT_EXERCISED]
+        return self.comparison.regressions(idle)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        if any(finding.fails for finding in self.findings):
+        if any(finding.fails for finding in self.findings) or self.worse_than_base:
             return "fail"
         return "inconclusive" if self.inconclusive else "pass"
 
@@ -227,9 +301,8 @@ class Report(BaseModel):
         for name in (
             "loaded",
             "suites",
-            "inconclusive",
+            "not_checked",
             "notes",
-            "unseen",
             "fixed",
             "changed",
             "logged_errors",
@@ -245,6 +318,7 @@ class Report(BaseModel):
                 self.findings = [f for f in self.findings if not finding.makes_needless(f)]
                 self.findings.append(finding)
         self.cases += part.cases
+        self.comparison += part.comparison
         for path, file in part.coverage.items():
             self.coverage[path] = file.with_that_of(self.coverage.get(path, file))
         for name, value in part.stats:
@@ -257,7 +331,7 @@ class Report(BaseModel):
     def require_some_work(self) -> None:
         ran = self.stats.examples or any(case.verdict != "skipped" for case in self.cases)
         if not ran and not self.inconclusive:
-            self.inconclusive.append("nothing was run")
+            self.mark_inconclusive("nothing was run")
 
     @classmethod
     def read(cls, path: Path) -> "Report":

@@ -1,6 +1,7 @@
 """The rules, most specific first. When one fault breaks several, the first one names it."""
 
 from kvconform.rules import (
+    comparison,
     contents,
     copy_queue,
     engine_health,
@@ -37,6 +38,7 @@ _CHECKERS: tuple[type[Checker], ...] = (
     contents.LoadedKVCorrect,
     # A dead copy thread looks like a stall, so a crash outranks the rules on progress.
     engine_health.NoCrashOnLegalInput,
+    reports.LoadsSucceed,
     progress.EventuallyCompletes,
     engine_health.KeepsEngineAwake,
     engine_health.LookupRepeatable,
@@ -53,6 +55,7 @@ _CHECKERS: tuple[type[Checker], ...] = (
     hits.MatchesLocalHits,
     eviction.EvictsLeastRecent,
     reports.PromptRelease,
+    comparison.NoWorseThanTheBase,
 )
 RULES = {checker.name: checker for checker in _CHECKERS}
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from kvconform.core.errors import clipped
 from kvconform.core.source import Site
-from kvconform.trace import ON_PREFILL, Operation, handlers_of
+from kvconform.trace import ON_PREFILL, Operation, Rested, handlers_of
 
 if TYPE_CHECKING:
+    from kvconform.core.setups import EngineSetup
     from kvconform.rules.ledger import Ledger
 
 Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
@@ -47,7 +48,7 @@ class Violation:
         return strict or not self.is_warning or self.rule in claims
 
 
-def _readable(text: str) -> str:
+def readable(text: str) -> str:
     return text.replace(ON_PREFILL, " (prefill)")
 
 
@@ -103,8 +104,8 @@ class Checker:
             self.name,
             consequence or self.consequence,
             site.where if site else nowhere,
-            clipped(_readable(message), _MAX_CHARACTERS),
-            clipped(_readable(evidence), _MAX_EVIDENCE_CHARACTERS),
+            clipped(readable(message), _MAX_CHARACTERS),
+            clipped(readable(evidence), _MAX_EVIDENCE_CHARACTERS),
             latent,
             clipped(detail),
         )
@@ -126,3 +127,20 @@ class Checker:
             self.fail(message, writer.site, f"written by {writer}", detail=writer.kind)
         else:
             self.fail(message, None)
+
+
+class HostTierChecker(Checker):
+    """For a rule that needs to know from the set-up what a host tier must hold."""
+
+    takes = "a host tier of known size"
+
+    def why_not_judged(self, setup: EngineSetup) -> str | None:
+        """What else in a set-up turns the rule off."""
+        return None
+
+    def on_rested(self, event: Rested) -> None:
+        ledger = self.ledger
+        if ledger.engine and "host-tier" in ledger.subject.capabilities and not self.exercised:
+            unknown = "in this set-up, it is not known what the host tier must hold"
+            if reason := self.why_not_judged(ledger.engine) if ledger.tiered else unknown:
+                self.exempt(reason)

@@ -7,6 +7,10 @@ from kvconform.core import source
 from kvconform.core.errors import describe
 from kvconform.rules.checker import AT, Checker
 
+REFUSAL = "refusal"
+"""The kind of failure that a subject has for refusing what the base starts with."""
+_IF_MEANT = "\nif the refusal is meant, add the feature to leave_out"
+
 
 class RolesShareNothing(Checker):
     """Metadata pickles and is not altered once sent, and the scheduler's output is left alone."""
@@ -106,10 +110,16 @@ class NoLeakAtRest(_HostCapacity):
     refuses a reset at rest gets a warning, since a pin is the usual cause."""
 
     name, consequence = "no-leak-at-rest", "leak"
+    takes = "a host tier that it can probe"
     _shut_down = False
 
+    @property
+    def _has_a_tier(self) -> bool:
+        """If so, the rule has not held until that has been probed too."""
+        return bool(self.ledger.engine) and "prefill-decode" not in self.ledger.subject.capabilities
+
     def on_rested(self, event: trace.Rested) -> None:
-        self.exercised = True
+        self.exercised = not self._has_a_tier
         if event.requests:
             self.fail(
                 f"the idle engine still keeps {', '.join(event.requests)}", None, detail="request"
@@ -126,7 +136,10 @@ class NoLeakAtRest(_HostCapacity):
             message = "with nothing in flight, part of the host tier stays pinned"
             self._require_capacity(event, message, "pins")
 
-    def on_reset_refused(self, event: trace.ResetRefused) -> None:
+    def on_reset_probed(self, event: trace.ResetProbed) -> None:
+        self.exercised = True
+        if not event.was_refused:
+            return
         self.fail(
             "with nothing in flight, the connector refuses a reset that a new one takes",
             None,
@@ -144,7 +157,10 @@ class NoLeakAtRest(_HostCapacity):
             self.fail(message, None, detail="shared memory")
 
     def on_shut_down(self, event: trace.ShutDown) -> None:
-        self._shut_down = self.exercised = True
+        self._shut_down = True
+        self.exercised |= not self._has_a_tier
+        if not self.exercised:
+            self.exempt("the connector's own tier was not probed for leaks")
         for thread in event.threads:
             if not thread.is_daemon:
                 message = f"shutdown left thread {thread.name} running, and it is no daemon"
@@ -178,9 +194,9 @@ class DevicePortable(Checker):
 
 
 class NoCrashOnLegalInput(Checker):
-    """Nothing that the engine may legally do makes the subject raise or die. Two things are only
-    warnings: to refuse a set-up that the base of `--against` starts with, which may be meant, and
-    to log and go on after an exception that only a bug explains, such as Python's `TypeError`."""
+    """Nothing that the engine may legally do makes the subject raise or die, and it refuses no
+    set-up that the base of `--against` starts with. To log and go on after an exception that only a
+    bug explains, such as Python's `TypeError`, is a warning."""
 
     name, consequence = "no-crash-on-legal-input", "crash"
     # Not `KeyError`, which is a common way to find that something has been evicted.
@@ -210,7 +226,6 @@ class NoCrashOnLegalInput(Checker):
         self.fail(
             f"the base starts with this set-up, and the subject does not: {event.reason}",
             source.blame(error) if error else None,
-            source.stack_of(error) if error else "",
-            latent=True,
-            detail=f"refusal{AT}{source.statement_of(error) if error else event.reason}",
+            (source.stack_of(error) if error else "") + _IF_MEANT,
+            detail=f"{REFUSAL}{AT}{source.statement_of(error) if error else event.reason}",
         )

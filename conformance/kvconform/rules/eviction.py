@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import HostTierChecker
 
 if TYPE_CHECKING:
+    from kvconform.core.setups import EngineSetup
     from kvconform.model.fingerprints import Text
 
 
@@ -35,14 +36,13 @@ class _Use:
     """All that the requests beside it and after it may have put before those."""
 
 
-class EvictsLeastRecent(Checker):
+class EvictsLeastRecent(HostTierChecker):
     """An LRU tier gives up what was used longest ago, and a prompt's end before its start. A
     request uses its prompt when it is admitted, also what the device serves of it, and a tier may
     count that until the request ends. So as much of a prompt is hit as fits in the tier with all
     that was used beside it or after it."""
 
     name, consequence = "evicts-least-recent", "waste"
-    takes = "a host tier of known size"
 
     def setup(self) -> None:
         setup = self.ledger.tiered
@@ -52,6 +52,9 @@ class EvictsLeastRecent(Checker):
         """Those that have settled, and whose prompts must then have been in the tier."""
         self._newest: tuple[str, set[Hashable]] = "", set()
         """The last request, while it has not run, and the room that it will take."""
+
+    def why_not_judged(self, setup: EngineSetup) -> str | None:
+        return None if self._tier else "the tier is no plain LRU, or had a failed load or a session"
 
     def _segments_of(self, text: Text, tokens: int) -> list[int]:
         assert self._tier

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import HostTierChecker
 from kvconform.rules.lazy_tier import LazyTier
 from kvconform.rules.ledger import RequestRecord
 from kvconform.rules.victims import Victims
 
 
-class StoresAreReusable(Checker):
+class StoresAreReusable(HostTierChecker):
     """A prompt is hit up to the last aligned boundary for which all was stored and had no reason
     to be evicted. With a drafter, one segment less will do. A disk tier serves what the host tier
     before it has evicted, whatever resets and faults came before the store."""
 
     name, consequence = "stores-are-reusable", "waste"
-    takes = "a host tier of known size"
     _audit_began_at: int | None = None
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
@@ -81,7 +80,7 @@ class _Due:
     passes: int = 0
 
 
-class ComputedIsStored(Checker):
+class ComputedIsStored(HostTierChecker):
     """A tier that stores eagerly, and has room, stores each aligned full-attention segment that a
     request computes: within six of its steps, or when it completes. So what a finished request has
     stored does not depend on the token budget, and what was evicted is stored again. A lazy tier
@@ -90,7 +89,6 @@ class ComputedIsStored(Checker):
     the tier stores only on preemption, a preempted request must resume from it instead."""
 
     name, consequence = "computed-is-stored", "waste"
-    takes = "a host tier of known size"
     _PATIENCE = 6
     _IN_FLIGHT_STEPS = 4
     _steps_since_a_hold = math.inf
@@ -118,6 +116,13 @@ class ComputedIsStored(Checker):
         if setup is None or setup.lazy or setup.draft_tokens or self.ledger.had_fault:
             return None
         return setup
+
+    def why_not_judged(self, setup: EngineSetup) -> str | None:
+        if setup.draft_tokens:
+            return "with drafts, which pages belong in the tier is up to the release"
+        if setup.lazy:
+            return "a lazy tier is judged only while one request runs, with one group and no hit"
+        return "a reset or a fault gave a reason to drop the store" * self.ledger.had_fault or None
 
     @property
     def _may_have_late_stores(self) -> bool:
@@ -215,13 +220,12 @@ class ComputedIsStored(Checker):
                 self.fail(message, None, detail="evicted" if again else "")
 
 
-class MatchesLocalHits(Checker):
+class MatchesLocalHits(HostTierChecker):
     """Where the device's prefix cache has served a prompt, so does an eager tier with room, once
     the device has lost it. That takes the window or the state there. A tier need not store a
     state from within a block, but if it does, it needs that partial block's KV too."""
 
     name, consequence = "matches-local-hits", "waste"
-    takes = "a host tier of known size"
     _is_auditing = False
 
     def setup(self) -> None:
@@ -256,6 +260,9 @@ class MatchesLocalHits(Checker):
         setup = self.ledger.tier_with_room()
         return None if setup is None or setup.lazy or setup.draft_tokens else setup
 
+    def why_not_judged(self, setup: EngineSetup) -> str | None:
+        return None if self._setup else "the tier is lazy, has drafts, or may have lost the prompt"
+
     def _note_a_local_hit(self, request: str, tokens: int) -> None:
         setup, record = self._setup, self.ledger.requests.get(request)
         if setup and record and tokens and not self._is_auditing:
@@ -286,7 +293,9 @@ class MatchesLocalHits(Checker):
             is_asked_for = end < event.num_tokens and record.text.hashes[end - 1] == key
             is_partial = end % setup.largest_block
             is_taken_on = is_asked_for and (not is_partial or self._has_the_state(record, end))
-            if is_taken_on and self._was_due(end, key):
+            if is_taken_on and not self._was_due(end, key):
+                self.exempt("what the device served was computed in an output, or cut short")
+            elif is_taken_on:
                 self.exercised = True
                 if hit < end:
                     message = (

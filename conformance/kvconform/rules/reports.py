@@ -106,6 +106,55 @@ class FailureInTime(Checker):
                 self.fail(message, event.site)
 
 
+class LoadsSucceed(Checker):
+    """A load is not reported as failed unless the case has injected a fault. If other requests ran
+    beside it, that is only a warning, since their stores may have evicted what it had hit."""
+
+    name, consequence = "loads-succeed", "crash"
+    takes = "a load"
+    _LEAVE_NO_DAMAGE = frozenset({"abort", "forced reset", "pause", "sleep", "streams"})
+    _may_be_damaged = False
+    _alone: str | None = None
+
+    def setup(self) -> None:
+        self._hindered: set[str] = set()
+        self._blocks: dict[str, set[int]] = {}
+        """Of each request's latest load."""
+
+    def on_submitted(self, event: trace.Submitted) -> None:
+        if not event.request.endswith(trace.ON_PREFILL):
+            self._alone = event.request if event.to_an_idle_engine else None
+
+    def on_disturbed(self, event: trace.Disturbed) -> None:
+        self._may_be_damaged |= not self._LEAVE_NO_DAMAGE.issuperset(event.faults)
+        self._hindered.update(self.ledger.unfinished)
+
+    def on_step_ended(self, event: trace.StepEnded) -> None:
+        self._hindered.update(self.ledger.unfinished if event.holding else ())
+
+    def on_granted(self, event: trace.Granted) -> None:
+        self.exercised |= event.external_tokens > 0 and not self._may_be_damaged
+        self._blocks[event.request] = {block for table in event.block_tables for block in table}
+
+    def on_reported(self, event: trace.Reported) -> None:
+        failed = set(event.failed)
+        for block in event.invalid_blocks:
+            failed.update(name for name in self._blocks if block in self._blocks[name])
+        is_a_pair = "prefill-decode" in self.ledger.subject.capabilities
+        for request in sorted(failed & self.ledger.unfinished.keys()):
+            if self._may_be_damaged or request in self._hindered:
+                self.exempt("a load failed after a fault, a hold or a wait")
+            elif is_a_pair and request != self._alone:
+                self.exempt("a lease may have run out while the request waited for others")
+            else:
+                self.fail(
+                    f"{request}'s load was reported as failed, although no fault was injected",
+                    event.site,
+                    "under vLLM's default kv_load_failure_policy, the request fails",
+                    latent=request != self._alone,
+                )
+
+
 class PromptRelease(Checker):
     """A load that has landed is reported within ten steps, and so is a held request whose lease
     has run out."""

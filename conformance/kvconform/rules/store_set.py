@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import Checker, HostTierChecker
 from kvconform.rules.ledger import Ledger, RequestRecord
 
 if TYPE_CHECKING:
@@ -73,12 +73,11 @@ def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: i
     return first >= first_live and record.blocks_taken.isdisjoint(blocks)
 
 
-class StoresAreReachable(Checker):
+class StoresAreReachable(HostTierChecker):
     """No chunk is stored twice, and a sliding-window chunk is stored only if it ends an aligned
     segment, a prompt or a finished request, however the prefill was chunked."""
 
     name, consequence = "stores-are-reachable", "waste"
-    takes = "a host tier of known size"
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         ledger, setup = self.ledger, self.ledger.tiered
@@ -115,17 +114,18 @@ class StoresAreReachable(Checker):
         return False
 
 
-class TailStoredOnce(Checker):
+class TailStoredOnce(HostTierChecker):
     """The window before a prompt's end, or before the point where its prefill was aborted, is
     never stored twice while resident. If claimed, it is also stored at least once, given room on
     the host and the device, retention off, and no reset or fault."""
 
     name, consequence = "tail-stored-once", "waste"
-    takes = "a host tier of known size"
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
         ledger, setup = self.ledger, self.ledger.intact_tier()
         if setup is None:
+            if ledger.tiered and "window" in ledger.tiered.kinds:
+                self.exempt("a tail may have been evicted, or dropped after a reset or a fault")
             return
         self.exercised |= not setup.draft_tokens and any(_is_tail(p, setup) for p in ledger.stored)
         for page, store in _stored_twice(self):
@@ -151,6 +151,7 @@ class TailStoredOnce(Checker):
                 if horizon < record.prompt_tokens and not _survived_abort(
                     record, layer, end, chunk
                 ):
+                    self.exempt("the device had lost the tail of an aborted prefill")
                     continue
                 self.exercised = True
                 if not self.ledger.was_stored(record, layer, end):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvconform.cases.format import Case
 from kvconform.report.text import describe_finding
-from kvconform.results.report import EXIT_STATUS
+from kvconform.results.report import EXIT_STATUS, unexcused
 from kvconform.runner.session import Session
 
 _NO_HIT = (
@@ -32,7 +32,7 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"note     {note}")
     for error in subject.logged_errors:
         say(f"logged   {error}")
-    problems = [*subject.problems, *filter(None, [subject.out_of_reach])]
+    problems = [*subject.problems, *subject.unmodelled, *filter(None, [subject.out_of_reach])]
     for problem in problems:
         _say_problem(problem, say)
     if problems:
@@ -47,11 +47,13 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         return EXIT_STATUS[report.verdict]
     say("...      storing a prompt, and asking for it again")
     session.run_case(Path("the round trip"), Case.model_validate(subject.round_trip), False)
+    if report.verdict == "pass":
+        session.replay_what_probing_saw()
     for finding in report.findings:
         say(f"\n{describe_finding(finding)}")
     if report.verdict == "pass":
         say("ok       no call that kvconform does not model")
-        report.inconclusive += [] if report.stats.loads else [_NO_HIT]
+        report.add_gaps([] if report.stats.loads else unexcused(_NO_HIT))
     for error in (error for error in report.logged_errors if error not in subject.logged_errors):
         say(f"logged   {error}")
     for reason in report.inconclusive:

@@ -10,7 +10,7 @@ from kvconform.core.errors import UsageError
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost
 from kvconform.results.messages import ForcedRace, Tally
-from kvconform.results.report import Finding
+from kvconform.results.report import Finding, unseen
 from kvconform.verdict.collector import Collector
 
 NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
@@ -29,6 +29,10 @@ class RaceForcer:
         simulated = settings.overridden_by(Settings(device=settings.simulator_name, worker="fast"))
         return SubjectProcess(simulated, self._collector.supervisor)
 
+    def _note_no_second_opinion(self, cause: str) -> None:
+        reason = "some cases ran only with their own holds; on the simulator, "
+        self._collector.report.add_gaps(unseen(reason + cause.partition("\n")[0]))
+
     def force(self, path: Path, case: Case, tally: Tally) -> list[Finding]:
         if not self._simulator:
             return []
@@ -36,12 +40,14 @@ class RaceForcer:
         try:
             messages = list(self._simulator.ask(call=(_FORCE_RACE, case.to_data())))
         except (UsageError, ChildLost) as error:
-            cause = str(error).partition("\n")[0]
-            collector.report.notes.append(f"cases ran only as written; on the simulator, {cause}")
+            self._note_no_second_opinion(str(error))
             self._simulator = None
             return []
         tally.inconclusive.update(m.harness_error for m in messages if m.harness_error)
         for race in (ForcedRace(**m.returned) for m in messages if m.returned):
+            if not race.rule:
+                self._note_no_second_opinion(race.unknown_because)
+                continue
             for held in race.cases:
                 findings = collector.replay(Case(**held)).findings
                 if any(finding.is_corruption for finding in findings):

@@ -105,6 +105,7 @@ class Matrix(BaseModel):
             try:
                 session.suites  # noqa: B018 (fetches the release and loads the subject)
             except UsageError as error:
+                folder.take_back(out)
                 self.releases[release], self.problems[release] = "cannot load", str(error)
                 yield None
                 return
@@ -151,10 +152,9 @@ class Matrix(BaseModel):
             return EXIT_STATUS["fail"]
         return EXIT_STATUS["pass" if verdicts == {"pass"} else "inconclusive"]
 
-    def write(self, folder: Path) -> Path:
-        path = folder / "matrix.json"
-        path.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        return path
+    def write(self, out: Path) -> Path:
+        folder.save({folder.MATRIX: self.model_dump_json(indent=2) + "\n"}, out)
+        return out / folder.MATRIX
 
     def __str__(self) -> str:
         failing = [row for row in self.rows if row.first_bad]

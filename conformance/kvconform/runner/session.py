@@ -84,6 +84,9 @@ class Session:
         """Run every round trip, and return the features that passed."""
         return self._collector.prove(*self.suites)
 
+    def replay_what_probing_saw(self) -> None:
+        self._collector.replay_what_probing_saw()
+
     def run_all(self, cases: Mapping[Path, Case]) -> None:
         for path, case in cases.items():
             if case.suite in self.suites:
@@ -116,6 +119,9 @@ class Session:
                     self._collector.mark_inconclusive(f"{path}: {misfit}")
             elif not misfits:
                 result.verdict = "pass"
+                if broken := sorted(tally.comparison.failed_only_on_base):
+                    result.fails_on_base = broken
+                    self.report.fixed.append(files.name_of(path))
             result.reason = "; ".join([*sorted(tally.inconclusive), *misfits])
         self.report.cases.append(result)
         self.on_progress(self.report, "")
@@ -126,6 +132,8 @@ class Session:
         collector, settings = self._collector, self.settings
         collector.begin(*suites)
         self.controls.check()
+        if any(SUITES[suite].drives == "engine" for suite in suites):
+            collector.replay_what_probing_saw()
         budget = Budget(settings, self.suites, suites, worker)
         tallies = {suite: Tally() for suite in suites}
         campaign, turns = secrets.token_hex(4), Counter[Part]()
@@ -164,7 +172,7 @@ class Session:
                 budget.spend(part, 0, 1)
             elif not turn.tally.stats["examples"]:
                 budget.drop(part.suite)
-        self.report.absorb(gaps(tallies, self.subject))
+        self.report.add_gaps(gaps(tallies, collector.on_engines, self.subject))
         return sum((tally.stats for tally in tallies.values()), Counter[str]())
 
     def _take_turn(self, job: Search, turn: Collected, earlier_turns: int) -> None:

@@ -46,7 +46,7 @@ def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspe
     reference = interpreter.subject.control()
     setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in reference.options}
     setup = interpreter.subject.space.defaults() | setup
-    with_reference = dataclasses.replace(interpreter, subject=reference)
+    with_reference = dataclasses.replace(interpreter, subject=reference, base=None)
     case = case.model_copy(update={"setup": setup})
     outcome = with_reference.run(case)
     if _breaks_in_the_end(with_reference, case, outcome, violation):

@@ -1,5 +1,6 @@
 """One search, turn by turn: runs the examples, counts what ran, and hands on what failed."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -7,11 +8,12 @@ from kvconform.cases.format import Case
 from kvconform.core.changed_lines import Roots
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
+from kvconform.search.comparing import compared
 from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import SeededSource
 from kvconform.search.relay import AskMachine, relay
-from kvconform.search.triage import AskBase, Triage
+from kvconform.search.triage import Triage
 
 _TALLY_EVERY_SECONDS = 0.5
 
@@ -25,7 +27,7 @@ def count(tally: Tally, outcome: Outcome) -> None:
     tally.unseen |= outcome.unseen
     tally.notes |= {f"thread {name} ran on after shutdown" for name in outcome.threads_left}
     if outcome.worker and outcome.worker.imitated_because:
-        tally.notes.add(f"vLLM's model runner was imitated, {outcome.worker.imitated_because}")
+        tally.left_out.add(f"vLLM's model runner was imitated, {outcome.worker.imitated_because}")
     elif outcome.worker:
         tally.stats["real_worker_steps"] += outcome.stats["steps"]
     if outcome.inconclusive:
@@ -39,7 +41,6 @@ class Campaign:
         self,
         interpreter: Interpreter,
         send: Callable[[Message], None],
-        ask_base: AskBase | None,
         ask_machine: AskMachine,
         first: Search,
         base_roots: Roots,
@@ -47,8 +48,9 @@ class Campaign:
         self._interpreter, self._send, self._ask_machine = interpreter, send, ask_machine
         self._base_roots = base_roots
         self._fuzzers: dict[str, Fuzzer] = {}
-        self._triage = Triage(interpreter, send, ask_base, first)
+        self._triage = Triage(interpreter, send, first)
         self._unsent = Tally()
+        self._turns_to_compare = itertools.cycle((True, False))
         interpreter.salts.reseed(first.seed)
 
     def _fuzzer(self, search: Search) -> Fuzzer:
@@ -89,6 +91,11 @@ class Campaign:
         seconds = time.monotonic() - self._since[0]
         tally.seconds += seconds
         tally.cpu_seconds += time.process_time() - self._since[1]
+        if next(self._turns_to_compare):
+            outcome, comparison = compared(self._interpreter, outcome)
+            tally.comparison += comparison
+            if comparison.with_fewer_hits.total():  # all are needed to tell by how much, and when
+                self._turns_to_compare = itertools.cycle([True])
         count(tally, outcome)
         tally.stats["examples"] += 1
         self._seconds += seconds
@@ -102,7 +109,7 @@ class Campaign:
             self._send(Message(kept=kept))
         if outcome.violations:
             self._unsent.add(self._triage.take(outcome))
-        self._restart_clocks()  # reducing is not search time
+        self._restart_clocks()  # neither comparing nor reducing is search time
         if search.examples is not None:
             return self._examples < search.examples
         return search.seconds is not None and self._seconds < search.seconds

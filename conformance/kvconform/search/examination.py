@@ -5,6 +5,7 @@ from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature
 from kvconform.harness.interpreter import Interpreter
 from kvconform.results.messages import Found, Scaled
+from kvconform.rules.comparison import NoWorseThanTheBase
 from kvconform.search.blame import suspect
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.recorder import record
@@ -35,6 +36,8 @@ def at_serving_sizes(interpreter: Interpreter, failure: Failure) -> Scaled | Non
 
 def examine(interpreter: Interpreter, case: Case, failure: Failure, signature: Signature) -> Found:
     found = as_found(failure, signature)
+    if failure.violation.rule == NoWorseThanTheBase.name:  # which no single run shows
+        return found
     if recording := record(interpreter, case, failure.violation):
         found.timeline, found.lines = recording
     found.suspect = suspect(interpreter, case, failure.violation)

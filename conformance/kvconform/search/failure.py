@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
 from kvconform.harness.interpreter import Interpreter, Outcome
-from kvconform.rules.checker import Violation
+from kvconform.rules.checker import Place, Violation
+from kvconform.rules.comparison import NoWorseThanTheBase
+from kvconform.search.comparing import compared
 
 # It saves 180 steps, so a livelock with a period of up to six steps stops where it would have.
 _HURRIED_STALL_SPEED = 10
@@ -37,6 +39,8 @@ class Retrier:
     def __init__(self, interpreter: Interpreter) -> None:
         self.interpreter = interpreter
         self.runs = 0
+        self.corrupt: dict[Place, Outcome] = {}
+        """For each place, the first variant that had wrong data there."""
         self.accepts: Callable[[Failure], bool] = lambda failure: True
 
     @contextlib.contextmanager
@@ -51,10 +55,16 @@ class Retrier:
 
     def run(self, case: Case, audit: bool = True) -> Outcome:
         self.runs += 1
-        return self.interpreter.run(case, audit)
+        outcome = self.interpreter.run(case, audit)
+        for violation in outcome.violations:
+            if violation.consequence == "corruption":
+                self.corrupt.setdefault(violation.place, outcome)
+        return outcome
 
     def same_in(self, outcome: Outcome, failure: Failure) -> Failure | None:
         place = failure.violation.place
+        if failure.violation.rule == NoWorseThanTheBase.name:
+            outcome, _ = compared(self.interpreter, outcome)
         again = next((Failure(outcome, v) for v in outcome.violations if v.place == place), None)
         return again if again and self.accepts(again) else None
 
@@ -63,8 +73,11 @@ class Retrier:
         case = without(failure.case, conditions)
         return self.same_in(self.run(case), failure) if case else None
 
-    def with_only_what_it_needs(self, failure: Failure) -> Failure:
-        for condition in sorted(failure.signature.conditions):
+    def with_only_what_it_needs(self, failure: Failure, of_the_workload: bool = False) -> Failure:
+        signature = failure.signature
+        for condition in sorted(signature.outline.conditions) + sorted(
+            signature.workload if of_the_workload else ()
+        ):
             if condition in failure.signature.conditions:  # or it went with another
                 failure = self.without(failure, [condition]) or failure
         return failure

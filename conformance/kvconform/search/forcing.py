@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action, Hold, Poll, Release, Step
 from kvconform.cases.format import MAX_ACTIONS, Case
-from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.protocols import Device, DeviceSession
 from kvconform.results.messages import ForcedRace
 
@@ -50,7 +50,7 @@ def _roles_of(operation: trace.Operation) -> Iterator[trace.Role]:
         yield "thread"
 
 
-def _find_race(interpreter: Interpreter, case: Case) -> _Race | None:
+def _find_race(interpreter: Interpreter, case: Case) -> tuple[Outcome, _Race | None]:
     example, races, began_at = interpreter.start(case), [], []
 
     def note(race: trace.CacheRace | trace.BufferRace) -> None:
@@ -64,11 +64,11 @@ def _find_race(interpreter: Interpreter, case: Case) -> _Race | None:
         example.apply(action)
     outcome = example.finish()
     if not races or outcome.violations[-1].consequence != "corruption":
-        return None
+        return outcome, None
     first, second = races[0].first.operation, races[0].second.operation
     indices = (max(0, bisect_right(began_at, op.launched_at - 1) - 1) for op in (first, second))
     roles = list(dict.fromkeys([*_roles_of(first), *_roles_of(second)]))
-    return _Race(outcome.violations[-1].rule, roles, *indices)
+    return outcome, _Race(outcome.violations[-1].rule, roles, *indices)
 
 
 def _step_by_step(case: Case) -> list[Action]:
@@ -112,11 +112,13 @@ def _shows_wrong_bytes(interpreter: Interpreter, case: Case) -> bool:
 def force_race(interpreter: Interpreter, data: dict[str, Any]) -> dict[str, Any] | None:
     """A `ForcedRace`, or None if the case has no race. `interpreter` is the simulator's."""
     case = Case.model_validate(data)
-    if not (race := _find_race(interpreter, case)):
-        return None
+    outcome, race = _find_race(interpreter, case)
+    if not race:
+        cause = outcome.inconclusive
+        return ForcedRace(unknown_because=cause).model_dump() if cause else None
     actions = _step_by_step(case)
     written = sum(action.times if isinstance(action, Step) else 1 for action in case.actions)
-    race = _find_race(interpreter, case.model_copy(update={"actions": tuple(actions)})) or race
+    race = _find_race(interpreter, case.model_copy(update={"actions": tuple(actions)}))[1] or race
     blind = dataclasses.replace(interpreter, device=_WithoutRaceDetector(interpreter.device))
     forced = ForcedRace(rule=race.rule)
     for role in race.roles:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kvconform.cases.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
 from kvconform.cases.format import Case
-from kvconform.cases.signature import features, injected_faults
+from kvconform.cases.signature import features_of, injected_faults
 from kvconform.harness.interpreter import resolve_setup
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.generators.generator import nth_name
@@ -38,12 +38,9 @@ def _towards(value: Any, simplest: Any) -> list[Any]:
 
 
 def _simpler_actions(action: Action) -> Iterator[Action]:
-    for name, field in type(action).model_fields.items():
-        value = getattr(action, name)
-        if field.is_required() and type(value) is not int:
-            continue
-        for simpler in _towards(value, 1 if field.is_required() else field.default):
-            yield action.model_copy(update={name: simpler})
+    for key, simplest in action.departures.values():
+        for simpler in _towards(getattr(action, key), simplest):
+            yield action.model_copy(update={key: simpler})
 
 
 def _simpler_settings(value: Any, default: Any) -> list[Any]:
@@ -154,7 +151,7 @@ class _Reducer:
                         self.replace(index, index + 2, other, step)
 
     def drop_features(self) -> None:
-        keys = sorted(features(self.case) & self.case.setup.keys())
+        keys = sorted(features_of(self.case.setup) & self.case.setup.keys())
         for dropped in (keys, *([key] for key in keys)) if keys else ():
             if self.case.setup.keys() & dropped:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})

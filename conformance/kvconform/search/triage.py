@@ -8,7 +8,6 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from kvconform.cases.format import Case
 from kvconform.cases.signature import without
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import (
@@ -17,31 +16,24 @@ from kvconform.results.messages import (
     Found,
     Known,
     Message,
-    OnBase,
     Search,
     Standing,
     Tally,
 )
-from kvconform.rules.checker import Violation
+from kvconform.rules.checker import Place, Violation
 from kvconform.search.allowance import Allowance
 from kvconform.search.blame import suspect
 from kvconform.search.examination import as_found, at_serving_sizes, examine
 from kvconform.search.failure import Failure, Retrier
 from kvconform.search.reducer import reduce
 
-AskBase = Callable[[Case, Violation], OnBase]
-
 
 class Triage:
     def __init__(
-        self,
-        interpreter: Interpreter,
-        send: Callable[[Message], None],
-        ask_base: AskBase | None,
-        search: Search,
+        self, interpreter: Interpreter, send: Callable[[Message], None], search: Search
     ) -> None:
         self._interpreter, self._send, self._search = interpreter, send, search
-        self._ask_base = ask_base
+        self._judged: set[Place] = set()
         self._retrier = Retrier(interpreter)
         self._allowance = Allowance(search.seconds_in_all, search.examples_in_all)
         self._waiting: list[Outcome] = []
@@ -59,8 +51,19 @@ class Triage:
                 since, runs = time.monotonic(), self._retrier.runs
                 self._judge(Failure(outcome, violation))
                 self._allowance.spend(time.monotonic() - since, self._retrier.runs - runs)
+            if not (self._waiting or self._has_failed):
+                self._waiting += self._corrupt_variants()
         tally.triage_seconds = time.monotonic() - began
         return tally
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(known.standing == "fails" for known in self.known)
+
+    def _corrupt_variants(self) -> list[Outcome]:
+        """While a warning or a known failure is reduced, a variant may show other wrong data."""
+        variants, self._retrier.corrupt = self._retrier.corrupt, {}
+        return [outcome for place, outcome in variants.items() if place not in self._judged]
 
     def fails_the_test(self, violation: Violation) -> bool:
         """Whether it is plain, without another run, that a machine's test must raise."""
@@ -68,58 +71,67 @@ class Triage:
         return (
             search.is_a_test
             and violation.fails(self._interpreter.subject.claims, search.strict)
-            and not (self._ask_base or self._known_at(violation, "baseline", "engine"))
+            and not (self._interpreter.base or self._known_at(violation, "baseline", "engine"))
         )
 
     def _known_at(self, violation: Violation, *standings: Standing) -> list[Known]:
         place = violation.place
         return [k for k in self.known if k.signature.place == place and k.standing in standings]
 
-    def _on_base(self, failure: Failure) -> OnBase:
-        return self._ask_base(failure.case, failure.violation) if self._ask_base else "other"
+    def _is_preexisting(self, failure: Failure) -> bool:
+        ask, violation = self._interpreter.base, failure.violation
+        return ask is not None and ask(failure.case, violation).fails_like(violation)
+
+    def _passes_on_base(self, failure: Failure) -> bool:
+        ask = self._interpreter.base
+        return ask is not None and not ask(failure.case, None).errors
 
     def _needs_no_test(self, failure: Failure) -> bool:
         """Even with no time left, one that lacks what each finding there needs is another bug."""
         failed = self._known_at(failure.violation, "fails")
         if failed and self.fails_the_test(failure.violation):
             return True
-        may_be_known = any(known.signature.is_met_by(failure.signature) for known in failed)
+        may_be_known = any(known.signature.outline.is_met_by(failure.signature) for known in failed)
         return may_be_known and self._allowance.is_out_of_time
 
     def _judge(self, failure: Failure) -> None:
         violation, self._retrier.accepts = failure.violation, lambda failure: True
+        self._judged.add(violation.place)
         if not violation.fails(self._interpreter.subject.claims, self._search.strict):
             self._warn(failure)
         elif self._needs_no_test(failure):
             self._tally.failing.add(violation.place)  # as the run has already, in this very place
-        elif (on_base := self._on_base(failure)) == "alike":
+        elif self._is_preexisting(failure):
             self._tally.suppressed[BY_THE_BASE] += 1
             self._show_as_preexisting(failure)
         elif self._known_at(violation, "engine") and self._is_the_engines(failure):
             self._tally.suppressed[BY_THE_ENGINE] += 1
         else:
             # If the base fails in another way, only a smaller case can say whether this is new.
-            if on_base == "passes":
-                self._retrier.accepts = lambda smaller: self._on_base(smaller) != "alike"
+            if self._passes_on_base(failure):
+                self._retrier.accepts = lambda smaller: not self._is_preexisting(smaller)
             self._pursue(failure)
 
     def _warn(self, failure: Failure) -> None:
         """One lookup gives every miss the same place, so only conditions tell its bugs apart."""
-        shown = self._known_at(failure.violation, "warning")
-        if not any(known.signature.is_met_by(failure.signature) for known in shown):
-            self._show(failure, "warning")
+        is_old = self._is_preexisting(failure)
+        standing: Standing = "old warning" if is_old else "warning"
+        shown = self._known_at(failure.violation, standing)
+        if not any(known.signature.outline.is_met_by(failure.signature) for known in shown):
+            self._retrier.accepts = lambda smaller: self._is_preexisting(smaller) == is_old
+            self._show(failure, standing)
 
     def _show_as_preexisting(self, failure: Failure) -> None:
         if not self._known_at(failure.violation, "base"):
-            self._retrier.accepts = lambda smaller: self._on_base(smaller) == "alike"
+            self._retrier.accepts = self._is_preexisting
             self._show(failure, "base")
 
     def _show(self, failure: Failure, standing: Standing) -> None:
         reduced, is_reduced = reduce(self._retrier, failure, self._allowance.limits(False))
-        if standing == "warning":
+        if standing != "base":
             reduced = self._retrier.with_only_what_it_needs(reduced)
         found = examine(self._interpreter, reduced.case, reduced, reduced.signature)
-        found.is_reduced, found.is_preexisting = is_reduced, standing == "base"
+        found.is_reduced, found.is_preexisting = is_reduced, standing != "warning"
         self._report(found, standing)
 
     def _report(self, found: Found, standing: Standing) -> None:
@@ -173,18 +185,20 @@ class Triage:
         """What is `upheld` explains all but a fault or an abort, which may only shift timing."""
         if not upheld:
             self._send(Message(reducing=as_found(example)))
-        has_failed = any(known.standing == "fails" for known in self.known)
         failure, is_reduced = reduce(
             self._retrier,
             example,
-            self._allowance.limits(decides_the_verdict=not has_failed),
+            self._allowance.limits(decides_the_verdict=not self._has_failed),
             lambda smaller: any(known.signature.explains(smaller.signature) for known in upheld),
         )
-        calmest = self._retrier.with_only_what_it_needs(failure)
-        failure, signature = failure if is_reduced else calmest, calmest.signature
+        calmest = self._retrier.with_only_what_it_needs(failure, of_the_workload=True)
+        signature = calmest.signature
+        # A baseline takes the workload from the saved case as it stands.
+        if not is_reduced or failure.signature.workload != signature.workload:
+            failure = calmest
         if self._is_explained(calmest, [*upheld, *self._known_at(failure.violation, "fails")]):
             return
-        if self._on_base(failure) == "alike":
+        if self._is_preexisting(failure):
             self._tally.suppressed[BY_THE_BASE] += 1
             self._show_as_preexisting(failure)
             return
@@ -207,4 +221,8 @@ class Triage:
 
     @property
     def _answers_for_engine(self) -> bool:
-        return self._interpreter.subject.answers_for_engine or self._search.strict
+        """With a base, what has come this far is new, and fails whoever is at fault."""
+        interpreter = self._interpreter
+        return (
+            interpreter.subject.answers_for_engine or self._search.strict or bool(interpreter.base)
+        )

@@ -28,11 +28,17 @@ class Allocation:
     storage: torch.UntypedStorage
     pool: Pool
     site: Site
+    block: torch.UntypedStorage | None = None
+    """The larger one that `storage` is the start of, if any."""
     reused_from: Site | None = None
 
     def __post_init__(self) -> None:
         self.alias: torch.UntypedStorage = _BASE.__getitem__(self.storage, slice(None))
         """The same bytes, for pending operations to hold without keeping `storage` in use."""
+
+    @property
+    def room(self) -> torch.UntypedStorage:
+        return self.alias if self.block is None else self.block
 
     @property
     def references(self) -> tuple[int, int]:
@@ -69,12 +75,18 @@ class CachingAllocator:
     def _free(self, pool: Pool) -> Iterator[Allocation]:
         return (each for each in reversed([*self._reusable[pool]]) if each.references == _UNUSED)
 
-    def reuse(self, pool: Pool, size: int, site: Site) -> torch.UntypedStorage | None:
-        allocation = next((a for a in self._free(pool) if a.storage.nbytes() == size), None)
-        if not allocation:
+    def reuse(self, pool: Pool, size: int, site: Site) -> Allocation | None:
+        """The smallest free block that is large enough, since torch rounds sizes and splits."""
+        fitting = (each for each in self._free(pool) if 0 < size <= each.room.nbytes())
+        if not (old := min(fitting, key=lambda each: each.room.nbytes(), default=None)):
             return None
-        allocation.reused_from, allocation.site = allocation.site, site
-        return allocation.storage
+        new = old
+        if old.storage.nbytes() != size:
+            self.forget(old.storage)
+            new = self.add(_BASE.__getitem__(old.room, slice(size)), pool, site)
+            new.block = old.room
+        new.reused_from, new.site = old.site, site
+        return new
 
     def take_free(self, pool: Pool) -> list[Allocation]:
         taken = list(self._free(pool)) if self._reusable.get(pool) else []

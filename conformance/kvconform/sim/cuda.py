@@ -36,6 +36,16 @@ def _stream_wait_value(stream: Any, address: Any, value: Any, flags: Any) -> Res
 _LIBRARY = Library("libcuda", cuStreamWaitValue32_v2=_stream_wait_value, **cuda_calls.c_functions())
 
 
+def _torchs_cudart() -> SimpleNamespace:
+    """torch binds only these, so a call of any other is an `AttributeError` on a GPU too."""
+    same = ("cudaHostRegister", "cudaHostUnregister", "cudaProfilerStart", "cudaProfilerStop")
+    return SimpleNamespace(
+        **{name: getattr(_LIBRARY, name) for name in (*same, "cudaStreamDestroy", "cudaError")},
+        **{name: unmodelled(name) for name in ("cudaStreamCreate", "cudaMemGetInfo")},
+        cudaGetErrorString=lambda error: Result(error).name,
+    )
+
+
 def _memcpy_batch_async(
     targets: int,
     sources: int,
@@ -52,7 +62,7 @@ def _memcpy_batch_async(
     if order not in (_SOURCE_ACCESS_ORDER_STREAM, _SOURCE_ACCESS_ORDER_ANY):
         simulation.refuse("cuMemcpyBatchAsync with a source access order other than STREAM or ANY")
         return Result.CUDA_ERROR_INVALID_VALUE
-    if stream == DEFAULT_STREAM:
+    if simulation.stream(stream).actor == DEFAULT_STREAM:
         return Result.CUDA_ERROR_INVALID_VALUE
 
     def read(address: int) -> list[int]:
@@ -116,7 +126,7 @@ def install() -> None:
         uuid=uuid.UUID(int=0),
     )
     answers = {
-        "cudart": _LIBRARY,
+        "cudart": _torchs_cudart(),
         **dict.fromkeys(("init", "manual_seed", "manual_seed_all")),
         "get_device_capability": _COMPUTE_CAPABILITY,
         "get_device_properties": properties,

@@ -14,7 +14,7 @@ import torch
 from kvconform.core import source
 from kvconform.sim import kernels, libraries, shim, tensors
 from kvconform.sim.memory import MEMORY
-from kvconform.sim.simulation import DEFAULT_STREAM, DeviceError, active, local
+from kvconform.sim.simulation import DEFAULT_STREAM, DeviceError, active, local, unpooled_handles
 
 _NON_BLOCKING = 1
 _Call = Callable[..., int | None]
@@ -62,13 +62,41 @@ def _copy_rows(
         _wait_for_stream(stream)
 
 
-def _copy_async(target: int, origin: int, size: int, stream: int = DEFAULT_STREAM) -> None:
-    _copy_rows(range(target, target + 1), range(origin, origin + 1), size, stream)
+def _copy_on_the_host(target: int, origin: int, size: int, stream: int) -> None:
+    def run() -> None:
+        MEMORY[target : target + size] = MEMORY[origin : origin + size]
+
+    _wait_for_stream(stream)
+    footprint = [(origin, origin + size)], [(target, target + size)]
+    active().run_on_host("a host copy", run, lambda: footprint)
 
 
-def _copy(target: int, origin: int, size: int, kind: int = 0) -> None:
+def _is_host_to_host(target: int, origin: int, kind: int) -> bool:
+    """Without that kind, an address that is neither the device's nor pinned may be a wild one."""
+    simulation, ends = active(), (target, origin)
+    is_known = kind == _Kind.cudaMemcpyHostToHost or all(map(simulation.pinned_memory.covers, ends))
+    return is_known and not any(map(simulation.device_memory.covers, ends))
+
+
+def _copy_async(
+    target: int, origin: int, size: int, kind: int, stream: int = DEFAULT_STREAM
+) -> None:
+    if _is_host_to_host(target, origin, kind):
+        _copy_on_the_host(target, origin, size, stream)
+    else:
+        _copy_rows(range(target, target + 1), range(origin, origin + 1), size, stream)
+
+
+def _copy(target: int, origin: int, size: int, kind: int = _Kind.cudaMemcpyDefault) -> None:
+    """From pageable memory, it returns once the source is staged, and not once it has arrived."""
+    if _is_host_to_host(target, origin, kind):
+        _copy_on_the_host(target, origin, size, DEFAULT_STREAM)
+        return
+    on_device, is_pinned = active().device_memory.covers, active().pinned_memory.covers
+    if is_staged := not (on_device(origin) or is_pinned(origin)):
+        _wait_for_stream(DEFAULT_STREAM)
     _copy_rows(range(target, target + 1), range(origin, origin + 1), size, DEFAULT_STREAM, False)
-    if not all(map(active().device_memory.covers, (target, origin))):
+    if not (is_staged or (on_device(target) and on_device(origin))):
         _wait_for_stream(DEFAULT_STREAM)
 
 
@@ -122,7 +150,7 @@ def _wait_for_device(*ignored: int) -> None:
 
 
 def _new_stream(flags: int = 0, priority: int = 0) -> int:
-    handle = active().new_stream_handle(priority)
+    handle = next(unpooled_handles)
     if not flags & _NON_BLOCKING:
         active().blocking_streams.add(handle)
     return handle
@@ -149,8 +177,10 @@ def _nothing(*ignored: int) -> None:
 
 _WITHOUT_A_RESULT: dict[str, _Call] = {
     "cudaMemcpy cuMemcpy cuMemcpyHtoD cuMemcpyDtoH cuMemcpyDtoD": _copy,
-    "cuMemcpyAsync cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyDtoDAsync": _copy_async,
-    "cudaMemcpyAsync": lambda to, origin, size, kind, *on: _copy_async(to, origin, size, *on),
+    "cuMemcpyAsync cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyDtoDAsync": (
+        lambda to, origin, size, *on: _copy_async(to, origin, size, _Kind.cudaMemcpyDefault, *on)
+    ),
+    "cudaMemcpyAsync": _copy_async,
     "cudaMemcpy2DAsync": _copy_2d_async,
     "cudaMemset cudaMemsetAsync cuMemsetD8 cuMemsetD8Async": _set_async,
     "cudaHostRegister cuMemHostRegister": _host_register,

@@ -190,9 +190,20 @@ def move_temporaries(operands: Iterable[torch.Tensor]) -> None:
             place(tensor, "device")
 
 
+def _keep(simulation: Simulation, operands: Iterable[torch.Tensor]) -> None:
+    """Not one that borrows its memory from an array or a mapping, which could then be neither
+    resized nor closed. Such a storage is not resizable."""
+    with raw():
+        simulation.kept += [
+            tensor
+            for tensor in operands
+            if tensor.layout is not torch.strided or tensor.untyped_storage().resizable()
+        ]
+
+
 def dispatch(simulation: Simulation, call: Call) -> Any:
     used = call.reads + call.writes
-    simulation.kept += used
+    _keep(simulation, used)
     if not any(map(on_device, used)):
         call.size_outs()
         result = simulation.run_on_host(call.name, call.run, call.footprint)
@@ -309,7 +320,7 @@ def copy(
     simulation.point()
     into, out_of = for_later(target), for_later(origin)
     out_of = out_of.expand_as(target)  # raises now, as on CUDA
-    simulation.kept += into, out_of
+    _keep(simulation, [into, out_of])
     reads, writes = spans(origin), spans(target)
     direction: Role | None = None
     if on_device(origin) != on_device(target):

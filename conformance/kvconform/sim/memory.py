@@ -42,11 +42,11 @@ class AddressRanges:
             for start, end in self._ends.items()
         )
 
-    def _start_of(self, address: int) -> int:
+    def start_of(self, address: int) -> int:
         return self._starts[bisect_right(self._starts, address) - 1]
 
     def end_of(self, address: int) -> int:
-        return self._ends[self._start_of(address)]
+        return self._ends[self.start_of(address)]
 
     def overlaps(self, start: int, size: int) -> bool:
         index = bisect_left(self._starts, start + size)
@@ -93,7 +93,7 @@ class PinnedMemory(AddressRanges):
         outside = [
             (address, size)
             for address, size in batch
-            if not (self.covers(address, size) and self._is_own(self._start_of(address)))
+            if not (self.covers(address, size) and self._is_own(self.start_of(address)))
         ]
         if is_mixed := len(outside) < len(batch):
             self._sites.add(site)

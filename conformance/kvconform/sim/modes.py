@@ -146,7 +146,7 @@ class _Deferral(TorchDispatchMode):
             return kernels.dispatch(active(), kernels.Call(func, args, kwargs))
 
 
-_DEFERRAL = _Deferral()
+_DEFERRAL = _Deferral()  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager

@@ -18,12 +18,11 @@ from torch.multiprocessing import reductions
 from kvconform.core import source
 from kvconform.sim import libraries, tensors
 from kvconform.sim.libraries import unmodelled
-from kvconform.sim.simulation import DEFAULT_STREAM, NETWORK_STREAMS, active, local
+from kvconform.sim.simulation import DEFAULT_STREAM, active, local, unpooled_handles
 from kvconform.sim.streams import Mark
 from kvconform.trace import Recorded
 
 TOTAL_MEMORY = 1 << 36
-_handles_outside_examples = itertools.count(NETWORK_STREAMS.stop)
 _event_ids = itertools.count(1)
 _NAMES_OF = {
     name: {n for n in (*dir(getattr(torch, name)), *dir(getattr(torch.cuda, name))) if n[0] != "_"}
@@ -43,9 +42,7 @@ class Stream:
         if handle is None:
             simulation = local.simulation
             handle = (
-                simulation.new_stream_handle(priority)
-                if simulation
-                else next(_handles_outside_examples)
+                simulation.new_stream_handle(priority) if simulation else next(unpooled_handles)
             )
         self.stream_id = self.native_handle = handle
         self.device = tensors.DEVICE

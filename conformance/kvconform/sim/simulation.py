@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import traceback
@@ -39,13 +40,16 @@ if TYPE_CHECKING:
     from kvconform.sim.switches import Switches
 
 DEFAULT_STREAM = 0
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # handles that CUDA reserves
 # vLLM computes on a stream of its own, which has no implicit order with the default stream
 # that a new thread starts on.
-COMPUTE_STREAM = 1
-STREAM_POOLS = {-n: range(2 + 32 * n, 34 + 32 * n) for n in range(4)}
-"""For each priority."""
-NETWORK_STREAMS = range(130, 194)
+COMPUTE_STREAM = 3
+STREAM_POOLS = {-n: range(4 + 32 * n, 36 + 32 * n) for n in range(4)}
+"""torch's, for each priority."""
+NETWORK_STREAMS = range(132, 196)
 """For stand-ins of network cards, which reach device memory in no order with any kernel."""
+unpooled_handles = itertools.count(NETWORK_STREAMS.stop)
+"""For streams from CUDA's own calls, and for those made outside an example. Either may live on."""
 _HOST = -1
 
 Footprint = Callable[[], tuple[Sequence[Span], Sequence[Span]]]
@@ -146,9 +150,14 @@ class Simulation:
     def stream(self, handle: int | None = None) -> StreamQueue:
         if handle is None:
             handle = self.scheduler.current.stream_handle
+        if handle == _LEGACY_STREAM:
+            handle = DEFAULT_STREAM
         if handle not in self._streams:
+            if handle == _PER_THREAD_STREAM:
+                raise self.refuse("cudaStreamPerThread")
             names = {DEFAULT_STREAM: "the default stream", COMPUTE_STREAM: "the compute stream"}
-            self._streams[handle] = StreamQueue(names.get(handle, f"stream {handle}"), handle)
+            name = names.get(handle, f"stream {len(self._streams.keys() - names.keys()) + 2}")
+            self._streams[handle] = StreamQueue(name, handle)
             self.scheduler.streams.append(self._streams[handle])
         return self._streams[handle]
 

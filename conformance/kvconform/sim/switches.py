@@ -27,11 +27,15 @@ _TRACED_ALREADY = "thread switches between lines, because coverage or a debugger
 @functools.cache
 def _points(code: CodeType) -> tuple[set[int], set[int]]:
     """The offsets that follow a call, and those of jumps back."""
-    pairs = list(itertools.pairwise(dis.get_instructions(code)))
+    instructions = list(dis.get_instructions(code))
     calls = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
     return (
-        {after.offset for before, after in pairs if before.opname in calls},
-        {jump.offset for jump, _ in pairs if "JUMP_BACKWARD" in jump.opname},
+        {
+            after.offset
+            for before, after in itertools.pairwise(instructions)
+            if before.opname in calls
+        },
+        {jump.offset for jump in instructions if "JUMP_BACKWARD" in jump.opname},
     )
 
 
@@ -82,6 +86,7 @@ def _on_call(frame: FrameType, event: str, argument: Any) -> Any:
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     if package not in source.own_packages or not (switches := _switches()):
         return None
+    frame.f_trace = _within  # first, or Python 3.13 gives no opcodes in a function's first call
     frame.f_trace_lines, frame.f_trace_opcodes = False, True
     switches.point()
     return _within

@@ -78,8 +78,10 @@ def allocate(fresh: torch.Tensor, placement: Placement) -> torch.Tensor:
         simulation = active()
         with raw():
             pool, size = simulation.pool(placement == "pinned"), fresh.untyped_storage().nbytes()
-            if (used := simulation.allocator.reuse(pool, size, site)) is not None:
-                return fresh.set_(used, 0, fresh.shape, fresh.stride())
+            if used := simulation.allocator.reuse(pool, size, site):
+                tag(used.storage, placement)
+                tag(used.alias, placement)
+                return fresh.set_(used.storage, 0, fresh.shape, fresh.stride())
     return place(fresh, placement)
 
 

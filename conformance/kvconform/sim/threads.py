@@ -8,6 +8,7 @@ Outside an example every replacement behaves as the original does.
 import _thread
 import concurrent.futures.thread
 import contextlib
+import os
 import queue
 import threading
 import time
@@ -157,7 +158,16 @@ def _virtual(real: Callable[[], Any], origin: float, nanoseconds: bool) -> Calla
     return staticmethod(read)
 
 
+def _forget_the_parents_threads() -> None:
+    """A forked process has only the thread that forked it."""
+    _tasks.clear()
+    if simulation := local.simulation:
+        scheduler = simulation.scheduler
+        scheduler.background[:] = [t for t in scheduler.background if t is scheduler.current]
+
+
 def install() -> None:
+    os.register_at_fork(after_in_child=_forget_the_parents_threads)
     for name, origin in _CLOCK_ORIGINS.items():
         setattr(time, name, _virtual(getattr(time, name), origin, nanoseconds=False))
         setattr(time, f"{name}_ns", _virtual(getattr(time, f"{name}_ns"), origin, nanoseconds=True))

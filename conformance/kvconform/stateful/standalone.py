@@ -9,6 +9,7 @@ from typing import Any
 
 from hypothesis.errors import Unsatisfiable
 
+from kvconform.cases.actions import SUITES
 from kvconform.config.settings import Settings, from_file, from_flags
 from kvconform.core.flags import given_to_pytest
 from kvconform.process.supervisor import Supervisor
@@ -88,12 +89,18 @@ def _settings(attributes: Mapping[str, Any]) -> Settings:
 
 def _conclude(run: Run) -> None:
     report = run.collector.report
-    report.absorb(gaps({run.job.suite: run.tally}, run.collector.subject))
+    if SUITES[run.job.suite].drives == "engine":
+        run.collector.replay_what_probing_saw()
+    report.add_gaps(
+        gaps({run.job.suite: run.tally}, run.collector.on_engines, run.collector.subject)
+    )
     report.require_some_work()
     for finding in by_cause(report.findings):
         if finding.fails:  # in an example that Hypothesis had given up on
             raise errors.failure(finding)
         print(describe_finding(finding))
+    if report.worse_than_base:
+        raise AssertionError("\n".join(["worse than the base:", *report.worse_than_base]))
     if report.inconclusive:
         raise errors.inconclusive(report)
     print(summarise(report))

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvconform.cases.format import Case
-from kvconform.cases.signature import are_alike
+from kvconform.cases.signature import feature_of
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import expanded, is_version
+from kvconform.harness.on_base import OnBase
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
-from kvconform.results.messages import OnBase, SubjectInfo
+from kvconform.results.messages import SubjectInfo
+from kvconform.results.report import Report, left_out
 from kvconform.rules.checker import Violation
 
 if TYPE_CHECKING:  # it imports torch, which only the child needs
@@ -22,22 +24,29 @@ if TYPE_CHECKING:  # it imports torch, which only the child needs
 _TRIES_IN_REAL_TIME = 3
 
 
-def how_it_fails(interpreter: Interpreter, case: dict[str, Any]) -> list[dict[str, Any]]:
+def run_on_base(interpreter: Interpreter, question: list[Any]) -> dict[str, Any]:
     """Runs in the base's child."""
-    violations: list[Violation] = []
-    for _ in range(_TRIES_IN_REAL_TIME):
-        outcome = interpreter.run(Case.model_validate(case))
-        violations += outcome.violations
-        if outcome.failed or not outcome.may_vary:
+    case, sought = Case.model_validate(question[0]), question[1] and Violation(**question[1])
+    for _ in range(_TRIES_IN_REAL_TIME if sought else 1):
+        outcome = interpreter.run(case)
+        is_whole = len(outcome.case.actions) == len(case.actions)
+        answer = OnBase(
+            started=outcome.has_started,
+            violations=outcome.violations,
+            measures=outcome.measures if is_whole else None,
+            exercised=outcome.exercised,
+            may_vary=outcome.may_vary,
+        )
+        if not outcome.may_vary or (sought and answer.fails_like(sought)):
             break
-    return [vars(violation) for violation in violations]
+    return answer.model_dump(mode="json")
 
 
-def starts_with(interpreter: Interpreter, case: dict[str, Any]) -> bool:
-    """Runs in the base's child."""
-    example = interpreter.start(Case.model_validate(case))
-    example.abandon()
-    return example.driver is not None
+def _features_of(subject: SubjectInfo) -> set[str]:
+    """What it can be tested with, by the names in `leave_out`."""
+    names = {feature_of(capability) for capability in subject.capabilities}
+    names.update(key for key, values in subject.options.items() if len(values) > 1)
+    return names.union({"queue"}.intersection(subject.suites)) - subject.space.left_out
 
 
 class Base:
@@ -54,6 +63,8 @@ class Base:
         else:
             raise UsageError(f"--against: {name} is neither a version nor a folder")
         self._process = SubjectProcess(settings, supervisor, role="base", checkout=self._checkout)
+        self.problems: list[str] = []
+        """Why some question was not answered."""
 
     @cached_property
     def _subject(self) -> SubjectInfo:
@@ -66,8 +77,8 @@ class Base:
     def import_roots(self) -> list[str]:
         return self._subject.import_roots
 
-    def check(self, changed: SubjectInfo) -> list[str]:
-        """Compared with itself, any code would pass. Returns notes."""
+    def check(self, changed: SubjectInfo) -> Report:
+        """What follows from the two descriptions. Compared with itself, any code would pass."""
         base, checkout = self._subject, self._checkout
         if checkout and not any(
             Path(file).is_relative_to(checkout) and file not in changed.files for file in base.files
@@ -78,26 +89,24 @@ class Base:
                 f"connector, at its top or in src/; the connector came from {found}"
             )
         if base.out_of_reach:
-            return [f"the base cannot be run, so all counts as new: {base.out_of_reach}"]
+            reason = f"the base cannot be run, so all counts as new: {base.out_of_reach}"
+            return Report(not_checked=left_out(reason))
+        report = Report()
         if not checkout and base.import_roots == changed.import_roots:
-            return ["the base is the very code that is tested, so nothing can be new"]
-        return []
-
-    def _starts_with(self, case: dict[str, Any]) -> bool:
-        try:
-            messages = list(self._process.ask(call=(f"{__name__}:starts_with", case)))
-        except ChildLost:
-            return False
-        return any(message.returned for message in messages)
+            report.notes.append("the base is the very code that is tested, so nothing can be new")
+        if not changed.out_of_reach:  # for which, as for a lost feature, the run is inconclusive
+            missing = _features_of(base) - _features_of(changed) - {*changed.lost}
+            report.comparison.only_on_base = sorted(missing)
+        return report
 
     def answer(self, case: dict[str, Any], violation: Violation | None) -> OnBase:
-        if violation is None:
-            return "passes" if self._starts_with(case) else "alike"
+        question = case, violation and vars(violation)
         try:
-            messages = list(self._process.ask(call=(f"{__name__}:how_it_fails", case)))
-            theirs = [Violation(**fields) for m in messages for fields in m.returned or ()]
+            messages = list(self._process.ask(call=(f"{__name__}:run_on_base", question)))
         except ChildLost as lost:
-            theirs = [lost.found.violation] if lost.found else []
-        if any(are_alike(violation.place, other.place) for other in theirs):
-            return "alike"
-        return "passes" if all(other.is_warning for other in theirs) else "other"
+            if not lost.found:
+                self.problems.append(f"the base was lost: {lost}")
+            return OnBase(violations=[lost.found.violation] if lost.found else [])
+        if error := messages[-1].harness_error:
+            self.problems.append(f"an error in the harness, on the base:\n{error}")
+        return next((OnBase(**m.returned) for m in messages if m.returned), OnBase())

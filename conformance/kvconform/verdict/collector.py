@@ -27,7 +27,15 @@ from kvconform.results.messages import (
     Tally,
     View,
 )
-from kvconform.results.report import NOT_EXERCISED, Finding, Report, Stats
+from kvconform.results.report import (
+    NOT_EXERCISED,
+    Finding,
+    Report,
+    Stats,
+    left_out,
+    unexcused,
+    unseen,
+)
 from kvconform.verdict import baseline
 from kvconform.verdict.base import Base
 from kvconform.verdict.baseline_matches import BaselineMatches
@@ -57,7 +65,8 @@ class Collected:
 def _as_known(finding: Finding) -> Known:
     standing: Standing = "fails" if finding.fails else "base"
     if finding.warning:
-        standing = "warning" if finding.is_minor else "engine"
+        minor: Standing = "old warning" if finding.preexisting else "warning"
+        standing = minor if finding.is_minor else "engine"
     return Known(signature=finding.signature, standing=standing)
 
 
@@ -79,7 +88,10 @@ class Collector:
         self._process = SubjectProcess(settings, supervisor, is_interactive=debug)
         self._base = Base(settings, supervisor) if settings.against else None
         self._on_finding, self._known_failures, self._debug = on_finding, known_failures, debug
+        self.on_engines = Tally()
+        """All that has run in the suites that drive an engine."""
         self._has_begun = False
+        self._replayed_probes: set[str] = set()
         self._searched_seconds = 0.0
         folder.make(settings.out)
 
@@ -99,8 +111,7 @@ class Collector:
         return report
 
     def mark_inconclusive(self, reason: str) -> None:
-        if reason not in self.report.inconclusive:
-            self.report.inconclusive.append(reason)
+        self.report.mark_inconclusive(reason)
 
     @property
     def subject(self) -> SubjectInfo:
@@ -130,8 +141,10 @@ class Collector:
         """Each that has a process of its own and starts there, after None for the first process."""
         sizes: list[int | None] = [None]
         for size in self.subject.other_block_sizes:
-            if problem := self._process.for_block_size(size).info.out_of_reach:
-                self.report.notes.append(f"block size {size} was left out: {problem}")
+            other = self._process.for_block_size(size).info
+            if other.out_of_reach:
+                reason = f"block size {size} was left out: {other.out_of_reach}"
+                self.report.add_gaps(left_out(reason) if other.refused else unexcused(reason))
             else:
                 sizes.append(size)
         return sizes
@@ -146,9 +159,12 @@ class Collector:
         base_roots = self._base.import_roots if self._base else ()
         for message in self._process.ask(base_roots=base_roots, **work):
             if message.harness_error:
-                self.mark_inconclusive(f"an error in the harness:\n{message.harness_error}")
+                reason = f"an error in the harness:\n{message.harness_error}"
+                self.mark_inconclusive(reason)
+                message.tally = Tally(inconclusive={reason})  # so that its case does not pass
             if message.for_the_base and self._base:
-                self.tell(self._base.answer(*message.for_the_base))
+                self.tell(self._base.answer(*message.for_the_base).model_dump_json())
+                self.report.add_gaps(unexcused(*self._base.problems))
             yield message
 
     def tell(self, text: str) -> None:
@@ -172,11 +188,11 @@ class Collector:
         subject, matches = self.subject, self._matches
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
-        described.loaded, described.notes = subject.loaded, [*subject.notes, *matches.notes]
-        described.notes += subject.problems
+        described.loaded, described.notes = subject.loaded, [*matches.notes, *subject.problems]
+        described.add_gaps([*left_out(*subject.notes), *unexcused(*subject.unmodelled)])
         described.fixed, described.changed = matches.fixed, list(matches.changed)
         described.suites = [suite for suite in suites if suite in subject.suites]
-        described.notes += self._base.check(subject) if self._base else []
+        described.absorb(self._base.check(subject) if self._base else Report())
         described.rules = dict.fromkeys(subject.checks, NOT_EXERCISED)
         self.report.absorb(described)
         if not self._has_begun:
@@ -187,6 +203,15 @@ class Collector:
             for data in subject.refused if self._base else ():
                 self.replay(Case.model_validate(data), reduce=True)
 
+    def replay_what_probing_saw(self) -> None:
+        """Once for each case with wrong data, since a search need not come upon it again."""
+        for case in map(Case.model_validate, self.subject.corrupting):
+            if case.content in self._replayed_probes:
+                continue
+            self._replayed_probes.add(case.content)
+            if not any(finding.is_corruption for finding in self.replay(case).findings):
+                self.mark_inconclusive("a probe saw wrong KV, which its replay did not show again")
+
     def prove(self, *suites: str) -> list[str]:
         """Run the round trips for a search of these suites. Returns the features that passed."""
         collected = Collected(suites[0])
@@ -195,7 +220,7 @@ class Collector:
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
         self.begin(case.suite)
-        warnings = [f.signature for f in self.report.findings if f.warning and f.is_minor]
+        warnings = [_as_known(f) for f in self.report.findings if f.warning and f.is_minor]
         job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
         collected = Collected(case.suite, None if reduce else case)
         self.collect(self._matches.replays.get(case.content) or self.ask(replay=job), collected)
@@ -212,6 +237,8 @@ class Collector:
                     unreduced = message.reducing
                 if message.tally:
                     into.tally.add(message.tally)
+                    if SUITES[into.suite].drives == "engine":
+                        self.on_engines.add(message.tally)
                     self._count(message.tally)
                     into.on_tally(message.tally)
                 if message.coverage:
@@ -242,10 +269,8 @@ class Collector:
         if self.losses[into.suite] >= _MAX_LOSSES:
             cause = str(lost).partition("\n")[0]
             # A known hang is suppressed, but what it kept from running has not passed.
-            has_failed = self.report.verdict == "fail"
-            (self.report.notes if has_failed else self.report.inconclusive).append(
-                f"{into.suite}: the rest was left out, because {cause}"
-            )
+            gap = left_out if self.report.verdict == "fail" else unexcused
+            self.report.add_gaps(gap(f"{into.suite}: the rest was left out, because {cause}"))
 
     def _count(self, tally: Tally) -> None:
         self._searched_seconds += tally.seconds
@@ -262,9 +287,13 @@ class Collector:
             suppressed=tally.suppressed,
             exemptions=tally.exemptions,
             logged_errors=list(tally.logged_errors),
-            inconclusive=sorted(tally.inconclusive),
+            not_checked=[
+                *unexcused(*sorted(tally.inconclusive)),
+                *left_out(*sorted(tally.left_out)),
+                *unseen(*sorted(tally.unseen)),
+            ],
             notes=sorted(tally.notes),
-            unseen=sorted(tally.unseen),
+            comparison=tally.comparison,
         )
         self.report.absorb(news)
 
@@ -274,13 +303,14 @@ class Collector:
         """A search has itself tested the baseline against what it finds, unless it was lost."""
         entry = self._matches.of_case(replayed, found) if replayed else None
         entry = entry or (self._matches.of_lost_child(found) if is_lost and not replayed else None)
-        finding.preexisting = found.is_preexisting
         if entry:
+            finding.preexisting = False
             finding.link = entry.link
             self.report.suppressed[entry.case] += 1
         elif self._base and (replayed or is_lost):
-            case = replayed.to_data() if replayed else found.case
-            finding.preexisting = self._base.answer(case, found.violation) == "alike"
+            if is_lost:  # and so could not ask
+                case, violation = replayed.to_data() if replayed else found.case, found.violation
+                finding.preexisting = self._base.answer(case, violation).fails_like(violation)
             self.report.suppressed.update([BY_THE_BASE] * finding.preexisting)
         finding.baselined = finding.preexisting or entry is not None
         if finding.fails and self._matches.has_one_near(found):
@@ -291,15 +321,20 @@ class Collector:
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
         if not finding.warning:
             self._suppress(finding, found, replayed, is_lost)
+        finding.new = bool(self._base) and not (finding.preexisting or finding.baselined)
         if not any(other.makes_needless(finding) for other in self.report.findings):
-            (self.settings.out / finding.case).write_text(files.dumps(case), encoding="utf-8")
-            if finding.scaled_case and found.scaled:
-                larger = Case.model_validate(found.scaled.case)
-                scaled = case.model_copy(update={"setup": larger.setup, "actions": larger.actions})
-                (self.settings.out / finding.scaled_case).write_text(files.dumps(scaled), "utf-8")
-            if finding.trace and found.timeline:
-                (self.settings.out / finding.trace).write_text(perfetto.dumps(found.timeline))
+            self._on_finding(finding)  # first, in case the disk is full
+            self._save(finding, found, case)
             self.report.findings.append(finding)
             self.report.rules[finding.rule] = "broken"
-            self._on_finding(finding)
         return finding
+
+    def _save(self, finding: Finding, found: Found, case: Case) -> None:
+        texts = {finding.case: files.dumps(case)}
+        if finding.scaled_case and found.scaled:
+            larger = Case.model_validate(found.scaled.case)
+            scaled = case.model_copy(update={"setup": larger.setup, "actions": larger.actions})
+            texts[finding.scaled_case] = files.dumps(scaled)
+        if finding.trace and found.timeline:
+            texts[finding.trace] = perfetto.dumps(found.timeline)
+        folder.save(texts, self.settings.out)

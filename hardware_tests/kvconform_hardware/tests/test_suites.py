@@ -46,6 +46,8 @@ def _take_report(session: Session, note: Note) -> Report:
     report = session.take_report()
     note("subject", session.subject.name)
     note("vllm", session.subject.vllm_version)
+    for key, value in session.subject.engine_details.items():
+        note(key, value)
     fields = {"rule", "message", "warning", "setup", "steps"}
     note("findings", [finding.model_dump(include=fields) for finding in report.findings])
     if report.stats.lifted_holds:

@@ -47,6 +47,7 @@ VARIANTS = {
     "failed-load-never-received": Variant(
         workers.FailedLoadNeverReceived, "recv-exactly-once", "lifecycle"
     ),
+    "fails-every-load": Variant(workers.FailsEveryLoad, "loads-succeed", "lifecycle"),
     "never-sends": Variant(workers.NeverSends, "eventually-completes", "lifecycle"),
     "slow-reports": Variant(workers.SlowReports, "prompt-release", "lifecycle"),
     "async-miss": Variant(planners.AsyncMiss, "lookup-shape", "lifecycle"),

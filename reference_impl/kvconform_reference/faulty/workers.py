@@ -28,6 +28,15 @@ class FailedLoadNeverReceived(OffloadWorker):
         return report
 
 
+class FailsEveryLoad(OffloadWorker):
+    """Takes each load for failed, as one whose handshake never succeeds would."""
+
+    def report(self) -> Report:
+        report = super().report()
+        report.failed = sorted({*report.failed, *report.received})
+        return report
+
+
 class NeverSends(OffloadWorker):
     """Loses track of held requests."""
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import zmq
 
-from kvconform.config.environment import SET_BY_USER
+from kvconform.config.environment import variables_set_by_user
 from kvconform.core import source
 from kvconform.protocols import Bench
 from kvconform.sim.device import SimSession
@@ -28,14 +28,16 @@ _CONFIG_VARIABLE = "MOONCAKE_CONFIG_PATH"
 def has_real_store() -> bool:
     """A variable that merely happens to be set may name a store in service, which the search's
     external resets would empty."""
-    return _CONFIG_VARIABLE in os.environ.get(SET_BY_USER, "").split(",")
+    return _CONFIG_VARIABLE in variables_set_by_user()
 
 
 @contextlib.contextmanager
 def lookup_channel(bench: Bench) -> Iterator[None]:
     """The connector's two roles talk in the simulator's own time."""
     simulated = isinstance(bench.device, SimSession)
-    with mock.patch.object(zmq, "Context", zmq_sockets.Network() if simulated else zmq.Context):
+    with mock.patch.object(
+        zmq, "Context", zmq_sockets.Network(bench) if simulated else zmq.Context
+    ):
         yield
 
 

@@ -11,7 +11,7 @@ from kvconform.protocols import StoreFaults
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.memory import AddressRanges
 from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
-from kvconform.trace import CopyFailed
+from kvconform.trace import CopyFailed, MemoryReleased
 
 # Mooncake's own codes.
 _OK, _NO_SPACE, _SHORT_BUFFER, _NOT_FOUND = 0, -200, -600, -704
@@ -65,6 +65,13 @@ class Client:
         self._put_stream, self._get_stream = next(cluster.streams), next(cluster.streams)
         self._gets = 0
         self._registered = AddressRanges()
+        self._simulation.trace.listen(MemoryReleased, self._drop_registrations)
+
+    def _drop_registrations(self, event: MemoryReleased) -> None:
+        """After a sleep the cache has other physical pages, unknown to the network card."""
+        for address in event.pages:
+            if self._registered.covers(address):
+                self._registered.remove(self._registered.start_of(address))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -39,7 +39,8 @@ def embedded(bench: Bench) -> Iterator[None]:
         # For the whole example, since a handshake opens its socket when it is first needed.
         bench.kept["nixl"] = fabric = agent.Fabric()
         bench.links.append(fabric.set_up)
-        bench.cleanup.enter_context(mock.patch.object(zmq, "Context", zmq_sockets.Network()))
+        network = zmq_sockets.Network(bench)
+        bench.cleanup.enter_context(mock.patch.object(zmq, "Context", network))
         wrapper = functools.partial(agent.Agent, fabric)
         for module, name in _users_of_the_library():
             bench.cleanup.enter_context(mock.patch.object(module, name, wrapper))

@@ -53,7 +53,8 @@ class FingerprintModel(torch.nn.Module):
         self.has_run = False
         """Whether the forward pass for `inputs` has been launched."""
 
-    __setattr__ = object.__setattr__  # it has no parameters, and torch's looks for them each time
+    # It has no parameters, and torch's method looks for them each time.
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
 
     def _activations(self, tokens: int) -> torch.Tensor:
         return torch.zeros(tokens, 1, device=self._worker.bench.device.torch_device)

@@ -65,7 +65,8 @@ class Audit:
             hit = self._last_hit
             # The device has cached those blocks as loaded, and serves them to a shorter prompt.
             if hit and self._was_granted_more_than_it_read:
-                self._probe(f"(replay of {name} on the device, {hit} tokens)", hit, 1, prefix=name)
+                again = f"(replay of {name} on the device, {hit} of {tokens} tokens)"
+                self._probe(again, hit, 1, prefix=name)
             # A hit reads only its window, or its one state, so what lies before is still unread.
             unread = max(hit if c.is_state else c.first_token_read(hit) for c in cached)
             shorter = min(tokens - 1, unread)
@@ -112,13 +113,14 @@ class Audit:
 
     def _probe_a_reset(self) -> None:
         """A tier may refuse it while anything is pinned, which shows a pin under any layout."""
-        is_left_out = "external reset" in self._driver.subject.space.left_out
-        if is_left_out or self._setup.disk_tier or not self._driver.can_reset_both_tiers:
+        if self._setup.disk_tier or not self._driver.can_reset_both_tiers:
             return
         # With no request since, it might meet what a reset of the case's own has left to do.
         if not (self._asked and self._engine.reset(external=False, running=False)):
             return
-        if not self._engine.reset(external=True, running=False):
+        reset = Reset(external=True)
+        self._bench.trace.emit(trace.Disturbed(reset.injected_faults))
+        if was_refused := not self._engine.reset(external=True, running=False):
             self._driver.restart(Restart())  # some connectors refuse every reset
-            if self._driver.reset(Reset(external=True)):
-                self._bench.trace.emit(trace.ResetRefused())
+        if not was_refused or self._driver.reset(reset):
+            self._bench.trace.emit(trace.ResetProbed(was_refused))

@@ -7,6 +7,7 @@ from typing import Any, cast
 from kvconform import trace
 from kvconform.cases.actions import (
     Abort,
+    Action,
     Append,
     Damage,
     Disconnect,
@@ -34,6 +35,7 @@ from kvconform.protocols import (
     Bench,
     Capability,
     PairOfEngines,
+    PausableEngine,
     StreamingEngine,
     Subject,
 )
@@ -95,7 +97,19 @@ class EngineDriver(Driver):
 
     @property
     def can_reset_both_tiers(self) -> bool:
-        return "external-reset" in self.subject.capabilities and self.setup.engines == 1
+        is_left_out = "external reset" in self.subject.space.left_out
+        can_reset = "external-reset" in self.subject.capabilities and self.setup.engines == 1
+        return can_reset and not is_left_out
+
+    @property
+    def can_sleep(self) -> bool:
+        can_pause = "pause" in self.subject.capabilities
+        return can_pause and cast(PausableEngine, self._engine).can_sleep
+
+    def apply(self, action: Action) -> None:
+        if action.injected_faults or isinstance(action, Wait):
+            self.bench.trace.emit(trace.Disturbed(action.injected_faults))
+        super().apply(action)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {
@@ -208,10 +222,14 @@ class EngineDriver(Driver):
         self.stats["steps"] += 1
         for output in self._engine.step(aborting):
             request = self.requests[output.request]
+            was_live = request.live
             request.output += output.new_tokens
             request.live &= not output.finished
             if output.finished and len(request.output) < request.submitted.max_tokens:
-                request.is_open &= request.length >= self.setup.max_model_len  # else it has failed
+                has_failed = request.length < self.setup.max_model_len
+                request.is_open &= not has_failed
+                if has_failed and was_live:
+                    self.bench.trace.emit(trace.RequestFailed(output.request))
             self._outputs_seen += 1
             start = request.submitted.tokens
             expected = self.bench.model.texts[output.request].tokens[start:]
@@ -253,6 +271,8 @@ class EngineDriver(Driver):
         self._require("pause")
         if self.pausing:
             raise NotApplicable("the engine is paused already")
+        if isinstance(action, Sleep) and not self.can_sleep:
+            raise NotApplicable("the connector says that it does not support sleep mode")
         if isinstance(action, Sleep) and action.external:
             self._require_an_external_reset()
         self.pausing = Pausing(self._engine, action, self.reset)

@@ -80,8 +80,10 @@ class EngineActionGenerator(EngineSetupGenerator):
                 return bool(self.driver.bench.links)
             case "kill":
                 return self.can("kill")
-            case "pause" | "sleep" | "resume":
+            case "pause" | "resume":
                 return self.can("pause")
+            case "sleep":
+                return self.driver.can_sleep
             case "append":
                 return self._can_stream(self.driver.setup)
             case "restart":

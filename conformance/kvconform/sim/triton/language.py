@@ -71,7 +71,7 @@ class Pointer:
     __radd__ = __add__
 
     def __sub__(self, offset: Any) -> "Pointer":
-        return self + -offset
+        return self.__add__(-offset)
 
     def __getitem__(self, index: Any) -> "Pointer":
         return Pointer(self.address[index], self.element)
@@ -210,6 +210,13 @@ def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return reduced
 
 
+@functools.cache
+def _arange(start: int, end: int) -> Any:
+    if end <= start or (end - start) & (end - start - 1):
+        raise DeviceError(f"Triton refuses arange({start}, {end}): it must be a power of 2 long")
+    return np.arange(start, end)
+
+
 def _filled(shape: Any, value: Any, dtype: Any) -> Any:
     return np.full(shape, _converted(value, getattr(dtype, "computed", dtype)))
 
@@ -275,7 +282,7 @@ vars(tl).update(
     num_programs=lambda axis: program.grid[axis],
     range=lambda *bounds, **hints: range(*bounds),
     static_range=range,
-    arange=functools.cache(np.arange),
+    arange=_arange,
     full=_filled,
     zeros=lambda shape, dtype: _filled(shape, 0, dtype),
     zeros_like=np.zeros_like,
