@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,6 +40,12 @@ def test_the_commands_run_beside_tests_that_cannot_be_imported(kvconform, user_f
         (folder / "mine.py").write_text("from misbehaving import shouts")
     run = kvconform(*pull_request, "mine:shouts", "--examples=10")
     assert (run.status, run.report["findings"][0]["preexisting"]) == (0, True)
+
+
+def test_the_gates_need_nothing_that_a_fork_or_a_new_pull_request_lacks():
+    assert not re.search(r"\b(vars|secrets)\.|base\.sha", GITHUB.read_text())
+    gate = yaml.safe_load((TEMPLATES / "buildkite.yml").read_text())["steps"][0]
+    assert "pull_request" not in gate["if"]
 
 
 def test_junit_names_are_the_same_on_any_machine(kvconform, user_folder):

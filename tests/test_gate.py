@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def test_with_no_time_left_to_reduce_a_second_bug_in_one_place_is_still_reported
     faulty = dataclasses.replace(interpreter(), subject=with_bugs(lambda: SWITCHES))
     search = Search(campaign="", suite="lifecycle", method="walker", seed=0, known=[])
     monkeypatch.setattr(Allowance, "is_out_of_time", True)
-    triage = Triage(faulty, lambda message: None, None, search)
+    triage = Triage(faulty, lambda message: None, search)
     for switch in ("priority", "priority", "offload_decode"):
         triage.take(faulty.run(Case(**case_with(switch))))
     assert [k.signature.features for k in triage.known] == [{"priority"}, {"offload_decode"}]
@@ -189,13 +190,17 @@ def test_only_a_deliberate_error_at_start_up_is_a_refusal(kvconform):
     assert (refusal.status, "two groups at most" in refusal.stdout) == (0, True)
 
 
-@pytest.mark.parametrize("strict", [(), ("--strict",)], ids=["plain", "strict"])
-def test_a_refusal_that_the_base_does_not_make_is_a_warning(kvconform, checkouts, strict):
+def test_a_refusal_that_the_base_does_not_make_fails_unless_it_is_left_out(
+    kvconform, checkouts, user_folder
+):
     checkouts("", "refuses-priority")
-    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, *strict)
+    run = kvconform("run", "mine:subject", "--against=base", *SEARCH)
     [finding] = run.report["findings"]
-    assert (run.status, finding["setup"]) == (len(strict), {"priority": True})
+    assert (run.status, finding["setup"]) == (1, {"priority": True})
     assert "ValueError: no priority" in finding["message"]
+    assert kvconform(*shlex.split(finding["replay"])[1:]).status == 1
+    (user_folder / "kvconform.toml").write_text('leave_out = ["priority"]')
+    assert kvconform("run", "mine:subject", "--against=base", *SEARCH).status == 0
 
 
 def test_a_refusal_that_the_base_makes_too_is_no_finding(kvconform, checkouts):

@@ -162,3 +162,17 @@ def test_real_threads_bring_no_false_alarm_and_hide_no_control(session):
     run.search(*run.suites)
     assert (run.report.findings, run.report.inconclusive) == ([], [])
     assert min(run.report.stats.loads, run.report.stats.stores) > 0
+
+
+def test_a_connector_whose_copies_are_never_traced_is_inconclusive(session):
+    run = session("planted:copies_unseen", examples=6, search="walker")
+    run.search("stores")
+    assert (run.report.verdict, run.report.stats.loads > 0) == ("inconclusive", True)
+    assert "was traced on this device" in run.report.inconclusive[0]
+
+
+def test_the_gate_for_a_queue_runs_on_the_simulator_too(session):
+    result = session(device="sim").call(
+        "kvconform_hardware.copy_queue:shut_down_with_stores_queued"
+    )
+    assert (result["problems"], result["jobs_not_whole_on_host"]) == ([], [])

@@ -64,11 +64,13 @@ def test_a_service_is_started_logged_and_stopped_even_if_it_resists(kvconform, s
     assert [log.read_text() for log in (run.out / "logs").glob("mine-*.log")] == ["listening\n"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_service_is_stopped_when_the_run_is(service, number):
+@pytest.mark.parametrize(
+    ("number", "workers"), [(signal.SIGINT, 1), (signal.SIGKILL, 1), (signal.SIGKILL, 2)]
+)
+def test_a_service_is_stopped_when_the_run_is(service, number, workers):
     service()
     with subprocess.Popen(
-        [sys.executable, "-m", "kvconform", "run", "--seconds", "600"],
+        [sys.executable, "-m", "kvconform", "run", "--seconds", "600", f"-n{workers}"],
         stdout=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:

@@ -245,6 +245,11 @@ class Inconclusive(Event):
     reason: str
     is_a_misfit: bool = False
     """Whether the cause is that the adapter and this vLLM do not fit together."""
+    is_a_harness_error: bool = False
+
+
+def harness_error(stack: str) -> Inconclusive:
+    return Inconclusive(f"an error in the harness:\n{stack}", is_a_harness_error=True)
 
 
 def failure(error: BaseException, site: Site) -> Crashed | Inconclusive:

@@ -31,7 +31,8 @@ def search_for(rule, interpreter, suite):
 
 
 def test_every_rule_has_a_faulty_variant():
-    assert {variant.rule for variant in VARIANTS.values()} == set(RULES)
+    """The rule that needs a base gets its variants in `test_no_false_pass.py`."""
+    assert {v.rule for v in VARIANTS.values()} == set(RULES) - {"no-worse-than-the-base"}
 
 
 def test_the_reference_holds_every_rule(interpreter):
@@ -50,7 +51,7 @@ def test_the_reference_holds_every_rule(interpreter):
     while "lookup-repeatable" not in exercised and stats["examples"] < MAX_EXAMPLES:
         fuzzers["lifecycle"].run(lambda o: take(o) and "lookup-repeatable" not in exercised)
     assert min(stats["loads"], stats["stores"], stats["preemptions"]) > 0
-    assert exercised == set(RULES) - {"device-portable"}
+    assert exercised == set(RULES) - {"device-portable", "no-worse-than-the-base"}
 
 
 def test_a_tier_that_held_stores_still_fill_is_not_blamed(interpreter):

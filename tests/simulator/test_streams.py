@@ -155,7 +155,7 @@ def test_a_wild_pointer_is_a_device_error(simulate):
         (lambda: torch.cuda.memory_snapshot(), "torch.cuda.memory_snapshot"),
         (lambda: torch.cuda.CUDAGraph(), "torch.cuda.CUDAGraph"),
         (lambda: torch.cuda.Event().cuda_event, "Event.cuda_event"),
-        (lambda: torch.cuda.cudart().cudaMallocManaged(), "cudaMallocManaged"),
+        (lambda: ctypes.CDLL("libcudart.so").cudaMallocManaged(), "cudaMallocManaged"),
         (lambda: ctypes.CDLL("libcudart.so.13").cudaIpcGetMemHandle(), "cudaIpcGetMemHandle"),
         (lambda: torch.ops._C_cache_ops.reshape_and_cache(), "reshape_and_cache"),
         (lambda: torch.zeros(1, device="cuda:1"), "second device"),

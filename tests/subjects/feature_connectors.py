@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.connector import (
+    MooncakeStoreConnector,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
@@ -164,6 +167,20 @@ class ReadsNoFileAfterAReset(OffloadingConnector):
     def reset_cache(self):
         self.connector_scheduler.manager.on_reset_flushed = lambda: None
         return super().reset_cache()
+
+
+class RegistersOnlyOnce(MooncakeStoreConnector):
+    def unregister_kv_caches(self):
+        pass
+
+    def restore_kv_caches(self):
+        pass
+
+
+class SaysThatItCannotSleep(ForgetsItsCachesInSleep):
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config):
+        return False
 
 
 class StoresNoVictim(OffloadingConnector):

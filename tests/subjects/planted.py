@@ -12,6 +12,9 @@ import socket
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from kvconform.config.plugins import load_subject
 
@@ -207,3 +210,27 @@ def fails_once():
             raise KeyError("only the first time")
 
     return _at_start(start)
+
+
+def copies_unseen():
+    """As with a kernel of its own, a real device sees none of its copies."""
+    base = load_subject("reference", None)
+
+    def engine(setup, bench):
+        bench.cleanup.enter_context(mock.patch.object(torch.Tensor, "copy_", _copy_by_operator))
+        return base.engine(setup, bench)
+
+    return dataclasses.replace(_around(engine), capabilities={*base.capabilities} - {"host-tier"})
+
+
+def _copy_by_operator(target, origin, non_blocking=False):
+    return torch.ops.aten.copy_(target, origin, non_blocking)
+
+
+def dies_in_its_first_process():
+    def die_once(setup):
+        if not Path("died").exists():
+            Path("died").touch()
+            os._exit(9)
+
+    return dataclasses.replace(_at_start(die_once), keeps_state=True)

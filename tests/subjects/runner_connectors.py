@@ -113,3 +113,19 @@ class ReportsASendEarly(DictConnector):
 class KeepsAnEarlySendFromTheScheduler(ReportsASendEarly):
     def update_connector_output(self, connector_output):
         connector_output.finished_sending = None
+
+
+class LoadsOnlyWhatItStored(DictConnector):
+    """It hits what another engine has stored, too."""
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        self.mine = set()
+
+    def start_load_kv(self, forward_context, **kwargs):
+        moves = self._get_connector_metadata()
+        moves.loads = [(key, block) for key, block in moves.loads if key in self.mine]
+        super().start_load_kv(forward_context)
+
+    def wait_for_save(self):
+        self.mine.update(key for key, _ in self._get_connector_metadata().saves)

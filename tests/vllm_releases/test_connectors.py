@@ -48,7 +48,7 @@ def test_a_correct_connector_passes_and_its_class_is_named(searched):
 def test_the_search_is_fitted_to_what_a_connector_takes(searched):
     report = searched("Picky", 20)
     assert (report.verdict, report.stats.loads > 0) == ("pass", True)
-    notes = "\n".join(report.notes)
+    notes = "\n".join(report.reasons("left out"))
     assert "block_size 16, on_load_failure fail" in notes
     assert "no hit came below 256 tokens" in notes
     assert "did not start in" not in notes

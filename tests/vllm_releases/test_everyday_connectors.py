@@ -69,7 +69,10 @@ def test_the_summary_names_a_blind_spot_that_the_connector_is_in(searched, name,
 
 def test_what_is_left_out_is_neither_searched_nor_replayed(searched):
     report = searched("MakesItsOwnKeys", faulty=True, examples=24, leave_out=["multimodal"])
-    assert (report.verdict, "the settings leave out multimodal" in report.notes) == ("pass", True)
+    assert (report.verdict, "the settings leave out multimodal" in report.reasons("left out")) == (
+        "pass",
+        True,
+    )
 
 
 def test_a_claim_that_cannot_be_judged_is_refused(searched):

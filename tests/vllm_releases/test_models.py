@@ -82,10 +82,11 @@ def test_neither_the_search_nor_a_bundled_case_leaves_the_model(serving, tmp_pat
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "unheard_of"])
-def test_a_model_that_is_not_modelled_is_said(serving, model_type):
-    subject = serving(config_of(model_type)).subject
-    assert subject.space.model is None
-    assert "not of the model in my model.json" in subject.problems[0]
+def test_a_model_that_is_not_modelled_is_inconclusive(serving, model_type):
+    run = serving(config_of(model_type), seconds=0)
+    run.search("stores")
+    assert (run.subject.space.model, run.report.verdict) == (None, "inconclusive")
+    assert "not of the model in my model.json" in run.report.inconclusive[0]
 
 
 def test_a_config_that_is_no_json_is_wrong_usage(serving):

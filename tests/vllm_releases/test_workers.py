@@ -106,7 +106,7 @@ def test_a_finding_names_the_runners_line_and_is_scaled_up(session, tmp_path):
 
 
 def test_where_the_runner_is_imitated_the_report_says_so(session):
-    notes = replayed(session, "LoadsByLayer", worker="fast").notes
+    notes = replayed(session, "LoadsByLayer", worker="fast").reasons("left out")
     assert "vLLM's model runner was imitated, with --worker fast" in notes
 
 
@@ -119,7 +119,7 @@ def test_the_queue_suite_and_a_pipeline_run_on_vllms_own_worker(session):
     ):
         assert run.run_case(Path("case.yaml"), case, optional=False).verdict == "pass"
         report = run.take_report()
-        assert (report.findings, report.notes, report.stats.loads) == ([], [], 1)
+        assert (report.findings, report.not_checked, report.stats.loads) == ([], [], 1)
         assert report.stats.real_worker_steps == report.stats.steps
 
 

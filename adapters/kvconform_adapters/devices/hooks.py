@@ -82,7 +82,7 @@ def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -
             run()
         except Exception as error:
             site = source.blame(error)
-            lost = trace.Inconclusive(f"an error in the harness: {error!r}")
+            lost = trace.harness_error(repr(error))
             session.trace.emit(trace.failure(error, site) if site else lost)
 
     thread.run = run_and_report  # type: ignore[method-assign]

@@ -67,6 +67,7 @@ class Outcome:
     """Why the harness could not follow the subject."""
     misfit: str | None = None
     """The same, if that was because the adapter and this vLLM do not fit together."""
+    is_a_harness_error: bool = False
     unapplied: list[str] = field(default_factory=list)
     before_audit: list[Violation] = field(default_factory=list)
     stats: Counter[str] = field(default_factory=Counter)
@@ -264,6 +265,7 @@ class Example:
         # After an error, trouble in the harness most likely just follows from it.
         if not self.decided:
             self._outcome.inconclusive = event.reason
+            self._outcome.is_a_harness_error = event.is_a_harness_error
             if event.is_a_misfit:
                 self._outcome.misfit = event.reason
                 self._outcome.inconclusive += f"\n{advice(self.bench.subject.newest_tested)}"
@@ -300,13 +302,13 @@ class Example:
         except (Exception, SystemExit) as error:
             if isinstance(error, NotApplicable) and may_be_skipped:
                 raise
-            if site := source.blame(error):
+            if not isinstance(error, NotApplicable) and (site := source.blame(error)):
                 events.emit(trace.failure(error, site))
             elif cause := misfit(error):
                 events.emit(trace.Inconclusive(cause, is_a_misfit=True))
             else:
                 stack = "".join(traceback.format_exception(error, limit=-6, chain=False))
-                events.emit(trace.Inconclusive(f"an error in the harness:\n{clipped(stack, 5000)}"))
+                events.emit(trace.harness_error(clipped(stack, 5000)))
 
     def apply(self, action: Action) -> None:
         if self.decided or not (driver := self.driver):

@@ -80,6 +80,7 @@ class StoreWatch:
         self.outside: str | None = None
         """The first sign that the store is not the run's own."""
         self._own_ports = set(own_ports)
+        self._own_folders = os.path.realpath(tempfile.gettempdir()), "/dev", "/proc"
         self._older_descriptors = {target for _, target in _open_descriptors()}
         self._older_shared_memory = shared_memory.names()
         self._guarded: trace.Trace | None = None
@@ -88,8 +89,7 @@ class StoreWatch:
         real = Path(os.path.realpath(os.fsdecode(path)))
         if real.is_relative_to(shared_memory.FOLDER):
             return self._older_shared_memory.isdisjoint(real.parts[3:4])
-        own = (os.path.realpath(tempfile.gettempdir()), "/dev", "/proc")
-        return "__pycache__" in real.parts or any(map(real.is_relative_to, own))
+        return "__pycache__" in real.parts or any(map(real.is_relative_to, self._own_folders))
 
     def _is_own_address(self, address: Any) -> bool:
         if not isinstance(address, tuple):

@@ -156,4 +156,5 @@ class Server:
                     found.scaled = at_serving_sizes(interpreter, failure)
                 self._send(Message(found=found))
         count(tally, outcome)
+        tally.inconclusive |= retrier.harness_errors
         self._send(Message(tally=tally))

@@ -30,6 +30,8 @@ class SubjectProcess:
         self._settings = with_preset(settings)
         self._supervisor = supervisor
         self._probes, self._run = True, secrets.token_hex(4)
+        self.lost_in_probing: list[dict[str, Any]] = []
+        """The case in which it died or hung while it was probed, if it did."""
         self._asked = self
         self._by_block_size: dict[int, SubjectProcess] = {}
 
@@ -127,7 +129,7 @@ class SubjectProcess:
         except ChildLost as lost:
             if not (lost.found and self._probes):
                 raise UsageError(f"{cannot}: {lost}") from None
-            self._probes = False  # it died while being probed; a case will show that properly
+            self._probes, self.lost_in_probing = False, [lost.found.case]
             return self.info
         if messages[-1].harness_error:
             raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].harness_error}")

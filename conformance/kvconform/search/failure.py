@@ -41,6 +41,7 @@ class Retrier:
         self.runs = 0
         self.corrupt: dict[Place, Outcome] = {}
         """For each place, the first variant that had wrong data there."""
+        self.harness_errors: set[str] = set()
         self.accepts: Callable[[Failure], bool] = lambda failure: True
 
     @contextlib.contextmanager
@@ -56,6 +57,8 @@ class Retrier:
     def run(self, case: Case, audit: bool = True) -> Outcome:
         self.runs += 1
         outcome = self.interpreter.run(case, audit)
+        if outcome.is_a_harness_error:
+            self.harness_errors.add(str(outcome.inconclusive))
         for violation in outcome.violations:
             if violation.consequence == "corruption":
                 self.corrupt.setdefault(violation.place, outcome)

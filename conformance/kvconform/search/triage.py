@@ -53,6 +53,7 @@ class Triage:
                 self._allowance.spend(time.monotonic() - since, self._retrier.runs - runs)
             if not (self._waiting or self._has_failed):
                 self._waiting += self._corrupt_variants()
+        tally.inconclusive |= self._retrier.harness_errors
         tally.triage_seconds = time.monotonic() - began
         return tally
 

@@ -34,6 +34,7 @@ from kvconform.trace import (
     Unseen,
     Waited,
     failure,
+    harness_error,
 )
 
 if TYPE_CHECKING:
@@ -139,7 +140,7 @@ class Simulation:
         if site:
             self.trace.emit(failure(error, site))
         else:
-            self.give_up("an error in the harness:\n" + "".join(traceback.format_exception(error)))
+            self.trace.emit(harness_error("".join(traceback.format_exception(error))))
 
     def new_stream_handle(self, priority: int) -> int:
         priority = max(min(STREAM_POOLS), min(priority, 0))

@@ -204,13 +204,18 @@ class Collector:
                 self.replay(Case.model_validate(data), reduce=True)
 
     def replay_what_probing_saw(self) -> None:
-        """Once for each case with wrong data, since a search need not come upon it again."""
-        for case in map(Case.model_validate, self.subject.corrupting):
+        """Wrong data, a death or a hang, which a search need not come upon again."""
+        for case in map(
+            Case.model_validate, self.subject.corrupting + self._process.lost_in_probing
+        ):
             if case.content in self._replayed_probes:
                 continue
             self._replayed_probes.add(case.content)
-            if not any(finding.is_corruption for finding in self.replay(case).findings):
-                self.mark_inconclusive("a probe saw wrong KV, which its replay did not show again")
+            if all(finding.is_minor for finding in self.replay(case).findings):
+                self.mark_inconclusive(
+                    "while it was probed, the subject gave wrong KV, died or hung, but it did not "
+                    "do so again when that case was replayed"
+                )
 
     def prove(self, *suites: str) -> list[str]:
         """Run the round trips for a search of these suites. Returns the features that passed."""
