@@ -47,6 +47,7 @@ def test_a_finding_is_replayed_promoted_and_then_runs_as_a_case(kvconform):
         "verdict": "fail",
         "reason": "it breaks slot-ownership",
         "baselined": False,
+        "fails_on_base": [],
     } in rerun.report["cases"]
     assert {finding["origin"] for finding in rerun.report["findings"]} == {"case"}
 

@@ -42,7 +42,8 @@ def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject
 @pytest.mark.parametrize("link", re.findall(r"\((findings/\S+\.yaml)\)", WHOLE_PAGE))
 def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(session, link):
     case = files.load(DOCS / link)
-    run = session(subject=case.subject, vllm=case.vllm, worker="real")
+    config = case.kv_transfer_config
+    run = session(subject=case.subject, kv_transfer_config=config, vllm=case.vllm, worker="real")
     run.run_case(DOCS / link, case, optional=False)
     expected = {"crash"} if "uncounted-slot" in link else {"corruption", "hang"}
     assert {f.consequence for f in run.report.findings} & expected

@@ -28,6 +28,8 @@ def _as_bytes(values: Any, dtype: str) -> bytes:
 
 def is_near_miss(found: bytes, expected: bytes, dtype: str) -> bool:
     """Of ordinary fingerprints, after a store that rounds."""
+    if bytes(8) in found:  # a slot that nothing has written
+        return False
     with np.errstate(invalid="ignore"):
         wanted = _as_floats(expected, dtype)
         return bool(np.abs(_as_floats(found, dtype) - wanted).max() <= np.abs(wanted).max() / 8)

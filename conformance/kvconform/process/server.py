@@ -148,7 +148,7 @@ class Server:
             if not any(known.signature.outline.is_met_by(failure.signature) for known in shown):
                 if replay.reduce:
                     failure, _ = reduce(retrier, failure, Limits())
-                signature = retrier.with_only_what_it_needs(failure).signature
+                signature = retrier.with_only_what_it_needs(failure, replay.is_an_entry).signature
                 reported = failure.case if replay.reduce else case
                 found = examine(interpreter, reported, failure, signature)
                 found.is_preexisting = is_old

@@ -244,6 +244,8 @@ class Child:
         return next(filter(None, sites), None)
 
     def close(self) -> None:
+        if sys.is_finalizing():  # too late to do it here; the child clears up once this has gone
+            return
         services = [service.process for service in self._services]
         try:
             self._orphans.remove(self._process.pid, [process.pid for process in services])

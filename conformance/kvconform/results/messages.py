@@ -101,6 +101,8 @@ class Replay(BaseModel):
     case: dict[str, Any]
     reduce: bool = False
     debug: bool = False
+    is_an_entry: bool = False
+    """Of the baseline. Only then is it worth a run for each condition of the workload."""
     known_warnings: list[Known] = Field(default_factory=list)
     """These are only counted."""
 

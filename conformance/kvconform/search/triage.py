@@ -193,10 +193,7 @@ class Triage:
             lambda smaller: any(known.signature.explains(smaller.signature) for known in upheld),
         )
         calmest = self._retrier.with_only_what_it_needs(failure, of_the_workload=True)
-        signature = calmest.signature
-        # A baseline takes the workload from the saved case as it stands.
-        if not is_reduced or failure.signature.workload != signature.workload:
-            failure = calmest
+        failure, signature = failure if is_reduced else calmest, calmest.signature
         if self._is_explained(calmest, [*upheld, *self._known_at(failure.violation, "fails")]):
             return
         if self._is_preexisting(failure):

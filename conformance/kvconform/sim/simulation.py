@@ -101,6 +101,8 @@ class Simulation:
         """By the raw handles that the subject has."""
         self.switches: Switches | None = None
         self.load_fault_armed = False
+        self.loads_come_over_a_network = False
+        """A fault then spares the device's own copies, whose failure would be fatal."""
         self.detector = RaceDetector()
         # All host threads share one clock. Under the GIL any list or flag can carry "this copy
         # is done" between them, unseen; a clock for each would report such code as racy.
@@ -233,7 +235,8 @@ class Simulation:
                 None,
                 None,
             )
-        if direction == "load" and self.load_fault_armed:
+        can_fail = not self.loads_come_over_a_network or handle in NETWORK_STREAMS
+        if direction == "load" and self.load_fault_armed and can_fail:
             self.load_fault_armed = False
             self.trace.emit(CopyFailed(footprint()[1]))
             raise DeviceError("CUDA error: the copy was refused (a fault injected by kvconform)")
@@ -324,13 +327,15 @@ class Simulation:
         direction: Role | None = None,
         is_async_memcpy: bool = False,
     ) -> None:
-        """Queue a batch of copies between raw addresses, for the driver or for a network card."""
+        """Queue a batch of copies between raw addresses, for the driver or for a network card. The
+        caller that gives a `direction` has checked the addresses, which may all be the host's."""
         copies = [copy for copy in zip(sources, targets, sizes, strict=True) if copy[2]]
         if not copies:
             return
         on_device = self.device_memory.covers
         # A wild pointer would corrupt this process instead of failing as it does on a device.
-        if not all(on_device(src, size) or on_device(dst, size) for src, dst, size in copies):
+        touch_the_device = (on_device(src, n) or on_device(dst, n) for src, dst, n in copies)
+        if not (direction or all(touch_the_device)):
             raise DeviceError(_ILLEGAL_ACCESS)
         site = source.caller()
         far_ends = [(dst if on_device(src) else src, size) for src, dst, size in copies]

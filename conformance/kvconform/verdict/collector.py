@@ -178,7 +178,7 @@ class Collector:
 
     def _replay_entry(self, case: Case) -> list[Message]:
         try:
-            return list(self.ask(replay=Replay(case=case.to_data())))
+            return list(self.ask(replay=Replay(case=case.to_data(), is_an_entry=True)))
         except ChildLost as lost:
             tally = Tally(inconclusive=set() if lost.found else {str(lost)})
             return [Message(found=lost.found, tally=tally)]
@@ -328,10 +328,12 @@ class Collector:
             self._suppress(finding, found, replayed, is_lost)
         finding.new = bool(self._base) and not (finding.preexisting or finding.baselined)
         if not any(other.makes_needless(finding) for other in self.report.findings):
-            self._on_finding(finding)  # first, in case the disk is full
-            self._save(finding, found, case)
-            self.report.findings.append(finding)
-            self.report.rules[finding.rule] = "broken"
+            try:
+                self._save(finding, found, case)
+                self.report.findings.append(finding)
+                self.report.rules[finding.rule] = "broken"
+            finally:  # also if the disk is full
+                self._on_finding(finding)
         return finding
 
     def _save(self, finding: Finding, found: Found, case: Case) -> None:

@@ -68,6 +68,7 @@ class Agent:
         self._registered: list[Piece] = []
         self._peers: set[str] = set()
         fabric.agents[name] = self
+        self._simulation.loads_come_over_a_network = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

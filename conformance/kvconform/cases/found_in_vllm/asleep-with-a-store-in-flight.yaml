@@ -12,4 +12,7 @@ actions:
   - resume
 known_failures:
   - {subject: "vllm:OffloadingConnector", vllm: ">=0.26,<0.33", rule: no-crash-on-legal-input}
-  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.29,<0.35", rule: recv-exactly-once}
+  - {subject: "vllm:MultiConnector", vllm: ">=0.26,<0.27", rule: no-crash-on-legal-input}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: loaded-kv-correct}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.22,<0.23", rule: eventually-completes}
+  - {subject: "vllm:MooncakeStoreConnector", vllm: ">=0.26,<0.35", rule: recv-exactly-once}
