@@ -50,6 +50,7 @@ def start(setup):
 """
 
 
+@pytest.mark.slow
 def test_a_rare_changed_line_runs_far_more_often_and_one_that_never_runs_is_named(
     kvconform, user_folder
 ):

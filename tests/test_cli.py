@@ -52,6 +52,7 @@ def test_a_finding_is_replayed_promoted_and_then_runs_as_a_case(kvconform):
     assert {finding["origin"] for finding in rerun.report["findings"]} == {"case"}
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_findings(kvconform):
     def cases():
         run = kvconform(

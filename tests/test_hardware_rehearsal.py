@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "kvconform_hardware"]
 
 
@@ -34,6 +36,7 @@ def test_every_hardware_test_passes_and_leaves_evidence(user_folder, pytester):
     assert firsts == sorted(firsts)
 
 
+@pytest.mark.slow
 def test_the_reference_alone_is_inconclusive_unless_asked_for(user_folder):
     for name in ("test_mine.py", "conftest.py"):
         (user_folder / name).write_text("import not_installed")

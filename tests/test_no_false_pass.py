@@ -30,6 +30,7 @@ pytestmark = pytest.mark.xdist_group("no false pass")
 MODULE = """
 import regressions
 def subject(): return regressions.beside(__file__)
+def innocent(): return regressions.on_its_engine(__file__)
 def smaller(): return regressions.beside(__file__, {lacks})
 """
 WORSE = NoWorseThanTheBase.name
@@ -220,6 +221,21 @@ def test_the_report_says_which_cases_the_change_has_fixed(session):
         run.run_case(Path(name), case, optional=False)
     assert (run.report.verdict, run.report.fixed) == ("pass", ["fixed.yaml"])
     assert "FIXED: fixed.yaml passes, and breaks eventually-completes" in summarise(run.report)
+
+
+@pytest.mark.parametrize(("on_base", "verdict"), [("", "fail"), ("hang", "pass")])
+def test_with_a_base_a_fault_of_the_engine_is_new_or_pre_existing(session, on_base, verdict):
+    run = session("hang", on_base=on_base, subject="mine:innocent")
+    run.run_case(Path("a.yaml"), case_of(), optional=False)
+    assert (run.report.findings[0].suspect, run.report.verdict) == ("engine", verdict)
+    if verdict == "fail":
+        assert searched(session("hang", "", subject="mine:innocent", examples=1)).verdict == "fail"
+
+
+def test_a_fault_of_the_engine_that_ends_most_examples_leaves_no_pass(session):
+    report = searched(session("hang", subject="mine:innocent", examples=3))
+    assert (report.verdict, report.findings[0].warning) == ("inconclusive", True)
+    assert any("ended 3 of 3 examples early" in reason for reason in report.inconclusive)
 
 
 def test_a_feature_that_only_the_base_has_fails_until_it_is_left_out(session):

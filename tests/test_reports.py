@@ -87,6 +87,7 @@ def in_browser(out, script, profile):
 
 
 @needs_chromium
+@pytest.mark.slow
 def test_a_moved_page_of_ten_findings_leads_to_each_case_and_stays_whole(
     supervisor, kvconform, user_folder, monkeypatch
 ):

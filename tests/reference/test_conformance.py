@@ -76,7 +76,14 @@ def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
     assert findings("reference:cuda-only") == ("fail", {"device-portable"})
 
 
-@pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "ignores-local-hits"))
+        for name, variant in VARIANTS.items()
+        if variant.device == "sim"
+    ],
+)
 def test_the_fuzzer_catches_each_variant(interpreter, name):
     _, rule, suite, _ = VARIANTS[name]
     outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite)

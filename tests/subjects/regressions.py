@@ -57,3 +57,9 @@ def beside(module_file, lacks=()):
     alone = {"name": "mine", "queue": None, "ring": None, "control": None, "claims": ()}
     capabilities = {*right.capabilities} - {*lacks}
     return dataclasses.replace(right, engine=engine, capabilities=capabilities, **alone)
+
+
+def on_its_engine(module_file):
+    """A connector from elsewhere, whose faults the reference connector shares."""
+    engine = beside(module_file)
+    return dataclasses.replace(engine, control=lambda: engine, answers_for_engine=False)

@@ -151,6 +151,7 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["HostDict", "ForgetsWhatTheDeviceServed", "EvictsAPromptsStartFirst"]
 )

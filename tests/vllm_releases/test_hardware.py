@@ -47,6 +47,7 @@ def test_real_vllm_fails_in_the_same_places_through_the_cuda_device(session):
     assert broken(OFFLOADING, "frontier-taken-for-prompt-end.yaml") == ["stores-are-reachable"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "release", "device"),
     [
@@ -69,6 +70,7 @@ def test_each_case_that_rests_on_a_race_shows_wrong_bytes(session, subject, rele
 
 
 @with_known_races
+@pytest.mark.slow
 def test_only_a_listed_fault_is_taken_for_one(session):
     def is_listed(subject, path):
         settings = {"subject": subject, "vllm": "0.35.0"}

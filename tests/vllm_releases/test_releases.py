@@ -32,7 +32,8 @@ def on(release, *values):
     + [on(release, subject) for release in ("0.23.0", "0.35.0") for subject in ASCEND],
 )
 def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
-    worker = "fast" if release in ("0.29.0", "0.30.0") else "auto"  # which is quicker, and agrees
+    agrees = release in ("0.29.0", "0.30.0") or subject == MOONCAKE  # no case needs the runner
+    worker = "fast" if agrees else "auto"
     run, found, expected = session(subject=subject, vllm=release, worker=worker), {}, {}
     for path, case in files.load_folder(files.BUNDLED).items():
         result = run.run_case(path, case, optional=True)
@@ -128,6 +129,7 @@ def toy(name):
     return json.dumps({"kv_connector": name, "kv_connector_module_path": "toy_connectors"})
 
 
+@pytest.mark.slow
 def test_a_hit_that_is_never_loaded_is_corruption_in_a_folder_release_too(kvconform):
     folder = releases.import_paths("0.36.0")[0]
     config = toy("ClaimsWithoutLoading")

@@ -115,7 +115,12 @@ def test_the_settings_can_give_the_new_names(session, tmp_path, refactored):
     ("old", "new", "said"),
     [
         ("kv_cache_config.num_blocks", "kv_cache_config.num_blokcs", "num_blokcs"),
-        ("ensure_kv_transfer_initialized(self.", "print(self.", "never created its connector"),
+        pytest.param(
+            "ensure_kv_transfer_initialized(self.",
+            "print(self.",
+            "never created its connector",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_worker_that_cannot_start_stops_the_run_at_once(kvconform, tmp_path, old, new, said):
@@ -125,6 +130,22 @@ def test_a_worker_that_cannot_start_stops_the_run_at_once(kvconform, tmp_path, o
     assert (run.status, run.report["findings"], run.report["stats"]["examples"]) == (3, [], 0)
     assert said in run.stdout
     assert "Traceback" not in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "file", "status"),
+    [
+        ("ensure_kv_transfer_initialized(self.", "print(self.", WORKER, 1),
+        pytest.param("self.request_block_hasher", "self.hasher", ENGINE, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_with_a_base_a_broken_round_trip_fails_and_a_renamed_name_does_not(
+    kvconform, tmp_path, old, new, file, status
+):
+    tree = Tree(tmp_path)
+    tree.replace(old, new, file)
+    run = kvconform("run", OFFLOADING, "--vllm", tree.folder, "--against", "0.36.0")
+    assert (run.status, run.report["findings"]) == (status, [])
 
 
 def test_an_error_in_a_stand_in_is_not_the_subjects(session):

@@ -36,6 +36,8 @@ class Loss:
     feature: str | None
     """As `leave_out` names it. None if nothing at all can be checked."""
     cause: str
+    is_a_missing_name: bool = True
+    """If not, its round trip went wrong although every name was found."""
 
     def explained(self, newest_tested: str | None) -> str:
         """What was lost, why, and what to do."""

@@ -133,7 +133,7 @@ class RoundTrips:
     """For one process, and so for one vLLM. Each is run once, when it is first needed."""
 
     def __init__(self) -> None:
-        self._causes: dict[tuple[str, str], str | None] = {}
+        self._losses: dict[tuple[str, str], Loss | None] = {}
 
     def run(
         self, interpreter: Interpreter, among: Collection[str]
@@ -148,9 +148,10 @@ class RoundTrips:
             # A feature that is lost already would fail every round trip that it is in.
             if any(results.get(other) for other in (None, *removable_in(case))):
                 continue
-            if (key := (interpreter.worker, case.content)) not in self._causes:
-                self._causes[key] = _why_it_failed(reference.run(case))
-            results[feature] = Loss(feature, cause) if (cause := self._causes[key]) else None
+            if (key := (interpreter.worker, case.content)) not in self._losses:
+                cause = _why_it_failed(outcome := reference.run(case))
+                self._losses[key] = Loss(feature, cause, bool(outcome.misfit)) if cause else None
+            results[feature] = self._losses[key]
         return results
 
 

@@ -188,7 +188,7 @@ class LoadedSubject:
             answers_for_engine=subject.answers_for_engine,
             notes=[*subject.notes, *probed.notes, *_about_what_is_withheld(subject)],
             unmodelled=list(subject.unmodelled),
-            lost=list(filter(None, self._losses)),
+            losses=list(self._losses.values()),
             corrupting=[case.to_data() for case in probed.corrupting],
             problems=list(subject.problems),
             other_block_sizes=probed.other_block_sizes,

@@ -6,10 +6,16 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-OVERALL = "overall"
+OVERALL, EVERYTHING = "overall", "everything"
 _LEAST_SHARE_OF_HITS = 4 / 5
 # A shift in timing can change one or two examples either way.
 _LEAST_EXAMPLES = 3
+
+
+def _lost(name: str) -> str:
+    if name == EVERYTHING:
+        return "the reference connector can store and load a prompt on the base only"
+    return f'{name} could be checked on the base only; if that is meant, add "{name}" to leave_out'
 
 
 class Comparison(BaseModel):
@@ -48,9 +54,5 @@ class Comparison(BaseModel):
         rules = [rule for rule in unexercised if self.exercised_on_base[rule] >= _LEAST_EXAMPLES]
         return [
             *filter(None, map(self._fall_in_hits, features)),
-            *(
-                f'{name} could be checked on the base only; if that is meant, add "{name}" to '
-                "leave_out"
-                for name in (*self.only_on_base, *rules)
-            ),
+            *map(_lost, (*self.only_on_base, *rules)),
         ]

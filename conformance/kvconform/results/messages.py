@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
+from kvconform.core.losses import Loss
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
 from kvconform.protocols import WorkerKind
@@ -140,8 +141,7 @@ class SubjectInfo(BaseModel):
     notes: list[str]
     problems: list[str] = []
     unmodelled: list[str] = []
-    lost: list[str] = []
-    """The features that cannot be checked on this vLLM."""
+    losses: list[Loss] = []
     other_block_sizes: list[int] = []
     """Those to try on a fresh server, since this one keeps the first page size that it saw."""
     refused: list[dict[str, Any]] = []

@@ -14,6 +14,7 @@ from kvconform.core.validation import expanded, is_version
 from kvconform.harness.on_base import OnBase
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
+from kvconform.results.comparison import EVERYTHING
 from kvconform.results.messages import SubjectInfo
 from kvconform.results.report import Report, left_out
 from kvconform.rules.checker import Violation
@@ -94,10 +95,18 @@ class Base:
         report = Report()
         if not checkout and base.import_roots == changed.import_roots:
             report.notes.append("the base is the very code that is tested, so nothing can be new")
-        if not changed.out_of_reach:  # for which, as for a lost feature, the run is inconclusive
-            missing = _features_of(base) - _features_of(changed) - {*changed.lost}
-            report.comparison.only_on_base = sorted(missing)
+        missing = set() if changed.out_of_reach else _features_of(base) - _features_of(changed)
+        # A renamed name is no regression, and makes the run only inconclusive.
+        missing -= {loss.feature for loss in changed.losses}
+        if broken := {loss.feature for loss in changed.losses if not loss.is_a_missing_name}:
+            missing.update(feature or EVERYTHING for feature in broken - self._lost_features)
+        report.comparison.only_on_base = sorted(missing)
         return report
+
+    @cached_property
+    def _lost_features(self) -> set[str | None]:
+        list(self._process.ask(prove=self._subject.suites))
+        return {loss.feature for loss in self._process.info.losses}
 
     def answer(self, case: dict[str, Any], violation: Violation | None) -> OnBase:
         question = case, violation and vars(violation)

@@ -221,6 +221,7 @@ class Collector:
         """Run the round trips for a search of these suites. Returns the features that passed."""
         collected = Collected(suites[0])
         self.collect(self.ask(prove=suites), collected)
+        self.begin()  # for what the base has kept, and the subject has now lost
         return collected.returned or []
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
