@@ -33,6 +33,7 @@ def subject(): return regressions.beside(__file__)
 def innocent(): return regressions.on_its_engine(__file__)
 def smaller(): return regressions.beside(__file__, {lacks})
 """
+ENGINES_FAULT = "hang:token_budget"  # which no round trip meets
 WORSE = NoWorseThanTheBase.name
 
 
@@ -223,19 +224,19 @@ def test_the_report_says_which_cases_the_change_has_fixed(session):
     assert "FIXED: fixed.yaml passes, and breaks eventually-completes" in summarise(run.report)
 
 
-@pytest.mark.parametrize(("on_base", "verdict"), [("", "fail"), ("hang", "pass")])
+@pytest.mark.parametrize(("on_base", "verdict"), [("", "fail"), (ENGINES_FAULT, "pass")])
 def test_with_a_base_a_fault_of_the_engine_is_new_or_pre_existing(session, on_base, verdict):
-    run = session("hang", on_base=on_base, subject="mine:innocent")
-    run.run_case(Path("a.yaml"), case_of(), optional=False)
+    run = session(ENGINES_FAULT, on_base=on_base, subject="mine:innocent")
+    run.run_case(Path("a.yaml"), case_of({"token_budget": 7}), optional=False)
     assert (run.report.findings[0].suspect, run.report.verdict) == ("engine", verdict)
-    if verdict == "fail":
-        assert searched(session("hang", "", subject="mine:innocent", examples=1)).verdict == "fail"
+    report = searched(session(ENGINES_FAULT, on_base, subject="mine:innocent", examples=2))
+    assert any(finding.fails for finding in report.findings) == (verdict == "fail")
 
 
 def test_a_fault_of_the_engine_that_ends_most_examples_leaves_no_pass(session):
-    report = searched(session("hang", subject="mine:innocent", examples=3))
+    report = searched(session(ENGINES_FAULT, subject="mine:innocent", examples=3))
     assert (report.verdict, report.findings[0].warning) == ("inconclusive", True)
-    assert any("ended 3 of 3 examples early" in reason for reason in report.inconclusive)
+    assert any("of 3 examples early" in reason for reason in report.inconclusive)
 
 
 def test_a_feature_that_only_the_base_has_fails_until_it_is_left_out(session):

@@ -192,7 +192,9 @@ class Triage:
             self._allowance.limits(decides_the_verdict=not self._has_failed),
             lambda smaller: any(known.signature.explains(smaller.signature) for known in upheld),
         )
-        calmest = self._retrier.with_only_what_it_needs(failure, of_the_workload=True)
+        # A case that time has cut short has a long workload, and each test of it is a run.
+        is_worth_testing = is_reduced or self._search.seconds_in_all is None
+        calmest = self._retrier.with_only_what_it_needs(failure, is_worth_testing)
         failure, signature = failure if is_reduced else calmest, calmest.signature
         if self._is_explained(calmest, [*upheld, *self._known_at(failure.violation, "fails")]):
             return
@@ -211,7 +213,7 @@ class Triage:
         self._report(found, "fails")
         self._tally.failing.add(signature.place)
         is_testable = signature.conditions and signature.is_met_by(example.signature)
-        if is_testable and not self._allowance.is_out_of_time:
+        if is_testable and is_worth_testing and not self._allowance.is_out_of_time:
             # A baseline made from this run must suppress this example, so test that now.
             rest, upheld = self._test_explanations(example)
             if not upheld:
