@@ -237,6 +237,13 @@ def test_one_decode_rank_really_reads_from_two_prefill_ranks(session, tmp_path, 
     assert run.report.stats.stores  # a failed handshake would only have it computed again
 
 
+def test_a_pair_that_nixl_refuses_at_the_handshake_is_not_a_finding(session, tmp_path):
+    run = session(subject="vllm:NixlConnector", vllm="0.36.0")
+    case = case_of("{groups: [{}, {circular: true}], ranks: 2, single_decoder: true}", PROMPT)
+    assert run.run_case(tmp_path, case, optional=True).verdict == "skipped"
+    assert not run.report.findings
+
+
 def test_the_report_says_what_of_the_connector_ran(session, tmp_path):
     config = {
         "kv_connector": "ForgetsItsCachesInSleep",

@@ -152,7 +152,8 @@ class EngineSetupGenerator(Generator["EngineDriver"]):
         # vLLM refuses the first two, and without a preemption nothing would be stored.
         if has_states or setup.get("disk_tier") or "spare_blocks" not in setup:
             setup.pop("store_trigger", None)
-        if has_states or "kernel_block_size" in setup:
+        is_circular = any("circular" in group for group in setup["groups"])
+        if has_states or is_circular or "kernel_block_size" in setup:
             setup.pop("single_decoder", None)  # which a pair would refuse
         largest = max(group["block_size"] for group in setup["groups"])
         # With states, a step must be able to reach the end of a block.
