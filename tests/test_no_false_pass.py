@@ -140,9 +140,10 @@ def test_an_entry_excuses_only_a_hang_that_needs_what_its_case_needs(session, co
     assert (report.verdict, report.suppressed) == ("fail", {})
 
 
-def test_an_entry_with_a_workload_still_excuses_its_own_hang(session):
-    case = case_of(tokens=1, priority=1)
-    entries = [(Entry(subject="mine", rule="eventually-completes", case="listed"), case)]
+@pytest.mark.parametrize(("tokens", "conditions"), [(1, None), (9, ["submit.priority"])])
+def test_an_entry_with_a_workload_still_excuses_its_own_hang(session, tokens, conditions):
+    entry = Entry(subject="mine", rule="eventually-completes", case="listed", conditions=conditions)
+    entries = [(entry, case_of(tokens=tokens, priority=1))]
     report = searched(session("hang:submit.priority", entries=entries, examples=8))
     assert ([f for f in report.findings if f.fails], report.suppressed["listed"] > 0) == ([], True)
 

@@ -186,6 +186,16 @@ class Signature(BaseModel, frozen=True):
     def conditions(self) -> frozenset[str]:
         return self.needs | self.features | self.pressure | self.workload
 
+    def with_only(self, conditions: Iterable[str]) -> "Signature":
+        kept = frozenset(conditions)
+        return Signature(
+            place=self.place,
+            needs=self.needs & kept,
+            features=self.features & kept,
+            pressure=self.pressure & kept,
+            workload=self.workload & kept,
+        )
+
     def is_met_by(self, other: "Signature") -> bool:
         """Whether `other` is in the same place, and takes at least what this one takes."""
         return self.place == other.place and self.conditions <= other.conditions

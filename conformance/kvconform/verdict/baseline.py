@@ -27,6 +27,8 @@ class Entry(KnownFailure):
     where: str | None = None
     detail: str | None = None
     link: str | None = None
+    conditions: tuple[str, ...] | None = None
+    """What the case needed in order to fail when it was listed."""
 
     def applies_to(self, vllm_version: str | None) -> bool:
         """A development version's number says little, and the replay shows whether it is right."""
@@ -75,6 +77,7 @@ def _pin(finding: Finding, report: Report, settings: Settings, link: str | None)
         where=finding.where,
         detail=finding.detail or None,
         link=link,
+        conditions=tuple(sorted(finding.signature.conditions)),
     )
 
 

@@ -3,11 +3,22 @@
 from collections.abc import Callable, Sequence
 
 from kvconform.cases.format import Case
+from kvconform.cases.signature import Signature
 from kvconform.results.messages import Found, Known, Message, SubjectInfo
 from kvconform.verdict.baseline import Entry
 
 # Before a known failure is called fixed, in case it depends on real time.
 _TRIES = 3
+
+
+def _as_listed(entry: Entry, case: Case, today: Signature) -> Signature:
+    """What the entry excuses. If today's replay alone decided that, a new bug that needs less than
+    the listed one would excuse itself."""
+    written = Signature.of(today.place, case)
+    if entry.conditions is not None:
+        return written.with_only(entry.conditions)
+    # A case may have keys that it does not need, and here only the replay can tell which.
+    return today if today.conditions else written
 
 
 class BaselineMatches:
@@ -39,9 +50,8 @@ class BaselineMatches:
                 self.replays[case.content] = self._replay(case)
             founds = [m.found for m in self.replays[case.content] if m.found]
             for found in (found for found in founds if entry.describes(found.violation)):
-                self.known.append(
-                    Known(signature=found.signature, standing="baseline", entry=entry.case)
-                )
+                signature = _as_listed(entry, case, found.signature)
+                self.known.append(Known(signature=signature, standing="baseline", entry=entry.case))
                 return
         tallies = [m.tally for m in self.replays[case.content] if m.tally]
         others = [e for e, its_case in self._entries if its_case.content == case.content]
