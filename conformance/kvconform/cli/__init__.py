@@ -92,6 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from platformdirs import user_cache_path
 
     from kvconform.cli import commands
+    from kvconform.report.progress import Console
     from kvconform.report.text import printable
     from kvconform.results.report import EXIT_STATUS
 
@@ -99,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     caches = user_cache_path("kvconform") / "hypothesis"
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches))
     try:
-        status: int = getattr(commands, arguments.command)(arguments)
+        status: int = getattr(commands, arguments.command)(arguments, Console())
     except UsageError as error:
         print(printable(f"kvconform: {error}"), file=sys.stderr)
         return 2

@@ -30,9 +30,6 @@ from kvconform.runner.matrix import Matrix, parse_releases
 from kvconform.runner.session import Session, regression_cases
 from kvconform.verdict import baseline as baselines
 
-_console = Console()
-_say, _show = _console.say, _console.show_finding
-
 
 def _settings(arguments: Namespace) -> tuple[Settings, Settings]:
     return settings_module.from_file(Path.cwd()), settings_module.from_flags(vars(arguments))
@@ -54,12 +51,12 @@ def _supervising(report: Report) -> Iterator[Supervisor]:
             report.mark_inconclusive("the run was interrupted")
 
 
-def _conclude(report: Report, out: Path) -> int:
-    _say(f"\n{summarise(report)}\nreport: {folder.write(report, out)}")
+def _conclude(report: Report, out: Path, console: Console) -> int:
+    console.say(f"\n{summarise(report)}\nreport: {folder.write(report, out)}")
     return EXIT_STATUS[report.verdict]
 
 
-def _run(arguments: Namespace) -> Report:
+def _run(arguments: Namespace, console: Console) -> Report:
     folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
     settings = _merged_settings(arguments)
     cases, known_failures = regression_cases(settings), baselines.read(settings)
@@ -68,12 +65,12 @@ def _run(arguments: Namespace) -> Report:
         if arguments.n and arguments.n > 1:
             from kvconform.cli import parallel  # only this needs pytest
 
-            return parallel.run(vars(arguments), settings, arguments.n, _console)
-        session = Session(settings, supervisor, _console.show_finding, known_failures)
-        session.on_progress = _console.show_progress
+            return parallel.run(vars(arguments), settings, arguments.n, console)
+        session = Session(settings, supervisor, console.show_finding, known_failures)
+        session.on_progress = console.show_progress
         try:
             title = f"{session.title}; {', '.join(session.suites)}"
-            _console.introduce(title, settings.seed, session.subject.loaded)
+            console.introduce(title, settings.seed, session.subject.loaded)
             session.run_all(cases)
         finally:
             report.absorb(session.report)
@@ -87,11 +84,11 @@ def take_back_the_verdict(command: str, out: str | None) -> None:
         take_back(settings_module.output_folder(Path.cwd(), out))
 
 
-def run(arguments: Namespace) -> int:
-    return _conclude(_run(arguments), _merged_settings(arguments).out)
+def run(arguments: Namespace, console: Console) -> int:
+    return _conclude(_run(arguments, console), _merged_settings(arguments).out, console)
 
 
-def merge(arguments: Namespace) -> int:
+def merge(arguments: Namespace, console: Console) -> int:
     out = settings_module.output_folder(Path.cwd(), arguments.out)
     sources = {path.resolve() for path in arguments.folder}
     if sources.isdisjoint({out.resolve(), out.resolve() / "report.json"}):
@@ -99,45 +96,45 @@ def merge(arguments: Namespace) -> int:
     out = _merged_settings(arguments).out
     report = folder.merge(arguments.folder, out)
     for finding in by_cause(report.findings):
-        _console.show_finding(finding)
-    return _conclude(report, out)
+        console.show_finding(finding)
+    return _conclude(report, out, console)
 
 
-def schema(arguments: Namespace) -> int:
+def schema(arguments: Namespace, console: Console) -> int:
     print(json.dumps(schemas.of(arguments.file), indent=2))
     return 0
 
 
-def baseline(arguments: Namespace) -> int:
+def baseline(arguments: Namespace, console: Console) -> int:
     """From the last run's report, unless there is none or the options ask for another run."""
     settings, flags = _merged_settings(arguments), _settings(arguments)[1]
     path = settings.out / "report.json"
     if path.exists() and flags.model_fields_set <= {"out", "cases", "baseline"}:
-        _say(f"from the last run's {path}")
+        console.say(f"from the last run's {path}")
         report = Report.read(path)
     else:
-        _conclude(report := _run(arguments), settings.out)
+        _conclude(report := _run(arguments, console), settings.out, console)
     if report.verdict == "inconclusive":
-        _say("The run was inconclusive, so the baseline is left as it is.")
+        console.say("The run was inconclusive, so the baseline is left as it is.")
         return EXIT_STATUS["inconclusive"]
     change = baselines.update(settings, report, arguments.link)
     for verb, entries in (("added", change.added), ("dropped", change.dropped)):
         for entry in entries:
-            _say(f"{verb}: {entry.rule} at {entry.where}, {entry.case}")
-    _say(f"{settings.baseline}: {len(change.added)} added, {len(change.dropped)} dropped")
+            console.say(f"{verb}: {entry.rule} at {entry.where}, {entry.case}")
+    console.say(f"{settings.baseline}: {len(change.added)} added, {len(change.dropped)} dropped")
     return 0
 
 
-def doctor(arguments: Namespace) -> int:
+def doctor(arguments: Namespace, console: Console) -> int:
     settings, report = _merged_settings(arguments), Report()
     regression_cases(settings)
     baselines.read(settings)
     with _supervising(report) as supervisor:
-        return examine(Session(settings, supervisor), _say)
+        return examine(Session(settings, supervisor), console.say)
     return EXIT_STATUS["inconclusive"]
 
 
-def fetch(arguments: Namespace) -> int:
+def fetch(arguments: Namespace, console: Console) -> int:
     settings = _merged_settings(arguments)
     releases = [settings.vllm]
     releases += [settings.against] if settings.against and is_version(settings.against) else []
@@ -146,28 +143,28 @@ def fetch(arguments: Namespace) -> int:
     if not paths:
         raise UsageError("there is nothing to fetch; name a release with --vllm")
     for path in dict.fromkeys(paths):
-        _say(f"ready: {path}")
+        console.say(f"ready: {path}")
     return 0
 
 
-def init(arguments: Namespace) -> int:
+def init(arguments: Namespace, console: Console) -> int:
     path = write_settings(Path.cwd(), settings_module.from_flags(vars(arguments)), arguments.force)
-    _say(f"Wrote {path.name}. Next: `kvconform doctor`, then `pytest --kvconform`.")
+    console.say(f"Wrote {path.name}. Next: `kvconform doctor`, then `pytest --kvconform`.")
     return 0
 
 
-def matrix(arguments: Namespace) -> int:
+def matrix(arguments: Namespace, console: Console) -> int:
     folder.take_back_the_matrix(settings_module.output_folder(Path.cwd(), arguments.out))
     wanted, arguments.vllm = arguments.vllm, None
     settings = _merged_settings(arguments)
     releases = parse_releases(wanted)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    table = Matrix.fill(settings, releases, _say)
-    _say(f"\n{table}\nreport: {table.write(settings.out)}")
+    table = Matrix.fill(settings, releases, console.say)
+    console.say(f"\n{table}\nreport: {table.write(settings.out)}")
     return table.exit_status
 
 
-def replay(arguments: Namespace) -> int:
+def replay(arguments: Namespace, console: Console) -> int:
     folder.begin(settings_module.output_folder(Path.cwd(), arguments.out))
     from_file, flags = _settings(arguments)
     cases = {path: files.load(path) for path in arguments.case}
@@ -176,15 +173,15 @@ def replay(arguments: Namespace) -> int:
     with _supervising(report) as supervisor:
         for path, settings in plans.items():
             settings = settings.model_copy(update={"against": flags.against})
-            session = Session(settings, supervisor, _show, debug=arguments.pdb)
-            _say(f"{path}: {session.title}")
+            session = Session(settings, supervisor, console.show_finding, debug=arguments.pdb)
+            console.say(f"{path}: {session.title}")
             session.run_case(path, cases[path], optional=False, reduce=arguments.reduce)
             report.absorb(session.report)
             report.stats.examples += 1
-    return _conclude(report, from_file.overridden_by(flags).out)
+    return _conclude(report, from_file.overridden_by(flags).out, console)
 
 
-def demo(arguments: Namespace) -> int:
+def demo(arguments: Namespace, console: Console) -> int:
     """Replay each original bug's case on the faulty variant that has it, and on the reference."""
     settings, report, missed = settings_module.from_flags(vars(arguments)), Report(), []
     with _supervising(report) as supervisor, tempfile.TemporaryDirectory() as scratch:
@@ -193,7 +190,9 @@ def demo(arguments: Namespace) -> int:
             [failure] = [f for f in case.known_failures if f.subject.startswith("reference:")]
             print(f"\n== {case.title}" + (f"\n   {case.source}" if case.source else ""))
             session = Session(
-                settings.overridden_by(Settings(subject=failure.subject)), supervisor, _show
+                settings.overridden_by(Settings(subject=failure.subject)),
+                supervisor,
+                console.show_finding,
             )
             session.run_case(path, case, optional=False)
             verdict = correct.run_case(path, case, optional=False).verdict
@@ -207,7 +206,7 @@ def demo(arguments: Namespace) -> int:
     return 0
 
 
-def rules(arguments: Namespace) -> int:
+def rules(arguments: Namespace, console: Console) -> int:
     for name, checker in RULES.items():
         remark = ""
         if checker.only_if_claimed:
@@ -219,8 +218,8 @@ def rules(arguments: Namespace) -> int:
     return 0
 
 
-def promote(arguments: Namespace) -> int:
+def promote(arguments: Namespace, console: Console) -> int:
     for path in arguments.case:
         target = files.keep(path, _merged_settings(arguments).cases)
-        _say(f"{target} now runs with `kvconform run` and `pytest --kvconform`.")
+        console.say(f"{target} now runs with `kvconform run` and `pytest --kvconform`.")
     return 0
