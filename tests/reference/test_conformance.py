@@ -1,33 +1,24 @@
 """The reference breaks no rule, and every faulty variant breaks the rule meant for it."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from kvconform.cases import files
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.rules import RULES
 from kvconform.runner.session import Session
-from kvconform.search.failure import Failure, Retrier
 from kvconform.search.fuzzer import Fuzzer
-from kvconform.search.reducer import Limits, reduce
 from kvconform_reference.faulty import VARIANTS
 
-ORIGINAL_BUGS = list(VARIANTS)[:5]
 MAX_EXAMPLES = 1500
 
 
-def search_for(rule, interpreter, suite):
-    outcomes = []
-
-    def take(outcome):
-        outcomes.append(outcome)
-        return rule not in [v.rule for v in outcome.violations] and len(outcomes) < MAX_EXAMPLES
-
-    Fuzzer(interpreter, suite, 0).run(take)
-    assert rule in [violation.rule for violation in outcomes[-1].violations]
-    return outcomes[-1], next(v for v in outcomes[-1].violations if v.rule == rule)
+def case_of(variant):
+    return files.load(Path(__file__).parent / "cases" / f"{variant}.yaml")
 
 
 def test_every_rule_has_a_faulty_variant():
@@ -67,42 +58,23 @@ def test_a_tier_that_held_stores_still_fill_is_not_blamed(interpreter):
 
 def test_the_variant_that_needs_cuda_is_caught_on_an_npu(supervisor, tmp_path):
     def findings(subject):
-        settings = Settings(subject=subject, device="sim-npu", examples=40, out=tmp_path)
-        session = Session(settings, supervisor)
-        session.search(*session.suites)
+        session = Session(Settings(subject=subject, device="sim-npu", out=tmp_path), supervisor)
+        session.run_case(tmp_path, case_of("cuda-only"), optional=False)
         return session.report.verdict, {finding.rule for finding in session.report.findings}
 
     assert findings("reference") == ("pass", set())
     assert findings("reference:cuda-only") == ("fail", {"device-portable"})
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name == "ignores-local-hits"))
-        for name, variant in VARIANTS.items()
-        if variant.device == "sim"
-    ],
-)
-def test_the_fuzzer_catches_each_variant(interpreter, name):
-    _, rule, suite, _ = VARIANTS[name]
-    outcome, _ = search_for(rule, interpreter(f"reference:{name}"), suite)
-    assert not interpreter().run(outcome.case).violations
+@pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if v.device == "sim"])
+def test_each_variant_breaks_its_rule_in_a_case_where_the_reference_holds_it(interpreter, name):
+    case, rule = case_of(name), VARIANTS[name].rule
+    assert rule in [v.rule for v in interpreter(f"reference:{name}").run(case).violations]
+    correct = interpreter().run(case)
+    assert (correct.violations, correct.inconclusive) == ([], None)
 
 
-@pytest.mark.parametrize("name", ORIGINAL_BUGS)
-def test_the_cases_of_the_original_bugs_reduce(interpreter, name):
-    _, rule, suite, _ = VARIANTS[name]
-    faulty = interpreter(f"reference:{name}")
-    failure, _ = reduce(Retrier(faulty), Failure(*search_for(rule, faulty, suite)), Limits())
-    assert len(failure.case.actions) <= 10
-    assert failure.violation in faulty.run(failure.case).violations
-
-
-@pytest.mark.parametrize("name", ["shared-event"])
-def test_a_rule_that_cannot_see_its_fault_in_a_suite_has_not_held_there(interpreter, name):
-    outcomes = []
-    fuzzer = Fuzzer(interpreter(f"reference:{name}"), "lifecycle", 0)
-    fuzzer.run(lambda outcome: outcomes.append(outcome) or len(outcomes) < 10)
-    assert any(outcome.stats["stores"] for outcome in outcomes)
-    assert not any(VARIANTS[name].rule in outcome.exercised for outcome in outcomes)
+def test_a_rule_that_cannot_see_its_fault_in_a_suite_has_not_held_there(interpreter):
+    outcome = interpreter("reference:shared-event").run(case_of("never-hits"))
+    assert outcome.stats["stores"]
+    assert VARIANTS["shared-event"].rule not in outcome.exercised

@@ -1,0 +1,6 @@
+format: 1
+suite: queue
+actions:
+- store: {job: A}
+- poll: {}
+- store: {job: B}

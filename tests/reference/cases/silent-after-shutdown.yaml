@@ -1,0 +1,5 @@
+format: 1
+suite: queue
+actions:
+- shutdown: {}
+- store: {job: A}

@@ -1,0 +1,9 @@
+format: 1
+suite: lifecycle
+actions:
+- submit: {request: A, tokens: 4}
+- step: {times: 2}
+- reset: {}
+- fail_load: {}
+- submit: {request: B, tokens: 5, prefix: A}
+- step: {}

@@ -1,0 +1,5 @@
+format: 1
+suite: lifecycle
+setup: {sync_load: true}
+actions:
+- submit: {request: A, tokens: 4}
