@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 from kvconform import trace
-from kvconform.core import coverage
+from kvconform.coverage import probes
 from kvconform.search.fuzzer import Fuzzer
 from mutations import Mutant
 
@@ -53,11 +53,11 @@ def _record(interpreter):
             )
         )
         for case in cases:
-            coverage.start_afresh()
+            probes.start_afresh()
             happenings = _happenings(interpreter, case)
             lines = {
                 (path, probe.label)
-                for path, module in coverage.measured.items()
+                for path, module in probes.measured.items()
                 for probe, was_reached in zip(module.probes, module.reached, strict=True)
                 if was_reached and probe.kind == "line"
             }

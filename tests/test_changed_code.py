@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvconform.core import changed_lines
+from kvconform.coverage import changed_lines
 
 CODE = """\
 def lookup(request):
@@ -36,8 +36,8 @@ def test_only_a_change_to_the_code_counts(old, new, lines):
 
 SUBJECT = """\
 import planted
-from kvconform.core import coverage
-coverage.measure("policy".__eq__)
+from kvconform.coverage import probes
+probes.measure("policy".__eq__)
 import policy
 def subject(): return planted._at_start(policy.start)
 """

@@ -17,8 +17,8 @@ from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
 from kvconform.results.messages import Search
 from kvconform.runner.session import Session
-from kvconform.search.allowance import Allowance
-from kvconform.search.triage import Triage
+from kvconform.triage.allowance import Allowance
+from kvconform.triage.triage import Triage
 from kvconform.verdict.baseline import Entry
 
 SWITCHES = ["priority", "offload_decode", "async_scheduling"]

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from kvconform.cases.format import Case
-from kvconform.search.failure import Failure, Retrier
-from kvconform.search.reducer import Limits, reduce
+from kvconform.triage.failure import Failure, Retrier
+from kvconform.triage.reducer import Limits, reduce
 
 OTHERS = [{"submit": {"request": f"R{n}", "tokens": 3}} for n in range(15)]
 LONG = {"submit": {"request": "L", "tokens": 40}}

@@ -34,7 +34,8 @@ def _tell_the_generic_classes_apart(torch):
 
 def _time_the_search_really():
     """The simulation beneath lasts between examples too, and its clock hardly moves."""
-    from kvconform.search import campaign, reducer, triage
+    from kvconform.search import campaign
+    from kvconform.triage import reducer, triage
 
     for module in (campaign, reducer, triage):
         module.time = _REAL_TIME

@@ -15,8 +15,9 @@ from unittest import mock
 
 import torch
 
-from kvconform.core import coverage, source
+from kvconform.core import source
 from kvconform.core.errors import UsageError
+from kvconform.coverage import probes
 from kvconform.sim.libraries import cover_operators
 from kvconform.sim.shim import TOTAL_MEMORY
 from kvconform.sim.triton import package
@@ -161,7 +162,7 @@ def install() -> str:
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
-    coverage.measure(_is_a_connectors)
+    probes.measure(_is_a_connectors)
     import vllm.platforms
 
     # A failing step would log the whole configuration.

@@ -66,6 +66,11 @@ class Action(Strict):
         return " ".join([self.name, *subject, *times, *([f"({rest})"] if rest else [])])
 
 
+def nth_name(number: int) -> str:
+    """A, B, ... Z, A1, B1 and so on."""
+    return chr(ord("A") + number % 26) + (str(number // 26) if number >= 26 else "")
+
+
 def simplest_value(action: Action, key: str) -> Any:
     """The default. A required number has 1 for one, and a required name has none."""
     field, value = type(action).model_fields[key], getattr(action, key)

@@ -19,6 +19,8 @@ from kvconform.core.errors import Deadlock, clipped, describe
 from kvconform.core.losses import advice
 from kvconform.core.missing import misfit, not_the_subjects_fault
 from kvconform.core.setups import OPTIONS, EngineSetup, Strict
+from kvconform.coverage.behaviours import Behaviours
+from kvconform.coverage.situations import Reach
 from kvconform.harness import logged_errors
 from kvconform.harness.drivers.driver import Driver, NotApplicable
 from kvconform.harness.drivers.engine import EngineDriver
@@ -35,8 +37,6 @@ from kvconform.rules.checker import Place, Violation
 from kvconform.rules.comparison import Measures, NoWorseThanTheBase
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
-from kvconform.rules.novelty import Behaviours
-from kvconform.rules.reach import Reach
 
 _DRIVERS: dict[str, Callable[..., Driver]] = {
     "engine": EngineDriver,

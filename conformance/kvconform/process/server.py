@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
-from kvconform.core import changed_lines, coverage
+from kvconform.coverage import changed_lines, probes
 from kvconform.harness import debugger, logged_errors
 from kvconform.harness.interpreter import Interpreter
 from kvconform.harness.on_base import OnBase
@@ -18,10 +18,10 @@ from kvconform.results.coverage import FileCoverage
 from kvconform.results.messages import Command, Job, Message, Replay, Search, Tally, View
 from kvconform.rules.checker import Violation
 from kvconform.search.campaign import Campaign, count
-from kvconform.search.comparing import compared
-from kvconform.search.examination import at_serving_sizes, examine
-from kvconform.search.failure import Failure, Retrier
-from kvconform.search.reducer import Limits, reduce
+from kvconform.triage.comparing import compared
+from kvconform.triage.explain.examination import at_serving_sizes, examine
+from kvconform.triage.failure import Failure, Retrier
+from kvconform.triage.reducer import Limits, reduce
 
 # A hold that a real device had to lift mostly holds on another try, with other streams.
 _TRIES_TO_HOLD = 3
@@ -51,7 +51,7 @@ class Server:
     def serve(self, job: Job) -> None:
         if job.run != self._run:
             self._run, self._reached = job.run, {}
-            coverage.start_afresh()
+            probes.start_afresh()
         self._last_on_base = {}
         self._serve(job)
         if job.search or job.replay:
@@ -60,7 +60,7 @@ class Server:
     def _send_new_coverage(self, base: changed_lines.Roots) -> None:
         """A module of vLLM's in which nothing has run is another connector's."""
         news = {}
-        for path, module in list(coverage.measured.items()):
+        for path, module in list(probes.measured.items()):
             reached = module.reached.count(1)
             is_own = path.partition("/")[0].removesuffix(".py") in self._own_packages
             if module.probes and (reached or is_own) and self._reached.get(path) != reached:
@@ -74,7 +74,7 @@ class Server:
             self._loaded[key] = LoadedSubject(
                 job.subject, job.worker, self._device, self._journal, self._round_trips
             )
-            coverage.start_afresh("vllm/")  # importing it runs code of other connectors
+            probes.start_afresh("vllm/")  # importing it runs code of other connectors
         loaded = self._loaded[key]
         self._own_packages = {name.partition(".")[0] for name in loaded.subject.modules}
         if job.probe and not loaded.is_tried_out:

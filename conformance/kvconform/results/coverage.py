@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel
 
-from kvconform.core.coverage import Measured
+from kvconform.coverage.probes import Measured
 
 
 class FileCoverage(BaseModel):

@@ -17,11 +17,11 @@ from pydantic import (
 from kvconform.cases.signature import Signature, kind_of
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import FormatOne, validate_json
+from kvconform.coverage.situations import SITUATIONS
 from kvconform.results.comparison import Comparison
 from kvconform.results.coverage import FileCoverage
 from kvconform.rules import RULES
 from kvconform.rules.checker import WARNINGS, Consequence
-from kvconform.rules.reach import SITUATIONS
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 RuleState = Literal["held", "broken", "not exercised"]

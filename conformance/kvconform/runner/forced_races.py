@@ -14,7 +14,7 @@ from kvconform.results.report import Finding, unseen
 from kvconform.verdict.collector import Collector
 
 NOT_REPRODUCED = "the simulator finds a race that this device could not be made to show"
-_FORCE_RACE = "kvconform.search.forcing:force_race"
+_FORCE_RACE = "kvconform.triage.explain.forcing:force_race"
 
 
 class RaceForcer:

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
-from kvconform.core.changed_lines import Roots
+from kvconform.coverage.changed_lines import Roots
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
-from kvconform.search.comparing import compared
 from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import SeededSource
 from kvconform.search.relay import AskMachine, relay
-from kvconform.search.triage import Triage
+from kvconform.triage.comparing import compared
+from kvconform.triage.triage import Triage
 
 _TALLY_EVERY_SECONDS = 0.5
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvconform.cases.actions import Action
 from kvconform.cases.format import Case
-from kvconform.core.changed_lines import Roots
+from kvconform.coverage.changed_lines import Roots
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.search.corpus import Corpus
 from kvconform.search.generators import GENERATORS

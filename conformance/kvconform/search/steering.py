@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from kvconform.cases.format import Case
-from kvconform.core import changed_lines, coverage
+from kvconform.coverage import changed_lines, probes
 
 _RARE_BELOW = 1 / 4
 _ONE_STEERED_IN = 2
@@ -27,27 +27,27 @@ class Steering:
         )
 
     def _targets(self) -> Iterator[Target]:
-        for path, module in list(coverage.measured.items()):  # any example may import more
+        for path, module in list(probes.measured.items()):  # any example may import more
             if path not in self._probes:
                 lines = changed_lines.of_module(path, self._base)
                 self._probes[path] = [n for n, p in enumerate(module.probes) if p.line in lines]
             yield from ((path, probe) for probe in self._probes[path])
 
     def _reached(self) -> list[Target]:
-        return [(path, n) for path, n in self._targets() if coverage.measured[path].reached[n]]
+        return [(path, n) for path, n in self._targets() if probes.measured[path].reached[n]]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[Target]]:
         """Gives a list, which afterwards has the targets that ran meanwhile."""
         earlier, reached = self._reached(), list[Target]()
         for path, probe in earlier:
-            coverage.measured[path].reached[probe] = 0
+            probes.measured[path].reached[probe] = 0
         try:
             yield reached
         finally:
             reached += self._reached()
             for path, probe in earlier:
-                coverage.measured[path].reached[probe] = 1
+                probes.measured[path].reached[probe] = 1
 
     def note(self, case: Case, reached: list[Target], is_fresh: bool) -> None:
         """Only fresh examples tell what is rare, or steering would make its own targets common."""

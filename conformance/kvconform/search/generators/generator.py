@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
-from kvconform.cases.actions import Action, Hold, Release
+from kvconform.cases.actions import Action, Hold, Release, nth_name
 from kvconform.protocols import Subject
 from kvconform.results.messages import SubjectInfo
 from kvconform.trace import Role
@@ -119,8 +119,3 @@ class Generator(Generic[SuiteDriver]):
 
     def release(self) -> Release:
         return Release(role=self.pick(self.driver.held))
-
-
-def nth_name(number: int) -> str:
-    """A, B, ... Z, A1, B1 and so on."""
-    return chr(ord("A") + number % 26) + (str(number // 26) if number >= 26 else "")

@@ -21,11 +21,11 @@ from kvconform.results.messages import (
     Tally,
 )
 from kvconform.rules.checker import Place, Violation
-from kvconform.search.allowance import Allowance
-from kvconform.search.blame import suspect
-from kvconform.search.examination import as_found, at_serving_sizes, examine
-from kvconform.search.failure import Failure, Retrier
-from kvconform.search.reducer import reduce
+from kvconform.triage.allowance import Allowance
+from kvconform.triage.explain.blame import suspect
+from kvconform.triage.explain.examination import as_found, at_serving_sizes, examine
+from kvconform.triage.failure import Failure, Retrier
+from kvconform.triage.reducer import reduce
 
 
 class Triage:

@@ -12,7 +12,7 @@ from kvconform.cases.signature import pressure
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
 from kvconform.harness.interpreter import resolve_setup
 from kvconform.results.messages import Scaled
-from kvconform.search.failure import Failure, Retrier
+from kvconform.triage.failure import Failure, Retrier
 
 # vLLM raises a hybrid's block until a page of KV is as large as a state: to hundreds of tokens.
 _SMALLEST_BLOCK_WITH_STATES = 256

@@ -16,7 +16,7 @@ from kvconform.model import Model
 from kvconform.results.report import Line
 from kvconform.results.timeline import SCHEDULER, Kind, Mark, Timeline
 from kvconform.rules.checker import Violation
-from kvconform.search.deciding_lines import DecidingLines
+from kvconform.triage.explain.deciding_lines import DecidingLines
 
 _MAX_MARKS = 3000
 _LAYER_KERNEL = re.compile(r" of layer \d+$")

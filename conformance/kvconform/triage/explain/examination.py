@@ -6,10 +6,10 @@ from kvconform.cases.signature import Signature
 from kvconform.harness.interpreter import Interpreter
 from kvconform.results.messages import Found, Scaled
 from kvconform.rules.comparison import NoWorseThanTheBase
-from kvconform.search.blame import suspect
-from kvconform.search.failure import Failure, Retrier
-from kvconform.search.recorder import record
-from kvconform.search.scaling import scale_up
+from kvconform.triage.explain.blame import suspect
+from kvconform.triage.explain.recorder import record
+from kvconform.triage.explain.scaling import scale_up
+from kvconform.triage.failure import Failure, Retrier
 
 _REPLAYS = 3
 

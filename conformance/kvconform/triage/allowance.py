@@ -1,6 +1,6 @@
 """How much a search may spend on reducing. It may cut a reduction short, and never a report."""
 
-from kvconform.search.reducer import MAX_RUNS, Limits
+from kvconform.triage.reducer import MAX_RUNS, Limits
 
 _SHARE_OF_SEARCH_TIME = 1 / 4
 _USUAL_SECONDS = 8.0

@@ -9,7 +9,7 @@ from kvconform.cases.signature import Signature, without
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.rules.checker import Place, Violation
 from kvconform.rules.comparison import NoWorseThanTheBase
-from kvconform.search.comparing import compared
+from kvconform.triage.comparing import compared
 
 # It saves 180 steps, so a livelock with a period of up to six steps stops where it would have.
 _HURRIED_STALL_SPEED = 10

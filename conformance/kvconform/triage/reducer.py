@@ -8,12 +8,21 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from kvconform.cases.actions import SUITES, Abort, Action, FailLoad, Hold, Reset, Step, Submit
+from kvconform.cases.actions import (
+    SUITES,
+    Abort,
+    Action,
+    FailLoad,
+    Hold,
+    Reset,
+    Step,
+    Submit,
+    nth_name,
+)
 from kvconform.cases.format import Case
 from kvconform.cases.signature import features_of, injected_faults
 from kvconform.harness.interpreter import resolve_setup
-from kvconform.search.failure import Failure, Retrier
-from kvconform.search.generators.generator import nth_name
+from kvconform.triage.failure import Failure, Retrier
 
 # A count, so that a search for a number of examples gives the same case on any machine.
 MAX_RUNS = 200

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from kvconform.core import coverage
+from kvconform.coverage import probes
 
 Roots = tuple[str, ...]
 """The base's `sys.path`."""
@@ -49,6 +49,6 @@ def of_module(path: str, base: Roots) -> frozenset[int]:
     places = theirs.submodule_search_locations or [str(theirs.origin)]
     files = (Path(place, within) for place in places)
     before = next((file.read_bytes() for file in files if file.is_file()), b"")
-    module = coverage.measured[path]
+    module = probes.measured[path]
     in_functions = {probe.line for probe in module.probes if probe.kind == "line"}
     return frozenset(between(before, module.text) & in_functions)

@@ -1,0 +1,1 @@
+"""What an example has reached: lines of the subject, situations and events."""

@@ -1,0 +1,1 @@
+"""Decides whether a violation is new, reduces its case and explains it."""
