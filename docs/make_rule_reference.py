@@ -28,7 +28,9 @@ _SUBJECTS = {
 
 
 def _section(rule: type[Checker], example: dict[str, str]) -> str:
-    subjects = _SUBJECTS.get(rule.takes, f"every connector, given {rule.takes}")
+    subjects = _SUBJECTS.get(
+        rule.requires.description, f"every connector, given {rule.requires.description}"
+    )
     is_a_warning = rule.consequence in WARNINGS and not rule.only_if_claimed
     variants = [f"`{name}`" for name, variant in VARIANTS.items() if variant.rule == rule.name]
     return f"""

@@ -11,6 +11,7 @@ import yaml
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
 from kvconform.config.settings import Settings
@@ -19,7 +20,6 @@ from kvconform.results.messages import Search
 from kvconform.runner.session import Session
 from kvconform.triage.allowance import Allowance
 from kvconform.triage.triage import Triage
-from kvconform.verdict.baseline import Entry
 
 SWITCHES = ["priority", "offload_decode", "async_scheduling"]
 SEARCH = ("--suite=lifecycle", "--no-cases", "--search=walker", "--examples=25")
@@ -249,7 +249,7 @@ def test_a_reset_of_both_kinds_may_meet_an_entry_for_either():
 
     both, place = case(external=True, running=True), ("rule", "where", "")
     for entry, other in ((case(running=True), "external"), (case(external=True), "forced")):
-        assert Signature.of(place, entry).is_met_by(Signature.of(place, both))
+        assert Signature.of(place, entry).subsumes(Signature.of(place, both))
         assert without(both, [f"{other} reset"]) == entry
 
 

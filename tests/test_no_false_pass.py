@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from kvconform.cases.actions import SUITES
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
 from kvconform.config.settings import Settings
@@ -23,7 +24,6 @@ from kvconform.results.comparison import Comparison
 from kvconform.results.report import Report, left_out, unexcused, unseen
 from kvconform.rules.comparison import Measures, NoWorseThanTheBase
 from kvconform.runner.session import Session
-from kvconform.verdict.baseline import Entry
 
 pytestmark = pytest.mark.xdist_group("no false pass")
 

@@ -52,7 +52,7 @@ NAMES = {
     ),
     "fields of Bench": ([f.name for f in dataclasses.fields(protocols.Bench)], "device model"),
     "capabilities": (
-        typing.get_args(protocols.Capability),
+        protocols.CAPABILITIES,
         """hybrid window-only external-reset load-failure sync-load-failure host-tier state
         match-unit drafts ranks mla context-parallel prefill-decode engines thread-switches
         multimodal hybrid-mla chunked-local circular indexer quantised kernel-blocks stages

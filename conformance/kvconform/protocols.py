@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from kvconform.core.features import FEATURES, Trait, capabilities_with
 from kvconform.core.losses import Loss
 from kvconform.core.space import ServedModel, Space
 
@@ -16,44 +17,25 @@ if TYPE_CHECKING:
     from kvconform.core.setups import EngineSetup, QueueSetup, RingSetup
     from kvconform.model import Model
     from kvconform.rules.checker import Checker
+    from kvconform.sim.streams import StreamQueue
     from kvconform.trace import LiveThread, Operation, Role, Trace
 
 WorkerKind = Literal["real", "fast"]
 """`real` is vLLM's own worker wherever one can run, and `fast` is the imitation of it."""
 Side = Literal["prefill", "decode"]
-Capability = Literal[
-    "hybrid",  # takes several KV cache groups
-    "window-only",  # takes a model without a full-attention group
+Capability = str
+CAPABILITIES = (
+    *(feature.capability for feature in FEATURES.values() if feature.capability),
     "external-reset",  # a reset of the external cache empties it
     "load-failure",  # recovers when the device refuses an asynchronous load
     "sync-load-failure",  # and a synchronous one
-    "state",  # takes a group of Mamba states
-    "match-unit",  # and hits that end within such a block
-    "drafts",  # takes speculative decoding
-    "ranks",  # takes several tensor-parallel ranks
     "prefill-decode",  # is a pair of engines, the first of which lends its blocks under a lease
-    "engines",  # two engines can share its store, and a process
-    "thread-switches",  # has code of its own, between whose lines threads may be switched
-    "multimodal",
-    "mla",
-    "context-parallel",
-    "hybrid-mla",  # MLA beside a window or states
-    "chunked-local",
-    "circular",  # takes a group that has no part in prefix caching
-    "indexer",  # takes pages of two sizes in one group
-    "quantised",
-    "kernel-blocks",
-    "stages",  # takes pipeline parallelism
     "streaming",  # its engine is a `StreamingEngine`
     "pause",  # its engine is a `PausableEngine`
     "kill",  # all that outlives its process is in the example's folder or in /dev/shm
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
-]
-
-
-NOT_FOR_A_PAIR: frozenset[Capability] = frozenset(
-    ("engines", "stages", "streaming", "pause", "kill")
 )
+NOT_FOR_A_PAIR = frozenset({*capabilities_with(Trait.NOT_FOR_A_PAIR), "streaming", "pause", "kill"})
 
 
 class Prompt(NamedTuple):
@@ -190,6 +172,8 @@ class Subject:
     """The classes that were really loaded."""
     modules: Sequence[str] = ()
     """The modules of the user's own that it was loaded from."""
+    engine_modules: Sequence[str] = ()
+    """The beginnings of the names of the engine's modules whose changed lines steer a search."""
     notes: Sequence[str] = ()
     problems: Sequence[str] = ()
     """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
@@ -272,6 +256,11 @@ class DeviceSession(Protocol):
         """Whether the example may go differently when it is run again."""
 
     def close(self) -> None: ...
+
+
+class SimulatedSession(DeviceSession, Protocol):
+    def held_streams(self, role: Role) -> Sequence[StreamQueue]:
+        """Those that the hold is stopping now, the one whose transfer was launched first first."""
 
 
 class Device(Protocol):

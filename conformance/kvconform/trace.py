@@ -120,6 +120,8 @@ class Operation:
     """In place of `site`, if vLLM's model runner launched it."""
     is_pinned: bool | None = None
     """Of the host's end of a copy that is to be asynchronous. Only the simulator says."""
+    roles: tuple[Role, ...] = ()
+    """The holds that stop it on its stream. Only the simulator says."""
 
     @property
     def kind(self) -> str:

@@ -42,7 +42,7 @@ def _stands_for(listed: Finding, failure: Finding) -> bool:
     known, found = listed.signature, failure.signature
     if known.needs and listed.consequence == failure.consequence == "corruption":
         return known.needs | (known.features & {"window", "state"}) <= found.conditions
-    return known.is_met_by(found)
+    return known.subsumes(found)
 
 
 class ListedFaults:

@@ -136,6 +136,7 @@ def connector_subject(
         control=lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,
+        engine_modules=("vllm.v1.core.", "vllm.v1.engine.core", "vllm.v1.worker."),
         loaded=[str(part) for part in connector],
         notes=[
             *(note for part in connector for note in part.profile.notes),

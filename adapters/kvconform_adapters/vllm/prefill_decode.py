@@ -22,12 +22,6 @@ def _pairing(prompt: Prompt) -> dict[str, str]:
 
 class PrefillDecode(EngineGroup):
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
-        if setup.single_decoder and (
-            setup.kinds & {"state", "circular"} or setup.kernel_block_size
-        ):
-            raise NotImplementedError(
-                "single_decoder with states, a circular group or kernel blocks is not modelled"
-            )
         self._bench, self._lease = bench, lease
         self._prefill = make(setup, "kv_producer", Placement())
         # One rank that has the heads of all the prefill's ranks, and so reads from each of them.

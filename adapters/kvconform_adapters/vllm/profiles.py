@@ -98,15 +98,10 @@ def _size_key() -> str:
 
 
 def _offloading_tier_bytes(setup: EngineSetup, extra: Extra) -> int:
-    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
-
+    """A release may round each worker's part of a chunk up to a page of memory. If it does not,
+    the tier is larger than the set-up says, which no rule holds against it."""
     blocks = int(extra.get("block_size", 0)) // setup.largest_block or setup.blocks_per_chunk
-    unit: int = mmap.PAGESIZE
-    if not (setup.disk_tier or "spec_name" in extra):
-        unit = seams.optional(CPUOffloadingSpec, "BLOCK_SIZE_ALIGNMENT", ">=0.23", 1)
-    is_tiered = setup.disk_tier or "secondary_tiers" in extra
-    if not is_tiered and seams.optional(CPUOffloadingSpec, "SHARED_REGION_PER_RANK", ">=0.35"):
-        unit *= setup.workers  # each one's part of a chunk is rounded up on its own
+    unit = mmap.PAGESIZE * setup.workers
     return max(1, setup.host_blocks // blocks) * (-(-setup.block_bytes * blocks // unit) * unit)
 
 

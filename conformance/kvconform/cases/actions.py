@@ -1,7 +1,9 @@
-"""What a case may do. The machines, the fuzzer, the reducer and case files share these."""
+"""What a case may do, and when. Drivers, the fuzzer, the machines and the reducer share these."""
 
-from collections.abc import Set
-from typing import Annotated, Any, ClassVar, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterable, Set
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -9,14 +11,42 @@ from kvconform.core.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup
 from kvconform.protocols import Side
 from kvconform.trace import Role
 
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.engine import EngineDriver
+    from kvconform.harness.drivers.queue import QueueDriver
+
 Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
-Times = Annotated[int, Field(ge=1, le=1000)]
+MAX_TIMES = 1000
+Times = Annotated[int, Field(ge=1, le=MAX_TIMES)]
 REQUEST_OPTIONS = ("salt", "adapter", "image", "skips_cache", "stops", "streams")
 _RESET_FLAGS = {"external reset": "external", "forced reset": "running"}
 
 
+def _first(*objections: tuple[object, str | None]) -> str | None:
+    return next((reason for applies, reason in objections if applies and reason), None)
+
+
+def _lacks(driver: Any, capability: str | None) -> str | None:
+    is_lacking = capability and capability not in driver.subject.capabilities
+    return _first((is_lacking, f"the subject lacks the capability {capability}"))
+
+
 class Action(Strict):
     name: ClassVar[str]
+    capability: ClassVar[str | None] = None
+
+    @classmethod
+    def why_not_offered(cls, driver: Any) -> str | None:
+        """Why no action of this type applies to the driver's subject and set-up."""
+        return _lacks(driver, cls.capability)
+
+    def why_not_now(self, driver: Any) -> str | None:
+        """Why it does not apply with these arguments, in the driver's present state."""
+        return None
+
+    def is_futile(self, driver: Any) -> bool:
+        """Whether it applies but would change nothing, so that a search need not draw it."""
+        return False
 
     @property
     def injected_faults(self) -> set[str]:
@@ -38,7 +68,7 @@ class Action(Strict):
             if getattr(self, key) != value
         }
 
-    def without(self, conditions: Set[str]) -> "Action | None":
+    def without(self, conditions: Set[str]) -> Action | None:
         """What is left of it in a case that is run without these."""
         if not conditions:
             return self
@@ -48,7 +78,7 @@ class Action(Strict):
         return self.model_copy(update=changes) if changes else self
 
     @property
-    def plainer(self) -> "Action | None":
+    def plainer(self) -> Action | None:
         """An action that does a part of this one, which may be all that a failure needs."""
         return None
 
@@ -71,14 +101,33 @@ def nth_name(number: int) -> str:
     return chr(ord("A") + number % 26) + (str(number // 26) if number >= 26 else "")
 
 
+def with_merged_steps(actions: Iterable[Action]) -> tuple[Action, ...]:
+    merged: list[Action] = []
+    for action in actions:
+        last = merged[-1] if merged else None
+        if type(last) is Step and type(action) is Step and last.times + action.times <= MAX_TIMES:
+            merged[-1] = Step(times=last.times + action.times)
+        else:
+            merged.append(action)
+    return tuple(merged)
+
+
 def simplest_value(action: Action, key: str) -> Any:
     """The default. A required number has 1 for one, and a required name has none."""
     field, value = type(action).model_fields[key], getattr(action, key)
     return field.default if not field.is_required() else 1 if type(value) is int else value
 
 
+class Fault(Action):
+    @property
+    def injected_faults(self) -> set[str]:
+        return {self.name}
+
+
 class _HasFaultFlags(Action):
     """Its flags `external` and `running` are faults with names of their own."""
+
+    external: bool = False
 
     @property
     def departures(self) -> dict[str, tuple[str, Any]]:
@@ -87,7 +136,16 @@ class _HasFaultFlags(Action):
 
     @property
     def injected_faults(self) -> set[str]:
-        return set(self.departures)
+        return {*super().injected_faults, *self.departures}
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        return super().why_not_now(driver) or _first(
+            (self.external, _lacks(driver, "external-reset")),
+            (
+                self.external and driver.setup.engines > 1,
+                "it would empty the store under the other engine",
+            ),
+        )
 
 
 class Submit(Action):
@@ -118,13 +176,36 @@ class Submit(Action):
     def injected_faults(self) -> set[str]:
         return {"streams"} if self.streams else set()
 
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        length = driver.setup.max_model_len
+        return _first(
+            (self.request in driver.requests, "the name is taken"),
+            (self.tokens >= length, f"the prompt leaves no room in max_model_len {length}"),
+            (self.streams, Append.why_not_offered(driver)),
+        )
+
 
 class Append(Action):
     """More input for a session whose output is complete. As in vLLM, it replaces the last token."""
 
-    name = "append"
+    name, capability = "append", "streaming"
     request: Name
     tokens: int = Field(ge=1, lt=MAX_TOKENS)
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return super().why_not_offered(driver) or _first(
+            (driver.setup.draft_tokens, "a session with drafts is not modelled")
+        )
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        if self.request not in driver.waiting_sessions:
+            return "there is no such session that waits for input"
+        session = driver.requests[self.request]
+        length = session.length - 1 + self.tokens + session.submitted.max_tokens
+        return _first(
+            (length >= driver.setup.max_model_len, "the session would outgrow max_model_len")
+        )
 
     def without(self, conditions: Set[str]) -> Action | None:
         return None if "streams" in conditions else super().without(conditions)
@@ -134,6 +215,9 @@ class Step(Action):
     name = "step"
     times: Times = 1
 
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not driver.has_work()
+
 
 class Wait(Action):
     """Steps once a second, on the virtual clock."""
@@ -141,8 +225,17 @@ class Wait(Action):
     name = "wait"
     seconds: Times = 1
 
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        is_stopped = {"thread", "compute"}.intersection(driver.held)
+        return _first(
+            (is_stopped, "a thread or the compute stream is held, and timeouts would fire")
+        )
 
-class Abort(Action):
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not driver.has_work()
+
+
+class Abort(Fault):
     """With `mid_step`, runs one step, during whose forward pass the abort arrives."""
 
     name = "abort"
@@ -150,9 +243,9 @@ class Abort(Action):
     mid_step: bool = False
     error: bool = False
 
-    @property
-    def injected_faults(self) -> set[str]:
-        return {self.name}
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        is_over = self.request not in (*driver.live, *driver.waiting_sessions)
+        return _first((is_over, "there is no such unfinished request"))
 
     def without(self, conditions: Set[str]) -> Action | None:
         return super().without(conditions) or (Step() if self.mid_step else None)
@@ -162,8 +255,10 @@ class Reset(_HasFaultFlags):
     """Resets the device's prefix cache; also the `external` one; after preempting `running`."""
 
     name = "reset"
-    external: bool = False
     running: bool = False
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not (driver.live if self.running else driver.requests)
 
     def without(self, conditions: Set[str]) -> Action | None:
         """One that was there for its faults goes with the last of them."""
@@ -171,18 +266,30 @@ class Reset(_HasFaultFlags):
         return None if left and self.injected_faults and not left.injected_faults else left
 
 
-class Fault(Action):
-    @property
-    def injected_faults(self) -> set[str]:
-        return {self.name}
-
-
 class FailLoad(Fault):
     name = "fail_load"
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        if not driver.setup.sync_load:
+            return _lacks(driver, "load-failure")
+        return _lacks(driver, "sync-load-failure") or _first(
+            (len(driver.setup.groups) > 1, "only for one group can a synchronous load fail")
+        )
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return driver.load_will_fail
 
 
 class FailStore(Fault):
     name = "fail_store"
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return _first((not driver.fallible_stores, "the subject has no store whose puts can fail"))
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return bool(driver.fallible_stores[0].fail_next_put)
 
 
 class Evict(Fault):
@@ -190,6 +297,13 @@ class Evict(Fault):
 
     name = "evict"
     every: int = Field(default=1, ge=1, le=16)
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return _first((not driver.bench.stores, "there is no modelled store behind the connector"))
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not driver.stats["stores"]
 
 
 class Damage(Evict):
@@ -203,11 +317,14 @@ class Restart(Fault):
 
     name = "restart"
 
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not driver.requests
 
-class Kill(Fault):
+
+class Kill(Restart):
     """As `restart`, but the files that the next engine finds are those of this moment."""
 
-    name = "kill"
+    name = capability = "kill"
 
     @property
     def plainer(self) -> Action:
@@ -217,19 +334,23 @@ class Kill(Fault):
 class Pause(Fault):
     """Schedules no more requests. The engine goes on stepping while its connector has work."""
 
-    name = "pause"
+    name = capability = "pause"
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        return _first((driver.pausing, "the engine is paused already"))
 
 
-class Sleep(_HasFaultFlags):
+class Sleep(_HasFaultFlags, Pause):
     """Pauses, and once the engine is idle, resets the prefix cache and gives up the KV cache's
     memory. With `external`, as after a weight update, it resets the external cache too."""
 
     name = "sleep"
-    external: bool = False
 
-    @property
-    def injected_faults(self) -> set[str]:
-        return {self.name, *super().injected_faults}
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return super().why_not_offered(driver) or _first(
+            (not driver.can_sleep, "the connector says that it does not support sleep mode")
+        )
 
     @property
     def plainer(self) -> Reset:
@@ -241,24 +362,31 @@ class Resume(Action):
 
     name = "resume"
 
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return not driver.pausing
 
-class Stall(Fault):
+
+class Stall(Fault, Wait):
     """As `wait`, but one engine of a pair takes no steps, and so sends no heartbeats."""
 
-    name = "stall"
+    name, capability = "stall", "prefill-decode"
     side: Side
-    seconds: Times = 1
 
     @property
     def plainer(self) -> Action:
         return Wait(seconds=self.seconds)
 
 
-class Disconnect(Fault):
+class Disconnect(Fault, Wait):
     """As `wait`, but the engines of a pair can start no transfer and send no message."""
 
     name = "disconnect"
-    seconds: Times = 1
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return _first(
+            (not driver.bench.links, "the subject has no modelled network between its engines")
+        )
 
     @property
     def plainer(self) -> Action:
@@ -273,6 +401,9 @@ class Hold(Action):
     def kind(self) -> str:
         return f"hold {self.role}"
 
+    def why_not_now(self, driver: Any) -> str | None:
+        return _first((self.role in driver.held, "it is held already"))
+
 
 class Release(Action):
     name = "release"
@@ -280,7 +411,38 @@ class Release(Action):
 
     @property
     def kind(self) -> str:
-        return f"release {self.role}"
+        return f"{self.name} {self.role}"
+
+    def why_not_now(self, driver: Any) -> str | None:
+        return _first((self.role not in driver.held, "it is not held"))
+
+
+class ReleaseOne(Release):
+    """Lets one held stream run as far as the next event that was recorded on it, so that one
+    transfer completes. The hold stays. With `newest`, it is the stream that was held last."""
+
+    name = "release_one"
+    newest: bool = False
+
+    @classmethod
+    def why_not_offered(cls, driver: Any) -> str | None:
+        return _first((not driver.bench.detects_races, "only the simulator can do that"))
+
+    def is_futile(self, driver: Any) -> bool:
+        return len(driver.bench.device.held_streams(self.role)) <= self.newest
+
+    @property
+    def plainer(self) -> Action:
+        return Release(role=self.role)
+
+
+def _why_no_job(driver: QueueDriver, name: str, blocks: int, room: int) -> str | None:
+    is_refused = driver.is_shut_down and "refuses-late-submissions" not in driver.subject.claims
+    return _first(
+        (any(job.name == name for job in driver.jobs), "the name is taken"),
+        (is_refused, "the subject does not claim refuses-late-submissions"),
+        (blocks > room, "too many blocks are held by other jobs"),
+    )
 
 
 class Store(Action):
@@ -290,6 +452,9 @@ class Store(Action):
     job: Name
     blocks: int = Field(default=1, ge=1, le=32)
 
+    def why_not_now(self, driver: QueueDriver) -> str | None:
+        return _why_no_job(driver, self.job, self.blocks, driver.room)
+
 
 class Load(Action):
     """Loads what the completed store `source` wrote."""
@@ -298,17 +463,28 @@ class Load(Action):
     job: Name
     source: Name
 
+    def why_not_now(self, driver: QueueDriver) -> str | None:
+        if not (stored := driver.resident.get(self.source)):
+            return f"{self.source} is not a completed, resident store"
+        return _why_no_job(driver, self.job, len(stored.slots), len(driver.free_blocks))
+
 
 class Poll(Action):
     name = "poll"
 
+    def why_not_now(self, driver: QueueDriver) -> str | None:
+        return _first((driver.is_shut_down, "the queue is shut down"))
 
-class Flush(Action):
+
+class Flush(Poll):
     name = "flush"
 
 
 class Shutdown(Action):
     name = "shutdown"
+
+    def is_futile(self, driver: QueueDriver) -> bool:
+        return not driver.jobs
 
 
 class Forward(Action):
@@ -324,7 +500,7 @@ class Vocabulary(NamedTuple):
 
 
 def _vocabulary(drives: str, setup: type[Strict], *actions: type[Action]) -> Vocabulary:
-    actions += (Hold, Release)
+    actions += (Hold, Release, ReleaseOne)
     return Vocabulary(drives, setup, {action.name: action for action in actions})
 
 
@@ -355,3 +531,7 @@ SUITES = {
     "queue": _vocabulary("queue", QueueSetup, Store, Load, Poll, Flush, Shutdown),
     "ring": _vocabulary("ring", RingSetup, Forward),
 }
+FAULTS = (
+    *(name for name, action in _ENGINE.actions.items() if issubclass(action, Fault)),
+    *_RESET_FLAGS,
+)

@@ -84,6 +84,8 @@ class Case(Strict):
     suite: SuiteName
     setup: dict[str, Any] = Field(default_factory=dict)
     actions: tuple[Action, ...]
+    audit_limit: int | None = Field(default=None, ge=1)
+    """The most prompts that the audit asks for. By default it reads back all that can be hit."""
     schedule: tuple[Annotated[int, Field(ge=0)], ...] = Field(default=(), max_length=MAX_SCHEDULE)
     prompt_salt: Annotated[str, Field(max_length=64)] | None = None
     known_failures: tuple[KnownFailure, ...] = ()
@@ -113,7 +115,9 @@ class Case(Strict):
     @property
     def content(self) -> str:
         """The same for two cases that run alike, whatever they are called or remember."""
-        return repr((self.suite, sorted(self.setup.items()), self.actions, self.schedule))
+        return repr(
+            (self.suite, sorted(self.setup.items()), self.actions, self.schedule, self.audit_limit)
+        )
 
     def to_data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

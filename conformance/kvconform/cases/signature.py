@@ -1,94 +1,44 @@
-"""What makes one finding distinct from another: its place, and the conditions that it needs."""
+"""What makes one finding distinct from another: its place, and the conditions that it needs.
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+Every test for "the same failure" is here. On one subject, two violations are the same if their
+places are equal. `same_across_versions` and `same_across_connectors` loosen that, and
+`Signature.subsumes` adds the conditions.
+"""
+
+from collections.abc import Iterable
 
 from pydantic import BaseModel, ValidationError
 
-from kvconform.cases.actions import REQUEST_OPTIONS, SUITES
+from kvconform.cases.actions import FAULTS, REQUEST_OPTIONS, SUITES
 from kvconform.cases.format import Case
-from kvconform.core.setups import GROUP_KINDS, EngineSetup
-from kvconform.rules.checker import AT, Place
+from kvconform.core.features import CONDITIONS, FEATURES, features_of, setup_without
+from kvconform.core.setups import EngineSetup
+from kvconform.rules.checker import AT, Place, Violation
 
-_SWITCHES = (
-    "async_scheduling",
-    "priority",
-    "offload_decode",
-    "lazy",
-    "sync_load",
-    "retention",
-    "disk_tier",
-    "v1_runner",
-    "single_decoder",
-    "full_graphs",
-    "head_major",
-    "thread_switches",
-    "multimodal",
-    "mla",
-    "draft_tokens",
-    "multi_module_draft",
-    "context_parallel",
-    "match_unit",
-    "indexer_bytes",
-    "quantised",
-    "kernel_block_size",
-    "chunk_limit",
-)
-_CHOICES = ("eviction", "store_trigger", "on_load_failure")
-_COUNTS = ("blocks_per_chunk", "ranks", "kv_heads", "engines", "stages")
 _SIZES = ("host_blocks", "spare_blocks")
-_KEYS_THAT_GO_WITH = {
-    "match_unit": {"state"},
-    "context_parallel": {"ranks", "mla"},
-    "indexer_bytes": {"mla"},
-    "multi_module_draft": {"draft_tokens"},
-}
-REMOVABLE = (
-    *_SWITCHES,
-    *_CHOICES,
-    *_COUNTS,
-    *GROUP_KINDS,
-    *REQUEST_OPTIONS,
-    *("abort", "external reset", "forced reset"),
-    *("fail_load", "fail_store", "evict", "damage", "restart", "kill"),
-    *("pause", "sleep", "stall", "disconnect"),
-)
+REMOVABLE = (*CONDITIONS, *REQUEST_OPTIONS, *FAULTS)
 """The features and faults that have a name in `leave_out`."""
 # Every case has these. Steps follow its last action in any case.
 _NO_CONDITIONS = {"submit", "step", "step.times", "forward"}
 
-
 _FEATURE_OF_CAPABILITY = {
+    **{feature.capability: feature.name for feature in FEATURES.values()},
     "load-failure": "fail_load",
     "sync-load-failure": "fail_load",
     "external-reset": "external reset",
-    "drafts": "draft_tokens",
-    "chunked-local": "attention_chunk",
-    "indexer": "indexer_bytes",
-    "kernel-blocks": "kernel_block_size",
     "streaming": "streams",
 }
 
 
 def feature_of(capability: str) -> str:
     """Its name in `leave_out`."""
-    spelt = _FEATURE_OF_CAPABILITY.get(capability, capability.replace("-", "_"))
-    return spelt if spelt in REMOVABLE else capability
+    return _FEATURE_OF_CAPABILITY.get(capability, capability)
 
 
 def injected_faults(case: Case) -> frozenset[str]:
     """The kinds of fault and abort in a case. A failure that needs one is a different bug from a
     failure in the same place that does not."""
     return frozenset(fault for action in case.actions for fault in action.injected_faults)
-
-
-def features_of(setup: Mapping[str, Any]) -> frozenset[str]:
-    defaults = {key: EngineSetup.model_fields[key].default for key in (*_CHOICES, *_COUNTS)}
-    found = {key for key in _SWITCHES if setup.get(key)}
-    found |= {key for key, default in defaults.items() if setup.get(key, default) != default}
-    groups = setup.get("groups", ())
-    found |= {kind for kind in GROUP_KINDS if any(group.get(kind) for group in groups)}
-    return frozenset(found)
 
 
 def features(case: Case) -> frozenset[str]:
@@ -119,16 +69,6 @@ def departures(case: Case) -> frozenset[str]:
     return frozenset(found - _NO_CONDITIONS)
 
 
-def setup_without(setup: dict[str, Any], conditions: Iterable[str]) -> dict[str, Any]:
-    dropped = {*conditions}
-    dropped |= {key for key, owners in _KEYS_THAT_GO_WITH.items() if owners & dropped}
-    groups = [{k: v for k, v in g.items() if k not in dropped} for g in setup.get("groups", ())]
-    if "groups" in dropped and groups:  # the least usual one stays
-        groups = [max(groups, key=len)]
-    kept = {key: value for key, value in setup.items() if key not in dropped}
-    return kept | {"groups": groups} if groups else kept
-
-
 def without(case: Case, conditions: Iterable[str]) -> Case | None:
     """The case without these conditions, unless that leaves it invalid."""
     dropped = {*conditions}
@@ -145,7 +85,7 @@ def kind_of(detail: str) -> str:
     return detail.partition(AT)[0]
 
 
-def are_alike(one: Place, other: Place) -> bool:
+def same_across_versions(one: Place, other: Place) -> bool:
     """Whether one case fails in the same way on two versions of the code. A function or what it
     calls may have been renamed, or its file moved."""
     (rule, where, detail), (other_rule, other_where, other_detail) = one, other
@@ -155,6 +95,12 @@ def are_alike(one: Place, other: Place) -> bool:
     return where == other_where or (
         detail == other_detail and any(mine == theirs for mine, theirs in file_or_function)
     )
+
+
+def same_across_connectors(one: Violation, other: Violation) -> bool:
+    """Whether two connectors fail alike. The detail of wrong bytes names each one's own copies."""
+    is_same_kind = one.consequence == "corruption" or kind_of(one.detail) == kind_of(other.detail)
+    return one.rule == other.rule and is_same_kind
 
 
 class Signature(BaseModel, frozen=True):
@@ -196,9 +142,10 @@ class Signature(BaseModel, frozen=True):
             workload=self.workload & kept,
         )
 
-    def is_met_by(self, other: "Signature") -> bool:
-        """Whether `other` is in the same place, and takes at least what this one takes."""
+    def subsumes(self, other: "Signature") -> bool:
+        """Whether `other` is in the same place, and has at least these conditions."""
         return self.place == other.place and self.conditions <= other.conditions
 
     def explains(self, other: "Signature") -> bool:
-        return self.is_met_by(other) and self.needs == other.needs
+        """As `subsumes`, and `other` has no further fault."""
+        return self.subsumes(other) and self.needs == other.needs

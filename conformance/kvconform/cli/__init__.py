@@ -39,7 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, flags: Iterable[str] = ()) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for flag in flags:
-            subparser.add_argument(f"--{flag}", default=None, **FLAGS[flag])
+            names = ["-x"] * (flag == "exitfirst") + [f"--{flag}"]
+            subparser.add_argument(*names, default=None, **FLAGS[flag])
         return subparser
 
     run = command("run", "replay the regression cases, then search for new failures", FLAGS)

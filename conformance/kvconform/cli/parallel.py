@@ -16,6 +16,7 @@ from kvconform.core.flags import FLAGS
 from kvconform.pytest_plugin.items import FOLLOWED, Update
 from kvconform.report.progress import Console
 from kvconform.results.report import Report, unexcused
+from kvconform.runner.session import STOPPED_EARLY
 
 _NO_OTHER_PLUGINS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -89,6 +90,8 @@ def run(arguments: Mapping[str, Any], settings: Settings, workers: int, console:
         report.mark_inconclusive("the run was interrupted")
     elif status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         report.mark_inconclusive(f"pytest-xdist failed:\n{output.getvalue()[-2000:]}")
+    if settings.exitfirst and report.verdict == "fail":
+        report.mark_inconclusive(STOPPED_EARLY)
     report.require_some_work()
     needed = {
         name for finding in (*report.findings, *follower.shown.findings) for name in finding.files

@@ -52,7 +52,8 @@ def _settings() -> Schema:
     # These are also taken as they are typed on a command line.
     keys["shard"] = {"type": "string", "pattern": r"^\d+/\d+$"}
     keys["kv_transfer_config"] = {"type": ["object", "string"]}
-    keys["suite"] = {"anyOf": [keys["suite"], keys["suite"]["items"]]}
+    for key in ("suite", "target"):
+        keys[key] = {"anyOf": [keys[key], keys[key]["items"]]}
     words = {"type": ["string", "array"], "items": {"type": ["string", "number"]}}
     schema["$defs"]["Service"]["properties"]["command"] = words
     schema["$defs"]["Readiness"]["properties"]["port"] = {"type": ["string", "integer"]}

@@ -12,7 +12,6 @@ from kvconform.protocols import Capability, Subject
 from kvconform.rules import RULES
 
 Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
-_TO_DECLARE = {"a host tier of known size": "host_tier", "a copy queue": "queue"}
 
 
 class HostTier(Strict):
@@ -47,8 +46,9 @@ class Capabilities(Strict):
 
 def require_that_it_can_be_judged(claim: str, subject: Subject) -> None:
     has = {"host_tier": "host-tier" in subject.capabilities, "queue": subject.queue}
-    if (key := _TO_DECLARE.get(RULES[claim].takes)) and not has[key]:
+    description, key = RULES[claim].requires
+    if key and not has[key]:
         raise UsageError(
-            f"claims: {claim} cannot be judged without {RULES[claim].takes}; "
+            f"claims: {claim} cannot be judged without {description}; "
             f"declare `{key}` under [capabilities], or drop the claim"
         )

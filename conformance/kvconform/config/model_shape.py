@@ -3,62 +3,33 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Optional
 
-from pydantic import Field
+from pydantic import Field, create_model
 
 from kvconform.core.errors import UsageError
-from kvconform.core.setups import (
-    MAX_BLOCK_SIZE,
-    MAX_RANKS,
-    DType,
-    EngineSetup,
-    HeadSize,
-    IndexerBytes,
-    KVHeads,
-    Layers,
-    Strict,
-)
+from kvconform.core.features import Trait, capabilities_for, capabilities_with, having
+from kvconform.core.setups import MAX_BLOCK_SIZE, EngineSetup, Strict
 from kvconform.core.space import ServedModel
 from kvconform.core.validation import in_file, validate
-from kvconform.protocols import Capability, Subject
+from kvconform.protocols import Subject
 
-_OF_A_MODEL: set[Capability] = {
-    "hybrid",
-    "window-only",
-    "state",
-    "mla",
-    "hybrid-mla",
-    "chunked-local",
-    "circular",
-    "indexer",
+_KEYS = {"layers", "kv_heads", "head_size", "dtype", "mla"}
+_KEYS.update(feature.name for feature in having(Trait.MODEL_KEY))
+_FIELDS: dict[str, Any] = {
+    key: (Optional[field.rebuild_annotation()], None)  # noqa: UP045
+    for key, field in EngineSetup.model_fields.items()
+    if key in _KEYS
 }
-"""With a model given, the subject keeps only those of these that the model needs."""
-_GRANTED: set[Capability] = {
-    "ranks",
-    "stages",
-    "multimodal",
-    "indexer",
-    "quantised",
-    "kernel-blocks",
-}
-"""Whoever asks for one of these says that the subject is meant to have it."""
+if TYPE_CHECKING:
+    _SetupKeys = Strict
+else:
+    _SetupKeys = create_model("SetupKeys", __base__=Strict, **_FIELDS)
 
 
-class ModelShape(Strict):
+class ModelShape(_SetupKeys):
     config: Path | None = None
     """A `config.json`, its folder, or a Hugging Face name. The keys given here take precedence."""
-    layers: Layers | None = None
-    kv_heads: KVHeads | None = None
-    head_size: HeadSize | None = None
-    dtype: DType | None = None
-    mla: bool | None = None
-    indexer_bytes: IndexerBytes | None = None
-    quantised: bool | None = None
-    kernel_block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
-    multimodal: bool | None = None
-    ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    stages: int | None = Field(default=None, ge=1, le=MAX_RANKS)
     block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
     def setup_keys(self) -> dict[str, Any]:
@@ -81,24 +52,25 @@ class ModelShape(Strict):
         return replace(self._shaped(subject, None), unmodelled=[problem])
 
     def _shaped(self, subject: Subject, model: ServedModel | None) -> Subject:
-        shape = dict(model.shape) if model else {}
+        shape, given = dict(model.shape) if model else {}, self.setup_keys()
         if "kv_heads" in shape:  # the ranks share them out
-            shape["kv_heads"] = max(1, shape["kv_heads"] // (self.ranks or 1))
-        if self.stages and self.stages > 1:
-            shape["layers"] = self.stages + 1
-        block_size = self.block_size or (self.kernel_block_size and 2 * self.kernel_block_size)
+            shape["kv_heads"] = max(1, shape["kv_heads"] // given.get("ranks", 1))
+        if given.get("stages", 1) > 1:
+            shape["layers"] = given["stages"] + 1
+        block_size = self.block_size or 2 * given.get("kernel_block_size", 0)
         space = replace(
             subject.space,
             model=model,
-            fixed={**subject.space.fixed, **shape, **self.setup_keys()},
+            fixed={**subject.space.fixed, **shape, **given},
             block_sizes=(block_size,) if block_size else subject.space.block_sizes,
         )
         setup = validate(EngineSetup, space.defaults(), partial(in_file, "[model]"), lambda at: ())
-        capabilities = {*subject.capabilities, *(c for c in _GRANTED if c in setup.needs)}
+        needs = capabilities_for(setup)
+        capabilities = {*subject.capabilities, *(needs & capabilities_with(Trait.MODEL_KEY))}
         if setup.stages > 1 or "circular" in setup.kinds:
             capabilities.discard("drafts")
         if model:
-            if lacking := sorted(setup.needs - capabilities):
+            if lacking := sorted(needs - capabilities):
                 raise UsageError(f"it needs the capability {lacking[0]}")
-            capabilities -= {c for c in _OF_A_MODEL if c not in setup.needs}
+            capabilities -= capabilities_with(Trait.ARCHITECTURE) - needs
         return replace(subject, space=space, capabilities=capabilities)

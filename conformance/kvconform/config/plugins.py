@@ -12,6 +12,7 @@ from kvconform.cases.signature import REMOVABLE
 from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError, describe
+from kvconform.core.features import Trait, capabilities_with
 from kvconform.core.losses import RENAMED
 from kvconform.core.validation import suggestion
 from kvconform.protocols import Subject
@@ -81,6 +82,7 @@ class SubjectChoice(BaseModel):
     leave_out: tuple[str, ...] = ()
     twins: dict[str, str] = {}
     renamed: dict[str, str] = {}
+    pinned: dict[str, Any] = {}
 
     def load(self) -> Subject:
         RENAMED.update(self.renamed)
@@ -105,17 +107,21 @@ class SubjectChoice(BaseModel):
         capabilities -= {each for each in capabilities if each in self.leave_out} - {*REMOVABLE}
         changes["scratch_store"] = self.scratch_store
         if self.lossy:
-            capabilities -= {"quantised", "indexer"}
+            capabilities -= capabilities_with(Trait.HAS_INTEGERS)
         shape = {"head_size": _LOSSY_HEAD_SIZE} if self.lossy else {}
         changes["is_lossy"] = self.lossy or subject.is_lossy
         changes["space"] = dataclasses.replace(
             subject.space,
             fixed={**shape, **subject.space.fixed},
             left_out=frozenset(self.leave_out),
+            pinned=self.pinned,
         )
         if "queue" in self.leave_out:
             changes["queue"] = None
         if self.leave_out:
             note = f"the settings leave out {', '.join(self.leave_out)}"
             changes["notes"] = (*subject.notes, note)
+        if self.pinned:
+            pins = ", ".join(f"{key} = {value}" for key, value in self.pinned.items())
+            changes["notes"] = (*changes.get("notes", subject.notes), f"the search has only {pins}")
         return dataclasses.replace(subject, **changes)

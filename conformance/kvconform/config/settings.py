@@ -6,10 +6,11 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, WithJsonSchema, field_validator, model_validator
 
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import RuleName, SuiteName
 from kvconform.cases.signature import REMOVABLE, feature_of
 from kvconform.config import plugins
@@ -17,7 +18,8 @@ from kvconform.config.capabilities import Capabilities, Hook, HostTier
 from kvconform.config.environment import Environment, Readiness, Service
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError
-from kvconform.core.setups import Strict
+from kvconform.core.setups import Group, Strict
+from kvconform.core.space import Space
 from kvconform.core.validation import (
     FormatOne,
     Location,
@@ -27,14 +29,13 @@ from kvconform.core.validation import (
     is_version,
     one_of,
     read_text,
+    suggestion,
     validate,
 )
-from kvconform.protocols import Capability
+from kvconform.protocols import CAPABILITIES
 from kvconform.rules import RULES
 
-_FEATURES = tuple(
-    dict.fromkeys([*REMOVABLE, *map(feature_of, get_args(Capability)), "queue", *RULES])
-)
+_FEATURES = tuple(dict.fromkeys([*REMOVABLE, *map(feature_of, CAPABILITIES), "queue", *RULES]))
 Feature = Annotated[str, one_of(_FEATURES, "feature"), WithJsonSchema({"enum": list(_FEATURES)})]
 PythonName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$")]
 Operator = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
@@ -51,6 +52,8 @@ _OF_THE_SUBJECT = (
     "leave_out",
     "twins",
     "scratch_store",
+    "setup",
+    "target",
 )
 _HUGGING_FACE_NAME = r"\w[\w.-]*/[\w.-]+(?<!\.json)"
 _TABLES: dict[str, type[Strict]] = {
@@ -60,6 +63,10 @@ _TABLES: dict[str, type[Strict]] = {
     "capabilities": Capabilities,
     "host_tier": HostTier,
 }
+
+
+def _last_key(location: Location) -> str:
+    return str(location[-1]) if location else ""
 
 
 class Settings(Environment):
@@ -80,6 +87,9 @@ class Settings(Environment):
     examples: int | None = Field(default=None, ge=0)
     seed: int = 0
     search: Literal["machine", "walker", "both"] = "both"
+    target: tuple[str, ...] = ()
+    setup: dict[str, Any] = Field(default_factory=dict)
+    exitfirst: bool = False
     shard: tuple[int, int] = (1, 1)
     no_cases: bool = False
     cases: Path = Path("kvconform_cases")
@@ -130,10 +140,30 @@ class Settings(Environment):
             table = {f"{k}.{n}".rstrip("."): v for k in nested for n, v in nested[k].items()}
         return table
 
-    @field_validator("suite", "checks", "leave_out", mode="before")
+    @field_validator("suite", "checks", "leave_out", "target", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("setup")
+    @classmethod
+    def _is_a_setup(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        keys = {key.replace("-", "_"): value for key, value in keys.items()}
+        models = dict.fromkeys(suite.setup for suite in SUITES.values())
+        known = [key for model in models for key in model.model_fields]
+        for key in keys.keys() - known:
+            raise ValueError(f"unknown set-up key {key!r}; {suggestion(key, known)}")
+        for model in models:
+            try:
+                validate(
+                    model,
+                    Space(pinned=keys).pinned_in(model),
+                    _last_key,
+                    lambda at: Group.model_fields,
+                )
+            except UsageError as error:
+                raise ValueError(error) from None
+        return keys
 
     @field_validator("shard", mode="before")
     @classmethod
@@ -290,6 +320,8 @@ def _read(path: Path) -> Settings | None:
     anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
     if settings.corpus:
         anchored["corpus"] = folder / settings.corpus
+    if tracebacks := {name: folder / name for name in settings.target if (folder / name).is_file()}:
+        anchored["target"] = tuple(str(tracebacks.get(name, name)) for name in settings.target)
     if given := settings.model.config:
         config_path = folder / expanded(given)
         is_a_name = not config_path.exists() and re.fullmatch(_HUGGING_FACE_NAME, str(given))

@@ -47,6 +47,12 @@ FLAGS: dict[str, dict[str, Any]] = {
     "examples": {"metavar": "N", "help": "search this many examples in all, instead of a time"},
     "seed": {"metavar": "N", "help": "the search's seed (default: 0)"},
     "search": {"metavar": "machine|walker|both", "help": "how to search (default: both)"},
+    "target": {
+        "action": "append",
+        "metavar": "FILE:FUNCTION|TRACEBACK",
+        "help": "steer the search towards that function, or those of the traceback in that file",
+    },
+    "exitfirst": {"action": "store_true", "help": "stop at the first failure"},
     "shard": {"metavar": "I/N", "help": "do the I-th of N parts of the work, counting from 1"},
     "no-cases": {"action": "store_true", "help": "search only"},
     "cases": {"metavar": "DIR", "help": "your regression cases (default: kvconform_cases)"},

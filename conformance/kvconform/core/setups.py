@@ -16,10 +16,6 @@ MAX_GROUPS = 8
 GROUP_KINDS = ("window", "state", "attention_chunk", "circular")
 SCALE_BYTES = 8  # a float32 for the key and one for the value
 
-Layers = Annotated[int, Field(ge=1, le=31)]
-KVHeads = Annotated[int, Field(ge=1, le=128)]
-HeadSize = Annotated[int, Field(ge=2, le=1024, multiple_of=2)]
-IndexerBytes = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
 DType = Literal["float16", "bfloat16", "float32"]
 StoreTrigger = Literal["on_compute", "on_preemption"]
 STORE_TRIGGERS = get_args(StoreTrigger)
@@ -78,14 +74,14 @@ class EngineSetup(Strict):
     """For each in turn, a thread loses the GIL at that point among those where it could."""
 
     # The model's shape.
-    layers: Layers = LAYERS_PER_GROUP
+    layers: int = Field(default=LAYERS_PER_GROUP, ge=1, le=31)
     """In each group."""
-    kv_heads: KVHeads = 1
-    head_size: HeadSize = 2
+    kv_heads: int = Field(default=1, ge=1, le=128)
+    head_size: int = Field(default=2, ge=2, le=1024, multiple_of=2)
     """In the group with the largest blocks. The others get as much more as makes pages equal."""
     dtype: DType = "float16"
     mla: bool = False
-    indexer_bytes: IndexerBytes | None = None
+    indexer_bytes: int | None = Field(default=None, ge=8, le=1024, multiple_of=8)
     """For each token, in a second cache that each MLA layer has in the same group."""
     quantised: bool = False
     """The KV is int8, and each head of each token has its scales beside it."""
@@ -188,38 +184,8 @@ class EngineSetup(Strict):
         """One for each layer and each indexer, on all stages together."""
         return self.layers * len(self.groups) * (2 if self.indexer_bytes else 1)
 
-    @property
-    def has_a_known_tier(self) -> bool:
-        """Whether it follows from the set-up what a host tier must store, and what fits there."""
-        is_usual = self.kinds <= {"full", "window", "state"} and self.stages == 1
-        # vLLM makes one group of them if all are alike, whose blocks are then larger.
-        are_merged = len(self.groups) > 1 and len(set(self.groups)) == 1
-        return (
-            is_usual and self.store_trigger == "on_compute" and not (self.disk_tier or are_merged)
-        )
-
-    @property
-    def stores_each_block_once(self) -> bool:
-        """At once, and in one place, so that a prompt takes a known part of the host tier."""
-        is_special = self.lazy or self.has_state or self.draft_tokens or self.ranks > 1
-        return self.has_a_known_tier and not is_special
-
-    @property
-    def is_one_chain(self) -> bool:
-        """A prompt's blocks are a single list, of which a hit needs all up to its end."""
-        return self.kinds == {"full"} and len(self.groups) == 1
-
-    @property
-    def is_plain_lru(self) -> bool:
-        return self.stores_each_block_once and self.eviction == "lru" and self.is_one_chain
-
-    @property
-    def host_segments(self) -> int:
-        """How many stretches of `alignment` tokens the host tier has room for."""
-        return self.host_blocks // self.blocks_for(self.alignment)
-
     def prompts_that_fill(self, segments: int) -> list[int]:
-        """The lengths of the fewest fresh prompts that take so many segments of the host tier."""
+        """The lengths of the fewest fresh prompts that have so many stretches of `alignment`."""
         most = (self.max_model_len - 2) // self.alignment
         lefts = range(segments, 0, -most) if most else ()
         return [min(left, most) * self.alignment + 1 for left in lefts]
@@ -235,31 +201,6 @@ class EngineSetup(Strict):
     @property
     def hit_unit(self) -> int:
         return self.match_unit or self.largest_block
-
-    @property
-    def needs(self) -> set[str]:
-        """The capabilities without which a subject cannot run it."""
-        needs = {
-            "hybrid": len(self.groups) > 1,
-            "window-only": "full" not in self.kinds and not self.has_state,
-            "state": self.has_state,
-            "match-unit": self.match_unit,
-            "drafts": self.draft_tokens,
-            "ranks": self.ranks > 1,
-            "engines": self.engines > 1,
-            "thread-switches": self.thread_switches,
-            "multimodal": self.multimodal,
-            "mla": self.mla,
-            "context-parallel": self.context_parallel,
-            "hybrid-mla": self.mla and self.kinds != {"full"},
-            "chunked-local": "attention_chunk" in self.kinds,
-            "circular": "circular" in self.kinds,
-            "indexer": self.indexer_bytes,
-            "quantised": self.quantised,
-            "kernel-blocks": self.kernel_block_size,
-            "stages": self.stages > 1,
-        }
-        return {capability for capability, is_needed in needs.items() if is_needed}
 
     @property
     def cached_head_size(self) -> int:
@@ -305,21 +246,6 @@ class EngineSetup(Strict):
     def blocks_for(self, tokens: int) -> int:
         return sum(1 if g.circular else -(-tokens // g.block_size) for g in self.groups)
 
-
-OPTIONS = (
-    "blocks_per_chunk",
-    "offload_decode",
-    "eviction",
-    "store_trigger",
-    "lazy",
-    "sync_load",
-    "retention",
-    "disk_tier",
-    "v1_runner",
-    "single_decoder",
-    "full_graphs",
-    "head_major",
-)
 
 VLLM_DEFAULTS: dict[str, Any] = {
     "async_scheduling": True,

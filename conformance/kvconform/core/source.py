@@ -59,6 +59,10 @@ def _owner(module: str) -> _Owner:
     return _Owner.HARNESS if parts[0] in _HARNESS else _Owner.SUBJECT
 
 
+def is_the_subjects(module: str) -> bool:
+    return _owner(module) is _Owner.SUBJECT
+
+
 @functools.cache
 def path_of(module: str, filename: str) -> str:
     return module.replace(".", "/") + (

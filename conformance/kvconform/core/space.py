@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvconform.core.setups import OPTIONS, VLLM_DEFAULTS, EngineSetup, Group
+from kvconform.core.features import OPTIONS
+from kvconform.core.setups import VLLM_DEFAULTS, EngineSetup, Group, Strict
 
 _USUAL_BLOCK = 4
 _USUAL_SPAN = 16
-_LONGEST_SEARCHED = 4096
+LONGEST_SEARCHED = 4096
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Space:
     """The features and faults that the settings leave out."""
     model: ServedModel | None = None
     """The only one that is searched, if the settings name one."""
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    """The keys under `[setup]`. Unlike `fixed`, they are no defaults for saved cases."""
+
+    def pinned_in(self, setup: type[Strict]) -> dict[str, Any]:
+        """A key that both an engine and a queue have is meant for the engine."""
+        keys = setup.model_fields.keys() - (
+            {} if setup is EngineSetup else EngineSetup.model_fields
+        )
+        return {key: value for key, value in self.pinned.items() if key in keys}
 
     def groups_with(self, block_size: int) -> list[dict[str, Any]]:
         return self.model.shrunk(block_size) if self.model else [{"block_size": block_size}]
@@ -79,12 +89,13 @@ class Space:
         smallest = min(self.block_sizes, default=_USUAL_BLOCK)
         stretch = max(1, self.span // _USUAL_SPAN, smallest // (2 * _USUAL_BLOCK))
         lengths = {
-            key: min(setup[key] * stretch, _LONGEST_SEARCHED)
+            key: min(setup[key] * stretch, LONGEST_SEARCHED)
             for key in ("max_model_len", "token_budget")
         }
         if "spare_blocks" in setup:
             lengths["spare_blocks"] = setup["spare_blocks"] * stretch * _USUAL_BLOCK // smallest
-        groups = [g | {"window": g["window"] * stretch} if "window" in g else g for g in groups]
         if self.model:
             groups = self.model.shrunk(groups[0]["block_size"], (2, 3, 2, 1)[choice])
-        return setup | lengths | {"groups": groups} | dict(self.fixed)
+            if any(group.state for group in self.model.groups):  # a step must reach a block's end
+                lengths["token_budget"] = max(lengths["token_budget"], 2 * groups[0]["block_size"])
+        return setup | lengths | {"groups": groups}

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from kvconform.coverage import probes
-
 Roots = tuple[str, ...]
 """The base's `sys.path`."""
 
@@ -40,8 +38,8 @@ def between(before: bytes, after: bytes) -> set[int]:
 
 
 @functools.cache
-def of_module(path: str, base: Roots) -> frozenset[int]:
-    """For one that is measured. A file that the base's package lacks is new as a whole."""
+def of_module(path: str, text: bytes, base: Roots) -> frozenset[int]:
+    """A file that the base's package lacks is new as a whole."""
     package, _, within = path.partition("/")
     theirs = PathFinder.find_spec(package.removesuffix(".py"), list(base))
     if theirs is None:  # there is no base, or both get it from some other finder
@@ -49,6 +47,4 @@ def of_module(path: str, base: Roots) -> frozenset[int]:
     places = theirs.submodule_search_locations or [str(theirs.origin)]
     files = (Path(place, within) for place in places)
     before = next((file.read_bytes() for file in files if file.is_file()), b"")
-    module = probes.measured[path]
-    in_functions = {probe.line for probe in module.probes if probe.kind == "line"}
-    return frozenset(between(before, module.text) & in_functions)
+    return frozenset(between(before, text))

@@ -6,11 +6,14 @@ and keeps every line's number, so threads switch and errors point where they did
 """
 
 import ast
+import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, ModuleType
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from kvconform.core import source
@@ -21,6 +24,8 @@ _COMPILERS = ("jit", "compile", "script")
 
 
 Kind = Literal["line", "branch", "function"]
+Line = tuple[str, int]
+"""A statement, or a branch of an `if`: its module's path and the number of its probe there."""
 
 
 class Probe(NamedTuple):
@@ -33,6 +38,8 @@ class Measured(NamedTuple):
     probes: list[Probe]
     reached: bytearray
     text: bytes
+    is_whole: bool = True
+    """If not, only the lines that one run aims at are measured."""
 
     def missed(self, kind: str) -> list[Any]:
         pairs = zip(self.probes, self.reached, strict=True)
@@ -48,17 +55,44 @@ measured: dict[str, Measured] = {}
 """By the path of each module, from its package on."""
 
 
+@contextlib.contextmanager
+def watching(chosen: Callable[[str, Measured], Iterable[int]]) -> Iterator[list[Line]]:
+    """Gives a list, which afterwards has those of the chosen probes that were reached meanwhile."""
+
+    def reached() -> list[Line]:
+        modules = list(measured.items())  # any example may import more
+        return [(path, n) for path, m in modules for n in chosen(path, m) if m.reached[n]]
+
+    earlier, meanwhile = reached(), list[Line]()
+    for path, probe in earlier:
+        measured[path].reached[probe] = 0
+    try:
+        yield meanwhile
+    finally:
+        meanwhile += reached()
+        for path, probe in earlier:
+            measured[path].reached[probe] = 1
+
+
+def forget_aimed_lines() -> None:
+    for path in [path for path, module in measured.items() if not module.is_whole]:
+        del measured[path]
+
+
 def start_afresh(under: str = "") -> None:
     for module in (module for path, module in measured.items() if path.startswith(under)):
         module.reached[:] = bytes(len(module.reached))
 
 
 class _Instrumenter:
-    def __init__(self) -> None:
+    def __init__(self, only: Container[int] | None) -> None:
         self.probes: list[Probe] = []
+        self._only = only
 
     def _probe(self, kind: Kind, label: Any, place: ast.stmt) -> ast.stmt:
         at: Any = {"lineno": place.lineno, "col_offset": place.col_offset}
+        if self._only is not None and (kind == "function" or place.lineno not in self._only):
+            return ast.Pass(**at)
         index = ast.Constant(len(self.probes), **at)
         target = ast.Subscript(ast.Name(_ARRAY, ast.Load(), **at), index, ast.Store(), **at)
         self.probes.append(Probe(kind, label, place.lineno))
@@ -96,16 +130,44 @@ class _Instrumenter:
             node.orelse.insert(0, self._probe("branch", f"{node.lineno} false", node))
 
 
+def _instrumented(
+    module: ModuleType, path: str, text: bytes, only: Container[int] | None = None
+) -> CodeType:
+    tree, instrumenter = ast.parse(text, str(module.__file__)), _Instrumenter(only)
+    tree.body = list(instrumenter.block(tree.body, "", False))
+    vars(module)[_ARRAY] = reached = bytearray(len(instrumenter.probes))
+    measured[path] = Measured(instrumenter.probes, reached, text, only is None)
+    return compile(tree, str(module.__file__), "exec", dont_inherit=True)
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        yield inner
+        yield from _code_within(inner)
+
+
+def measure_lines(module: ModuleType, path: str, text: bytes, lines: Collection[int]) -> None:
+    """In a module that is loaded already, by giving its functions new code."""
+    if not (lines or _ARRAY in vars(module)):
+        measured[path] = Measured([], bytearray(), text, is_whole=False)
+        return
+    whole = _instrumented(module, path, text, lines)
+    codes = {(code.co_qualname, code.co_firstlineno): code for code in _code_within(whole)}
+    owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
+    for member in (member for owner in owners for member in vars(owner).values()):
+        if isinstance(member, property | functools.cached_property):
+            member = member.fget if isinstance(member, property) else member.func
+        if isinstance(member, FunctionType | classmethod | staticmethod):
+            function = inspect.unwrap(member)  # type: ignore[arg-type]
+            if getattr(function, "__globals__", None) is vars(module):
+                old = function.__code__
+                function.__code__ = codes.get((old.co_qualname, old.co_firstlineno), old)
+
+
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        text = self.get_data(self.path)
-        tree, instrumenter = ast.parse(text, self.path), _Instrumenter()
-        tree.body = list(instrumenter.block(tree.body, "", False))
-        own = Measured(instrumenter.probes, bytearray(len(instrumenter.probes)), text)
-        measured[source.path_of(self.name, self.path)] = own
-        vars(module)[_ARRAY] = own.reached
-        code: CodeType = compile(tree, self.path, "exec", dont_inherit=True)
-        exec(code, vars(module))
+        path = source.path_of(self.name, self.path)
+        exec(_instrumented(module, path, self.get_data(self.path)), vars(module))
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -4,22 +4,22 @@ import bdb
 import itertools
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
-
-from pydantic import ValidationError
 
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
-from kvconform.cases.signature import features_of
 from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
+from kvconform.core.features import (
+    features_of,
+)
 from kvconform.core.losses import advice
 from kvconform.core.missing import misfit, not_the_subjects_fault
-from kvconform.core.setups import OPTIONS, EngineSetup, Strict
-from kvconform.coverage.behaviours import Behaviours
+from kvconform.core.setups import EngineSetup
+from kvconform.coverage.events import Events
 from kvconform.coverage.situations import Reach
 from kvconform.harness import logged_errors
 from kvconform.harness.drivers.driver import Driver, NotApplicable
@@ -29,7 +29,9 @@ from kvconform.harness.drivers.ring import RingDriver
 from kvconform.harness.on_base import AskBase
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import EarlierState, Salts
-from kvconform.model import Model, lossy
+from kvconform.harness.support import is_refusal, may_be_the_machines_fault, setup_or_why_not
+from kvconform.harness.tier_capacity import measured_blocks
+from kvconform.model import Model
 from kvconform.model.cache_watcher import CacheWatcher
 from kvconform.protocols import Bench, Device, Subject, WorkerKind
 from kvconform.rules import RULES, user_checks
@@ -44,7 +46,11 @@ _DRIVERS: dict[str, Callable[..., Driver]] = {
     "ring": RingDriver,
 }
 _SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
-_DECLARED_LAYOUTS = {"hybrid", "chunked-local", "indexer", "quantised", "kernel-blocks", "stages"}
+_RELY_ON_CAPACITY = {name for name, rule in RULES.items() if rule.relies_on_capacity}
+_SMALLER_TIER = (
+    "in some set-ups the host tier holds less than its size says, so the rules went by what it "
+    "was measured to hold"
+)
 _nonces = itertools.count(1)
 
 
@@ -89,6 +95,9 @@ class Outcome:
     met_earlier_state: bool = False
     """Whether the subject's store held one of its prompts from the start."""
     measures: Measures | None = None
+    filled_tier: EngineSetup | None = None
+    """The set-up, if a violation may come of a tier that is smaller than the set-up says."""
+    left_out: set[str] = field(default_factory=set)
 
     @property
     def failed(self) -> bool:
@@ -103,63 +112,6 @@ class _Decided(BaseException):
     """Leaves a multi-step action once more steps could only blur the finding."""
 
 
-def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Strict:
-    vocabulary = SUITES[suite]
-    if vocabulary.setup is not EngineSetup:
-        return vocabulary.setup(**given)
-    options = {key: values[0] for key, values in subject.options.items()}
-    return EngineSetup(**options | subject.space.defaults() | dict(given))
-
-
-def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
-    if getattr(subject, SUITES[suite].drives) is None:
-        return f"it has no {SUITES[suite].drives}"
-    if not isinstance(setup, EngineSetup):
-        return None
-    for capability in sorted(setup.needs - set(subject.capabilities)):
-        return f"it lacks the capability {capability}"
-    if subject.is_lossy and (setup.quantised or setup.indexer_bytes):
-        return "lossy needs a cache of floating-point numbers"
-    if (model := subject.space.model) and not model.has_the_groups_of(setup):
-        return "the settings' model has other cache groups"
-    if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % lossy.ELEMENTS:
-        return f"lossy needs a multiple of {lossy.ELEMENTS} numbers for a head's key and value"
-    for key in OPTIONS:
-        values = subject.options.get(key, [EngineSetup.model_fields[key].default])
-        if len(values) == 1 and getattr(setup, key) != values[0]:
-            return f"it does not offer {key}: {getattr(setup, key)}"
-    return None
-
-
-def setup_or_why_not(subject: Subject, case: Case) -> tuple[Strict, str | None]:
-    try:
-        setup = resolve_setup(subject, case.suite, case.setup)
-    except ValidationError as error:
-        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-        return SUITES[case.suite].setup(), f"it does not go with the settings' model: {cause}"
-    return setup, _missing_support(subject, case.suite, setup)
-
-
-def _is_refusal(error: Exception, setup: Strict) -> bool:
-    """Whether an error at start-up is the subject's way to say that it does not take a set-up."""
-    # Only a subject that has declared that it takes such models is given one. An assertion with
-    # no message then tells its user nothing, and is a crash.
-    is_bare = isinstance(error, AssertionError) and not error.args
-    if is_bare and isinstance(setup, EngineSetup):
-        needs = setup.needs - ({"mla"} if setup.indexer_bytes else set())
-        if needs and needs <= _DECLARED_LAYOUTS:  # or it may be about one of the others
-            return False
-    says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
-    return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
-
-
-def _may_be_the_machines_fault(error: Exception) -> bool:
-    """A server that is down or a package that is missing, or what may be either."""
-    is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
-    cause = error.__cause__ or error.__context__
-    return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))
-
-
 class Example:
     """One run of a case, fed an action at a time."""
 
@@ -171,7 +123,7 @@ class Example:
         logged_errors.take()
         self.driver: Driver | None = None
         self._journal, self._left_out = journal, subject.space.left_out
-        self._actions: list[Action] = []
+        self.actions: list[Action] = []
         self._outcome = Outcome(case)
         self.violations: list[Violation] = []
         self._refused_with: Exception | None = None
@@ -196,7 +148,7 @@ class Example:
         events.listen(trace.Unseen, lambda event: self._outcome.unseen.add(event.what))
         events.listen(trace.Stalled, self._note_stall)
         events.listen(trace.WorkerChosen, self._note_worker)
-        ledger = Ledger(subject, setup, bench)
+        self.ledger = ledger = Ledger(subject, setup, bench, interpreter.tier_blocks)
         self._checkers = [
             checker(ledger, self.violations)
             for name, checker in RULES.items()
@@ -209,7 +161,7 @@ class Example:
         own = [checker(ledger, self.violations) for checker in subject.checks]
         for checker in own:
             user_checks.start(checker, events)
-        self._reach, self._behaviours = Reach(ledger), Behaviours(ledger)
+        self.reach, self.events = Reach(ledger), Events(ledger)
         for observer in self._observers(ledger):
             events.subscribe(observer)
         self._checkers += own
@@ -233,9 +185,9 @@ class Example:
                     raise
                 site = source.blame(error)
                 cause = describe(error) + (f" (at {site})" if site else "")
-                if _may_be_the_machines_fault(error) or not_the_subjects_fault(error):
+                if may_be_the_machines_fault(error) or not_the_subjects_fault(error):
                     events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
-                elif _is_refusal(error, setup):
+                elif is_refusal(error, setup):
                     self._outcome.refusal, self._refused_with = cause, error
                 else:
                     raise
@@ -251,7 +203,14 @@ class Example:
 
     def _observers(self, ledger: Ledger) -> Sequence[object]:
         """The ledger comes after those that ask it about the state before an event."""
-        return *self._checkers, self._reach, self._behaviours, ledger, CacheWatcher(self.bench)
+        return (
+            *self._checkers,
+            self.reach,
+            self.events,
+            ledger,
+            ledger.tier,
+            CacheWatcher(self.bench),
+        )
 
     def has_broken(self, place: Place) -> bool:
         return any(violation.place == place for violation in self.violations)
@@ -325,7 +284,7 @@ class Example:
         self._journal.action(action)
         try:
             self._attempt(lambda: driver.apply(action), may_be_skipped=True)
-            self._actions.append(action)
+            self.actions.append(action)
         except NotApplicable as reason:
             self._outcome.unapplied.append(f"`{action}` was skipped: {reason}")
 
@@ -345,23 +304,26 @@ class Example:
             if not self.decided:
                 self._attempt(driver.drain)
             outcome.before_audit = list(self.violations)
-            outcome.reached = set(self._reach.reached)
-            outcome.behaviours = self._behaviours.seen | outcome.reached
+            outcome.reached = set(self.reach.reached)
+            outcome.behaviours = self.events.behaviours | outcome.reached
             if audit and not self.decided:
-                self._attempt(driver.audit)
+                self._attempt(lambda: driver.audit(self.ledger.tier, outcome.case.audit_limit))
             if not self.decided:
                 self._attempt(driver.close)
                 self._attempt(driver.stop_interfering)
             self._emit_logged_errors()
             outcome.unapplied += driver.unmet
             outcome.stats = driver.stats
-        outcome.case = outcome.case.model_copy(update={"actions": tuple(self._actions)})
+        outcome.case = outcome.case.model_copy(update={"actions": tuple(self.actions)})
         outcome.violations = _one_per_fault(self.violations)
         outcome.exercised = {checker.name for checker in self._checkers if checker.exercised}
         outcome.exemptions = {f"{c.name}: {why}" for c in self._checkers for why in c.exemptions}
         for checker in self._checkers:
             if isinstance(checker, NoWorseThanTheBase) and driver and not self.decided:
                 outcome.measures = checker.measures
+        tier, broken = self.ledger.tier, {violation.rule for violation in outcome.violations}
+        if broken & _RELY_ON_CAPACITY and tier.has_exact_room:
+            outcome.filled_tier = tier.setup if 2 * tier.most_blocks_used > tier.blocks else None
         outcome.logged_errors = logged_errors.take()
         outcome.met_earlier_state = self._earlier_state.was_hit
         outcome.may_vary = self.bench.device.used_real_time
@@ -412,14 +374,26 @@ class Interpreter:
     guard: Callable[[Bench], None] | None = None
     """Given each example's bench, to keep it from destroying a store that is not the run's."""
     stall_speed: int = 1
+    tier_blocks: int | None = None
+    """The host tier's measured capacity, in place of the set-up's `host_blocks`."""
 
     def start(self, case: Case) -> Example:
         return Example(self, case)
 
-    def start_empty(self, suite: str, setup: dict[str, Any], schedule: Sequence[int]) -> Example:
+    def start_empty(
+        self,
+        suite: str,
+        setup: dict[str, Any],
+        schedule: Sequence[int],
+        audit_limit: int | None = None,
+    ) -> Example:
         salt = self.salts.draw() if self.subject.keeps_state else None
         fields: dict[str, Any] = {"setup": setup, "schedule": tuple(schedule), "prompt_salt": salt}
-        return self.start(Case.model_construct(format=1, suite=suite, actions=(), **fields))
+        return self.start(
+            Case.model_construct(
+                format=1, suite=suite, actions=(), audit_limit=audit_limit, **fields
+            )
+        )
 
     def run_once(self, case: Case, audit: bool = True) -> Outcome:
         example = self.start(case)
@@ -432,7 +406,13 @@ class Interpreter:
 
     def settled(self, outcome: Outcome, case: Case, audit: bool = True) -> Outcome:
         """The outcome that counts, which may take another run of the case."""
-        return self.run_once(case, audit) if self._met_an_earlier_process(outcome) else outcome
+        if self._met_an_earlier_process(outcome):
+            outcome = self.run_once(case, audit)
+        setup = outcome.filled_tier
+        if setup and (blocks := measured_blocks(self, setup)) < setup.host_blocks:
+            outcome = replace(self, tier_blocks=blocks).run_once(case, audit)
+            outcome.left_out.add(_SMALLER_TIER)
+        return outcome
 
     def _met_an_earlier_process(self, outcome: Outcome) -> bool:
         """What an earlier process stored, perhaps with a bug that is now fixed, must not count."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pydantic import BaseModel
 
 from kvconform.cases.format import Case
-from kvconform.cases.signature import are_alike
+from kvconform.cases.signature import same_across_versions
 from kvconform.rules.checker import Violation
 from kvconform.rules.comparison import Measures
 
@@ -23,7 +23,7 @@ class OnBase(BaseModel):
         return [violation for violation in self.violations if not violation.is_warning]
 
     def fails_like(self, violation: Violation) -> bool:
-        return any(are_alike(violation.place, other.place) for other in self.violations)
+        return any(same_across_versions(violation.place, other.place) for other in self.violations)
 
 
 AskBase = Callable[[Case, Violation | None], OnBase]

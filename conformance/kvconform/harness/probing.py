@@ -6,28 +6,25 @@ Only a refusal to start narrows the search. A set-up that starts and then goes w
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from pydantic import ValidationError
 
 from kvconform.cases.actions import Reset, Step
 from kvconform.cases.format import Case
+from kvconform.core.features import FEATURES, Feature, Trait, capabilities_for, capabilities_with
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
-from kvconform.harness.interpreter import Interpreter, Outcome, resolve_setup
-from kvconform.protocols import NOT_FOR_A_PAIR, Capability, Subject
+from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.support import resolve_setup
+from kvconform.protocols import NOT_FOR_A_PAIR, Subject
 from kvconform.rules.checker import Place
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _SMALL_SIZES = (4, 8, 16, 32)
 _SPANS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 _SERVING_SHAPE = {"kv_heads": 2, "head_size": 64}
-_SWITCHES = {
-    "on_load_failure": ("recompute", "fail"),
-    "async_scheduling": (False, True),
-    "priority": (False, True),
-}
-_WINDOW = {"window": 512}
 
 
 @dataclass
@@ -150,46 +147,17 @@ class _Prober:
             self.notes.append(f"each block size got a fresh process and services, since {cause}")
         self.space = self._with(kv_heads=setup.kv_heads, mla=setup.mla)
         self.space = dataclasses.replace(self.space, block_sizes=(size,))
-        reshaping: set[Capability] = {"mla", "hybrid-mla", "indexer", "quantised", "kernel-blocks"}
-        self.capabilities -= {c for c in reshaping if c not in setup.needs}
+        self.capabilities -= capabilities_with(Trait.CHANGES_PAGE_SIZE) - capabilities_for(setup)
         self.capabilities -= set() if setup.mla else {"context-parallel"}
 
     def leave_out_what_is_refused(self) -> None:
-        for key, (usual, other) in _SWITCHES.items():
-            if key not in {*self.space.fixed, *self.space.left_out} and self._refuses(
-                f"{key} {other}", **{key: other}
-            ):
-                self.space = self._with(**{key: usual})
-        size = self.space.block_sizes[0] if self.space.block_sizes else 4
-        full = {"block_size": size}
-        needs: dict[Capability, dict[str, Any]] = {
-            "hybrid": {"groups": [full, full | _WINDOW]},
-            "state": {"groups": [full, full | {"state": True}]},
-            "match-unit": {"groups": [full, full | {"state": True}], "match_unit": size // 2},
-            "drafts": {"draft_tokens": 2},
-            "multimodal": {"multimodal": True},
-            "ranks": {"ranks": 2},
-            "mla": {"mla": True, "kv_heads": 1},
-            "context-parallel": {"mla": True, "kv_heads": 1, "ranks": 2, "context_parallel": True},
-            "hybrid-mla": {"mla": True, "kv_heads": 1, "groups": [full, full | _WINDOW]},
-            "chunked-local": {"groups": [full, full | {"attention_chunk": 2 * size}]},
-            "circular": {"groups": [full, full | {"circular": True}]},
-            "indexer": {"mla": True, "kv_heads": 1, "indexer_bytes": 24},
-            "quantised": {"quantised": True},
-            "kernel-blocks": {"kernel_block_size": size // 2},
-            "stages": {"stages": 2},
-        }
-        for capability, changes in needs.items():
-            if capability in EngineSetup(**self.space.defaults()).needs:
-                continue  # it has started with that already
-            if self.space.model:
-                changes.pop("groups", None)
-            lacks_ranks = "ranks" in changes and "ranks" not in self.capabilities
-            is_left_out = self.space.left_out & changes.keys() or capability in self.space.left_out
-            if lacks_ranks or is_left_out:
-                self.capabilities.discard(capability)
-            elif capability in self.capabilities and self._refuses(capability, **changes):
-                self.capabilities.remove(capability)
+        for feature in FEATURES.values():
+            is_declared = feature.capability in self.capabilities - {
+                "engines"
+            }  # that has its own test
+            if is_declared or Trait.PROBED in feature.traits:
+                self._try(feature)
+        size = self.space.block_sizes[0] if self.space.block_sizes else _SMALL_SIZES[0]
         if not self.space.block_sizes:
             sizes = [
                 n
@@ -197,11 +165,27 @@ class _Prober:
                 if not self._refuses(f"block size {n}", groups=self.space.groups_with(n))
             ]
             can_mix = "hybrid" in self.capabilities and len(sizes) > 1 and not self.space.model
-            mixed = [{"block_size": 2 * size}, full | _WINDOW]
+            mixed = [{"block_size": 2 * size}, {"block_size": size, "window": 512}]
             if can_mix and self._refuses("unequal block sizes", groups=mixed):
                 sizes = [size]
             if sizes != list(_SMALL_SIZES):
                 self.space = dataclasses.replace(self.space, block_sizes=tuple(sizes))
+
+    def _try(self, feature: Feature) -> None:
+        usual = self.space.defaults()
+        if feature.is_on(usual) or feature.name in self.space.fixed:
+            return
+        setup = feature.added_to(usual, itemgetter(0), {})
+        setup |= {"groups": usual["groups"]} if self.space.model else {}
+        is_left_out = not self.space.left_out.isdisjoint([feature.name, *feature.requires])
+        required = {FEATURES[name].capability for name in feature.requires}
+        what = feature.capability or f"{feature.name} {setup[feature.name]}"
+        if is_left_out or required - self.capabilities or self._refuses(what, **setup):
+            if feature.capability:
+                self.capabilities.remove(feature.capability)
+            elif not is_left_out:
+                default = EngineSetup.model_fields[feature.name].default
+                self.space = self._with(**{feature.name: default})
 
     def _refuses(self, what: str, **changes: Any) -> bool:
         try:

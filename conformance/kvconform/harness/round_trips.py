@@ -6,13 +6,16 @@ feature is lost: it is left out of the run, and the run cannot pass.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kvconform.cases.format import Case
 from kvconform.cases.signature import removable_in
+from kvconform.core.features import CONDITIONS, FEATURES, Keys
 from kvconform.core.losses import Loss, shortened
-from kvconform.harness.interpreter import Interpreter, Journal, Outcome, setup_or_why_not
+from kvconform.harness.interpreter import Interpreter, Journal, Outcome
+from kvconform.harness.support import setup_or_why_not
 
 
 class RoundTrip(NamedTuple):
@@ -35,50 +38,27 @@ def _trip(feature: str | None, *actions: Any, **setup: Any) -> RoundTrip:
     return RoundTrip(feature, Case.model_validate(data))
 
 
-def _switch(key: str, value: Any = True, **beside: Any) -> RoundTrip:
-    return _trip(key, **{key: value}, **beside)
+def _with_features(options: Mapping[str, Sequence[Any]], *names: str) -> Iterator[RoundTrip]:
+    """The round trip of the first feature beside the others, if the reference connector has it."""
+    setup: Keys = {}
+    for name in names:
+        setup = FEATURES[name].added_to(setup, itemgetter(0), options)
+    if (feature := FEATURES[names[0]]).is_on(setup):
+        yield _trip(feature.name, _submit(**{"max_tokens": 4, **(feature.request or {})}), **setup)
 
 
-def _beside_full_attention(**kind: Any) -> dict[str, Any]:
-    return {"groups": [{"block_size": 4}, {"block_size": 4, **kind}]}
-
-
-_STATES = _beside_full_attention(state=True)
 _RUNNING = _submit(max_tokens=4), _steps(2)
 _STORED = _submit(), _steps(6), "reset"
 _FAILED_LOAD = *_STORED, "fail_load", _submit("B", prefix="A"), _steps(4)
-# Long enough for some speculative tokens to be accepted and some rejected, across a block's end.
-_SPECULATING = _submit(max_tokens=12)
+# The second of each changes how vLLM runs the first.
+_COMBINED = (("retention", "window"), ("draft_tokens", "state"))
 
-ROUND_TRIPS = (
+_OF_ACTIONS = (
     _trip(None),
     # The second request is preempted.
     _trip(
         None, *(_submit(n, tokens=7, max_tokens=4) for n in "AB"), spare_blocks=0, max_model_len=16
     ),
-    _trip("async_scheduling", _submit(max_tokens=3), async_scheduling=True),
-    _switch("priority"),
-    _switch("retention", **_beside_full_attention(window=5)),
-    _switch("v1_runner"),
-    _switch("full_graphs"),
-    _switch("kv_heads", 2),
-    _switch("head_major", kv_heads=2),
-    _switch("sync_load"),
-    _switch("mla"),
-    _switch("indexer_bytes", 24, mla=True),
-    _switch("quantised"),
-    _switch("kernel_block_size", 2),
-    _switch("ranks", 2),
-    _switch("stages", 2),
-    _trip("multimodal", _submit(image="x"), multimodal=True),
-    _trip("window", **_beside_full_attention(window=5)),
-    _trip("attention_chunk", **_beside_full_attention(attention_chunk=8)),
-    _trip("circular", **_beside_full_attention(circular=True)),
-    _trip("state", _submit(max_tokens=4), **_STATES),
-    _switch("match_unit", 2, **_STATES),
-    _trip("draft_tokens", _SPECULATING, draft_tokens=3),
-    _trip("draft_tokens", _SPECULATING, draft_tokens=3, **_STATES),
-    _trip("multi_module_draft", _SPECULATING, draft_tokens=2, multi_module_draft=True),
     _trip("salt", _submit(salt="x"), _steps(3), _submit("B", prefix="A", salt="y")),
     _trip("adapter", _submit(adapter="x"), _steps(3), _submit("B", prefix="A", adapter="y")),
     _trip("skips_cache", *_STORED, _submit("B", prefix="A", skips_cache=True)),
@@ -157,7 +137,10 @@ class RoundTrips:
 
 def _among(reference: Interpreter, features: Collection[str]) -> Iterator[RoundTrip]:
     """The simplest come first. A release that is too old for a feature has no round trip for it."""
-    for trip in sorted(ROUND_TRIPS, key=lambda trip: len(removable_in(trip.case))):
+    trips = list(_OF_ACTIONS)
+    for names in (*zip(CONDITIONS), *_COMBINED):
+        trips += _with_features(reference.subject.options, *names)
+    for trip in sorted(trips, key=lambda trip: len(removable_in(trip.case))):
         is_wanted = removable_in(trip.case) <= set(features)
         if is_wanted and not setup_or_why_not(reference.subject, trip.case)[1]:
             yield trip

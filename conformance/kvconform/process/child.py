@@ -16,7 +16,7 @@ from kvconform.core.errors import UsageError, clipped
 from kvconform.core.garbage import long_lived
 from kvconform.process.journal import JournalWriter
 from kvconform.process.orphans import Orphans, when_the_parent_dies
-from kvconform.results.messages import Job, Message
+from kvconform.results.messages import Done, HarnessError, Job, Message, WrongUsage, encoded
 
 
 def _start_server(
@@ -54,7 +54,7 @@ def main(device_name: str, folder: str, pipe_fd: str, *fallbacks: str) -> None:
         faulthandler.register(signal.SIGUSR1, stacks)
 
         def send(message: Message) -> None:
-            pipe.send_bytes(message.model_dump_json(exclude_defaults=True).encode())
+            pipe.send_bytes(encoded(message))
 
         journal, serve = JournalWriter(Path(folder, "journal"), orphans), None
         while job := pipe.recv_bytes():
@@ -62,11 +62,11 @@ def main(device_name: str, folder: str, pipe_fd: str, *fallbacks: str) -> None:
                 serve = serve or _start_server(device_name, journal, send, pipe.recv_bytes)
                 serve(Job.model_validate_json(job))
                 _save_coverage()
-                send(Message(done=True))
+                send(Done())
             except UsageError as error:
-                send(Message(usage_error=clipped(str(error), 5000), done=True))
+                send(WrongUsage(text=clipped(str(error), 5000)))
             except Exception:
-                send(Message(harness_error=clipped(traceback.format_exc(), 20_000), done=True))
+                send(HarnessError(text=clipped(traceback.format_exc(), 20_000)))
 
 
 if __name__ == "__main__":

@@ -7,17 +7,19 @@ from collections.abc import Collection
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.cases.signature import REMOVABLE, feature_of, features_of, removable_in
+from kvconform.cases.signature import REMOVABLE, feature_of, removable_in
 from kvconform.config.environment import variables_set_by_user
 from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core.errors import UsageError
+from kvconform.core.features import Trait, capabilities_with, features_of
 from kvconform.core.garbage import long_lived
 from kvconform.core.losses import Loss, one_line
-from kvconform.harness.interpreter import Interpreter, Journal, resolve_setup
+from kvconform.harness.interpreter import Interpreter, Journal
 from kvconform.harness.own_store import DESTRUCTIVE, HOW_TO_ALLOW, StoreWatch
 from kvconform.harness.probing import Probed, asked_twice, probe
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.round_trips import RoundTrips
+from kvconform.harness.support import resolve_setup
 from kvconform.protocols import Device, Subject, WorkerKind
 from kvconform.results.messages import SubjectInfo
 from kvconform.sim import twins
@@ -46,7 +48,7 @@ def _within_reach_of(device: Device, subject: Subject) -> Subject:
     """Only the simulator can stand for several devices, or choose between threads."""
     if device.detects_races:
         return subject
-    simulated = {"ranks", "stages", "engines", "thread-switches"}
+    simulated = capabilities_with(Trait.SIMULATOR_ONLY)
     return dataclasses.replace(subject, capabilities=set(subject.capabilities) - simulated)
 
 

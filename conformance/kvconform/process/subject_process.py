@@ -13,14 +13,33 @@ from kvconform.config import plugins
 from kvconform.config.environment import Environment
 from kvconform.config.settings import Settings, with_preset
 from kvconform.core.errors import UsageError
+from kvconform.coverage.aim import Aim
 from kvconform.process.supervisor import ChildLost, Launch, Supervisor
-from kvconform.results.messages import Job, Message, SubjectInfo
+from kvconform.protocols import WorkerKind
+from kvconform.results.messages import (
+    Found,
+    HarnessError,
+    Job,
+    Message,
+    QuestionForBase,
+    Reducing,
+    Replay,
+    Scaled,
+    SubjectInfo,
+    Work,
+    WrongUsage,
+)
 
 
-def _cases_in(message: Message) -> Iterator[dict[str, Any]]:
-    found = message.found or message.reducing
-    yield from (each.case for each in (found, found and found.scaled) if each)
-    yield from message.for_the_base[:1] if message.for_the_base else ()
+def _cases_in(message: Message) -> list[dict[str, Any]]:
+    match message:
+        case Reducing(found=found):
+            return [found.case]
+        case Found(scaled=Scaled(case=scaled)):
+            return [message.case, scaled]
+        case Found() | QuestionForBase():
+            return [message.case]
+    return []
 
 
 class SubjectProcess:
@@ -75,6 +94,7 @@ class SubjectProcess:
             leave_out=settings.leave_out,
             twins=settings.twins,
             renamed=settings.renamed,
+            pinned=settings.setup,
         )
 
     def for_block_size(self, size: int | None) -> "SubjectProcess":
@@ -88,35 +108,35 @@ class SubjectProcess:
             self._by_block_size[size] = SubjectProcess(settings, self._supervisor, **launch)
         return self._by_block_size[size]
 
-    def ask(self, block_size: int | None = None, **work: Any) -> Iterator[Message]:
-        if replay := work.get("replay"):
-            block_size = replay.case.get("setup", {}).get("groups", [{}])[0].get("block_size")
+    def ask(
+        self, work: Work, aim: Aim | None = None, block_size: int | None = None
+    ) -> Iterator[Message]:
+        if isinstance(work, Replay):
+            block_size = work.case.get("setup", {}).get("groups", [{}])[0].get("block_size")
         self._asked = self.for_block_size(block_size)
-        for message in self._asked._ask(**work):
+        for message in self._asked._ask(work, aim):
             if self._asked is not self:
                 groups = self.info.space.groups_with(block_size or 0)
                 for case in _cases_in(message):  # there it is a default, which reducing drops
                     case.setdefault("setup", {}).setdefault("groups", groups)
             yield message
 
-    def _ask(self, **work: Any) -> Iterator[Message]:
-        job, errors = (
-            Job(
-                subject=self._choice,
-                run=self._run,
-                probe=self._probes,
-                worker="fast" if self._settings.worker == "fast" else "real",
-                **work,
-            ),
-            [],
+    def _ask(self, work: Work | None = None, aim: Aim | None = None) -> Iterator[Message]:
+        worker: WorkerKind = "fast" if self._settings.worker == "fast" else "real"
+        job = Job(
+            subject=self._choice,
+            run=self._run,
+            work=work,
+            probe=self._probes,
+            aim=aim or Aim(),
+            worker=worker,
         )
         for message in self._supervisor.ask(self._launch, job, self._settings.watchdog):
-            if message.subject and "info" in vars(self):  # it may have lost a feature since
-                self.info = message.subject
-            errors += [message.usage_error] if message.usage_error else []
+            if isinstance(message, SubjectInfo) and "info" in vars(self):
+                self.info = message  # it may have lost a feature since
             yield message
-        if errors:
-            raise UsageError(errors[0])
+        if isinstance(message, WrongUsage):
+            raise UsageError(message.text)
 
     def tell(self, text: str) -> None:
         self._supervisor.tell(self._asked._launch, text)
@@ -131,6 +151,6 @@ class SubjectProcess:
                 raise UsageError(f"{cannot}: {lost}") from None
             self._probes, self.lost_in_probing = False, [lost.found.case]
             return self.info
-        if messages[-1].harness_error:
-            raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].harness_error}")
-        return [message.subject for message in messages if message.subject][-1]
+        if isinstance(messages[-1], HarnessError):
+            raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].text}")
+        return [message for message in messages if isinstance(message, SubjectInfo)][-1]

@@ -25,7 +25,7 @@ from kvconform.process import orphans
 from kvconform.process.journal import last_case
 from kvconform.process.services import Placeholders, RunningService, tail
 from kvconform.report.folder import LOG_HEADING
-from kvconform.results.messages import Found, Job, Message
+from kvconform.results.messages import Done, Found, Job, Message, SubjectInfo, decoded
 from kvconform.rules.checker import Violation
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.progress import EventuallyCompletes
@@ -164,12 +164,12 @@ class Child:
         watchdog_seconds = math.inf if self._launch.is_interactive else watchdog_seconds
         patience = max(_IMPORT_SECONDS, watchdog_seconds)
         while True:
-            message = Message.model_validate_json(self._receive(patience))
+            message = decoded(self._receive(patience))
             self._check_services()  # what a connector does without its server is no finding
-            if message.subject:
-                patience, self._import_roots = watchdog_seconds, message.subject.import_roots
+            if isinstance(message, SubjectInfo):
+                patience, self._import_roots = watchdog_seconds, message.import_roots
             yield message
-            if message.done:
+            if isinstance(message, Done):
                 return
 
     def _check_services(self) -> None:

@@ -21,7 +21,7 @@ from kvconform.pytest_plugin import flags_of
 from kvconform.report import folder
 from kvconform.report.text import describe_finding, printable, summarise
 from kvconform.results.report import Report, by_cause
-from kvconform.runner.session import Session, regression_cases
+from kvconform.runner.session import STOPPED_EARLY, Session, regression_cases
 from kvconform.verdict import baseline
 
 FOLLOWED = "kvconform_followed"
@@ -207,12 +207,16 @@ class KVConformPlugin:
             item.update.put_on(report)
         return report
 
+    @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and not self._is_worker and (update := Update.on(report)):
             if update.usage_error:  # every other item would wait for the same failure
                 pytest.exit(printable(f"kvconform: {update.usage_error}"), returncode=2)
             self._report.absorb(update.report)
             self._files |= update.files
+            if self.settings.exitfirst and any(f.fails for f in update.report.findings):
+                self._report.mark_inconclusive(STOPPED_EARLY)
+                pytest.exit(STOPPED_EARLY, returncode=pytest.ExitCode.TESTS_FAILED)
 
     def pytest_keyboard_interrupt(self) -> None:
         self._report.mark_inconclusive("the run was interrupted")

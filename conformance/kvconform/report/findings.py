@@ -15,6 +15,7 @@ from kvconform.config.trust import untrusted_parts
 from kvconform.core.validation import expanded, is_version
 from kvconform.results.messages import Found, SubjectInfo
 from kvconform.results.report import Finding
+from kvconform.results.standing import ALREADY_KNOWN
 from kvconform.rules import RULES
 from kvconform.rules.comparison import NoWorseThanTheBase
 from kvconform.rules.engine_health import REFUSAL
@@ -79,16 +80,15 @@ def describe(
     if not subject.detects_races and violation.consequence == "corruption":
         # There a race shows under whichever rule first meets the wrong bytes.
         known += [violation.rule for rule in known if RULES[rule].consequence == "corruption"]
-    is_minor = not violation.fails(subject.claims, settings.strict)
-    # With a base, the engine's fault is either pre-existing or new, like any other.
-    is_not_its_fault = found.suspect == "engine" and not subject.answers_for_engine
-    is_not_its_fault &= not settings.against
     needs_the_base = (
         violation.rule == NoWorseThanTheBase.name or kind_of(violation.detail) == REFUSAL
     )
     finding = Finding(
         **vars(violation),
-        warning=(is_minor or is_not_its_fault) and not settings.strict,
+        warning=found.standing in ("warning", "old warning", "engine"),
+        baselined=found.standing in ("base", "baseline"),
+        new=bool(settings.against) and found.standing not in ALREADY_KNOWN,
+        link=found.entry.link if found.entry else None,
         subject=title,
         case=str(path),
         trace=f"traces/{path.stem}.json" if found.timeline else None,
@@ -105,7 +105,7 @@ def describe(
         features=sorted(found.signature.features),
         pressure=sorted(found.signature.pressure),
         workload=sorted(found.signature.workload),
-        preexisting=found.is_preexisting,
+        preexisting=found.standing in ("base", "old warning"),
         lines=found.lines,
         logged_errors=found.logged_errors,
         reduced=found.is_reduced,

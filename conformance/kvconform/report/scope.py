@@ -66,17 +66,18 @@ def not_checked(report: Report) -> list[str]:
     idle: dict[str, list[str]] = {}
     for rule in (rule for rule, state in report.rules.items() if state == "not exercised"):
         if rule in RULES:
-            idle.setdefault(RULES[rule].takes, []).append(rule)
+            idle.setdefault(RULES[rule].requires.description, []).append(rule)
         else:
             sentences.append(f"{rule}, because none of its events came")
     if idle:
-        wants = _some(sorted(idle, key=lambda takes: -len(idle[takes])))
+        wants = _some(sorted(idle, key=lambda wanted: -len(idle[wanted])))
         sentences.append(f"{count(sum(map(len, idle.values())), 'rule')}, for want of {wants}")
     never = [name for name, examples in report.reach.items() if not examples]
     if never and any(report.reach.values()):
         sentences.append(f"never reached: {_some(never)}")
-    if unrun := coverage.changed_and_missed(report.coverage):
-        sentences.append(f"changed lines that never ran: {_some(unrun)}")
+    for kind in coverage.AIMED:
+        if unrun := coverage.never_run(report.coverage, kind):
+            sentences.append(f"{kind} lines that never ran: {_some(unrun)}")
     if unentered := [name for file in report.coverage.values() for name in file.never_entered]:
         sentences.append(f"functions never entered: {_some(unentered)}")
     if report.exemptions:

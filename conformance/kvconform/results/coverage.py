@@ -1,10 +1,12 @@
 """How much of the connector's own code a run has executed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 
 from pydantic import BaseModel
 
 from kvconform.coverage.probes import Measured
+
+AIMED = ("changed", "target")
 
 
 class FileCoverage(BaseModel):
@@ -19,16 +21,20 @@ class FileCoverage(BaseModel):
     """Functions."""
     changed_lines: list[int] = []
     """Those that differ from the base's."""
+    target_lines: list[int] = []
+    """Those in the functions of `--target`."""
 
     @classmethod
-    def of(cls, module: Measured, changed_lines: Iterable[int]) -> "FileCoverage":
+    def of(cls, module: Measured, changed: Set[int], targeted: Set[int]) -> "FileCoverage":
+        in_functions = {probe.line for probe in module.probes if probe.kind == "line"}
         return cls(
             lines=module.total("line"),
             missed_lines=sorted(module.missed("line")),
             branches=module.total("branch"),
             missed_branches=module.missed("branch"),
             never_entered=module.missed("function"),
-            changed_lines=sorted(changed_lines),
+            changed_lines=sorted(changed & in_functions),
+            target_lines=sorted(targeted & in_functions),
         )
 
     def with_that_of(self, other: "FileCoverage") -> "FileCoverage":
@@ -44,14 +50,15 @@ def summary(files: Mapping[str, FileCoverage]) -> str:
     run = lines - sum(len(file.missed_lines) for file in files.values())
     taken = branches - sum(len(file.missed_branches) for file in files.values())
     text = f"{run} of {lines} lines and {taken} of {branches} branches of the connector's code"
-    if changed := sum(len(file.changed_lines) for file in files.values()):
-        text += f", with {changed - len(changed_and_missed(files))} of the {changed} changed lines"
+    for kind in AIMED:
+        if total := sum(len(getattr(file, f"{kind}_lines")) for file in files.values()):
+            text += f", with {total - len(never_run(files, kind))} of the {total} {kind} lines"
     return text
 
 
-def changed_and_missed(files: Mapping[str, FileCoverage]) -> list[str]:
+def never_run(files: Mapping[str, FileCoverage], kind: str) -> list[str]:
     return [
         f"{path}:{line}"
         for path, file in files.items()
-        for line in sorted({*file.changed_lines} & {*file.missed_lines})
+        for line in sorted({*getattr(file, f"{kind}_lines")} & {*file.missed_lines})
     ]

@@ -1,26 +1,28 @@
 """What the supervisor and its child say to each other, as JSON."""
 
 from collections import Counter
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, get_args
 
 from pydantic import BaseModel, Field
 
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
 from kvconform.core.losses import Loss
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
+from kvconform.coverage.aim import Aim
 from kvconform.protocols import WorkerKind
 from kvconform.results.comparison import Comparison
 from kvconform.results.coverage import FileCoverage
 from kvconform.results.report import Line, Suspect
+from kvconform.results.standing import Standing
 from kvconform.results.timeline import Timeline
 from kvconform.rules.checker import Place, Violation
 from kvconform.trace import Role
 
 BY_THE_BASE, BY_THE_ENGINE = "the base", "the engine"
-Standing = Literal["fails", "warning", "old warning", "engine", "base", "baseline"]
-"""An old warning is one that the base has too."""
 
 
 class Known(BaseModel):
@@ -72,12 +74,22 @@ class View(BaseModel):
     """Those that are of use with this subject and set-up."""
     roles: list[Role] = Field(default_factory=list)
     """Those that can be held."""
+    events: list[str] = Field(default_factory=list)
+    """What has happened to requests during the last action."""
     returned: Any = None
     """By the last call."""
     raised: str | None = None
 
 
-class Search(BaseModel):
+class Judged(BaseModel):
+    """A job whose violations are triaged."""
+
+    known: list[Known] = Field(default_factory=list)
+    strict: bool = False
+    exits_first: bool = False
+
+
+class Search(Judged):
     """One turn of the fuzzer, or one example of a machine. Only the first looks at `seed` and
     `kept`."""
 
@@ -89,8 +101,6 @@ class Search(BaseModel):
     examples: int | None = None
     seconds_in_all: float | None = None
     examples_in_all: int | None = None
-    known: list[Known]
-    strict: bool = False
     kept: list[CorpusEntry] = Field(default_factory=list)
     start: Start | None = None
     """Of a machine's example."""
@@ -98,31 +108,38 @@ class Search(BaseModel):
     """Hypothesis then shrinks a failure, so the same one comes many times over."""
 
 
-class Replay(BaseModel):
+class Replay(Judged):
     case: dict[str, Any]
     reduce: bool = False
     debug: bool = False
-    is_an_entry: bool = False
-    """Of the baseline. Only then is it worth a run for each condition of the workload."""
-    known_warnings: list[Known] = Field(default_factory=list)
-    """These are only counted."""
+    entries: list[Entry] = Field(default_factory=list)
+    """Those of the baseline that are pinned to this case. No others suppress what it shows."""
+
+
+class Call(BaseModel):
+    function: str
+    """A `module:function` of kvconform's own, to be given the interpreter and the argument."""
+    argument: Any = None
+
+
+class Prove(BaseModel):
+    """Run the round trips, as before a search. Returns the features that passed."""
+
+    suites: tuple[str, ...]
+
+
+Work = Replay | Search | Call | Prove
 
 
 class Job(BaseModel):
-    """Load a subject, and then replay, search, call or prove if asked to."""
+    """Load a subject, and then do the work, if there is any."""
 
     subject: SubjectChoice
     run: str = ""
     """Coverage adds up over the jobs of one run."""
-    replay: Replay | None = None
-    search: Search | None = None
-    call: tuple[str, Any] | None = None
-    """A `module:function` of kvconform's own, to be given the interpreter and this argument."""
-    prove: tuple[str, ...] = ()
-    """Suites whose round trips are to run, as before a search. Returns the features that passed."""
+    work: Work | None = None
     probe: bool = True
-    base_roots: tuple[str, ...] = ()
-    """The `import_roots` of the base, if there is one."""
+    aim: Aim = Aim()
     worker: WorkerKind = "real"
 
 
@@ -175,7 +192,9 @@ class Found(BaseModel):
     lines: list[Line] = Field(default_factory=list)
     logged_errors: list[str] = Field(default_factory=list)
     is_reduced: bool = True
-    is_preexisting: bool = False
+    standing: Standing = "fails"
+    entry: Entry | None = None
+    """The one that suppresses it."""
     suspect: Suspect | None = None
     rate: str | None = None
     scaled: Scaled | None = None
@@ -212,25 +231,76 @@ class Tally(BaseModel):
     unseen: set[str] = Field(default_factory=set)
     comparison: Comparison = Field(default_factory=Comparison)
 
+    def count_if_suppressed(self, found: Found) -> None:
+        excuses = {"base": BY_THE_BASE, "engine": BY_THE_ENGINE}
+        if excuse := found.entry.case if found.entry else excuses.get(found.standing):
+            self.suppressed[excuse] += 1
+
     def add(self, other: "Tally") -> None:
         for name, mine in self:
             theirs = getattr(other, name)
             setattr(self, name, mine | theirs if isinstance(mine, set) else mine + theirs)
 
 
-class Message(BaseModel):
-    subject: SubjectInfo | None = None
-    tally: Tally | None = None
-    reducing: Found | None = None
-    """A finding that is being reduced, in case the run is stopped before `found` follows."""
-    found: Found | None = None
-    for_the_base: tuple[dict[str, Any], Violation | None] | None = None
+class Reducing(BaseModel):
+    """A finding that is being reduced, in case the run is stopped before it is `Found`."""
+
+    found: Found
+
+
+class QuestionForBase(BaseModel):
     """The arguments of `AskBase`. The child waits for the answer."""
-    view: View | None = None
-    """The child waits for a `Command`."""
-    kept: CorpusEntry | None = None
-    coverage: dict[str, FileCoverage] = {}
-    returned: Any = None
-    usage_error: str | None = None
-    harness_error: str | None = None
-    done: bool = False
+
+    case: dict[str, Any]
+    violation: Violation | None = None
+
+
+class NewCoverage(BaseModel):
+    files: dict[str, FileCoverage]
+
+
+class Returned(BaseModel):
+    value: Any = None
+
+
+class Done(BaseModel):
+    """The last message of a job."""
+
+
+class WrongUsage(Done):
+    text: str
+
+
+class HarnessError(Done):
+    text: str
+
+
+Message = (
+    SubjectInfo
+    | Tally
+    | Reducing
+    | Found
+    | QuestionForBase
+    | View
+    | CorpusEntry
+    | NewCoverage
+    | Returned
+    | Done
+    | WrongUsage
+    | HarnessError
+)
+_TYPES = {kind.__name__.encode(): kind for kind in get_args(Message)}
+
+
+def encoded(message: Message) -> bytes:
+    return f"{type(message).__name__} {message.model_dump_json(exclude_defaults=True)}".encode()
+
+
+def decoded(data: bytes) -> Message:
+    name, _, body = data.partition(b" ")
+    message: Message = _TYPES[name].model_validate_json(body)
+    return message
+
+
+def returned_in(messages: Iterable[Message]) -> Any:
+    return next((m.value for m in list(messages) if isinstance(m, Returned)), None)

@@ -20,6 +20,7 @@ from kvconform.core.validation import FormatOne, validate_json
 from kvconform.coverage.situations import SITUATIONS
 from kvconform.results.comparison import Comparison
 from kvconform.results.coverage import FileCoverage
+from kvconform.results.standing import Standing
 from kvconform.rules import RULES
 from kvconform.rules.checker import WARNINGS, Consequence
 
@@ -72,7 +73,8 @@ class Finding(BaseModel):
     needs: list[str] = Field(default_factory=list)
     features: list[str] = Field(default_factory=list)
     pressure: list[str] = Field(default_factory=list)
-    workload: list[str] = Field(default_factory=list)
+    workload: list[str] | None = None
+    """None in a report from before this field."""
     lines: list[Line] = Field(default_factory=list)
     logged_errors: list[str] = Field(default_factory=list)
     reduced: bool = True
@@ -88,6 +90,12 @@ class Finding(BaseModel):
     @property
     def fails(self) -> bool:
         return not (self.warning or self.baselined)
+
+    @property
+    def standing(self) -> Standing:
+        if self.warning:
+            return "old warning" if self.preexisting else "warning" if self.is_minor else "engine"
+        return "fails" if self.fails else "base" if self.preexisting else "baseline"
 
     @property
     def is_corruption(self) -> bool:
@@ -113,7 +121,7 @@ class Finding(BaseModel):
             needs=frozenset(self.needs),
             features=frozenset(self.features),
             pressure=frozenset(self.pressure),
-            workload=frozenset(self.workload),
+            workload=frozenset(self.workload or ()),
         )
 
     @property
@@ -131,7 +139,7 @@ class Finding(BaseModel):
         if self.case == other.case:
             return True
         if other.warning and other.is_minor:
-            return self.signature.outline.is_met_by(other.signature)
+            return self.signature.outline.subsumes(other.signature)
         if other.origin == "case":
             return not other.fails and self.message == other.message
         return self.signature.explains(other.signature)

@@ -5,15 +5,13 @@ from kvconform.rules import (
     contents,
     copy_queue,
     engine_health,
-    eviction,
-    hits,
     ordering,
     progress,
     reports,
-    store_set,
     tenants,
 )
 from kvconform.rules.checker import Checker
+from kvconform.rules.tier import completeness, hits, store_set
 
 _CHECKERS: tuple[type[Checker], ...] = (
     engine_health.DevicePortable,
@@ -51,9 +49,9 @@ _CHECKERS: tuple[type[Checker], ...] = (
     store_set.StoresAreReachable,
     store_set.TailStoredOnce,
     hits.StoresAreReusable,
-    hits.ComputedIsStored,
+    completeness.ComputedIsStored,
     hits.MatchesLocalHits,
-    eviction.EvictsLeastRecent,
+    hits.EvictsLeastRecent,
     reports.PromptRelease,
     comparison.NoWorseThanTheBase,
 )

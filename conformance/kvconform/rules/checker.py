@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from kvconform.core.errors import clipped
 from kvconform.core.source import Site
-from kvconform.trace import ON_PREFILL, Operation, Rested, handlers_of
+from kvconform.trace import ON_PREFILL, Operation, handlers_of
 
 if TYPE_CHECKING:
-    from kvconform.core.setups import EngineSetup
     from kvconform.rules.ledger import Ledger
 
 Consequence = Literal["corruption", "crash", "hang", "leak", "waste", "delay"]
@@ -48,6 +47,18 @@ class Violation:
         return strict or not self.is_warning or self.rule in claims
 
 
+class Requirement(NamedTuple):
+    """What a rule needs in order to be exercised, for a report that says why it was not."""
+
+    description: str
+    declared_as: Literal["host_tier", "queue"] | None = None
+    """The key under `[capabilities]` that provides it."""
+
+
+HOST_TIER = Requirement("a host tier of known size", "host_tier")
+COPY_QUEUE = Requirement("a copy queue", "queue")
+
+
 def readable(text: str) -> str:
     return text.replace(ON_PREFILL, " (prefill)")
 
@@ -61,12 +72,14 @@ class Checker:
 
     name: ClassVar[str]
     consequence: ClassVar[Consequence]
-    takes: ClassVar[str] = "an engine"
-    """What it takes to exercise the rule, for a report that says why it was not."""
+    requires: ClassVar[Requirement] = Requirement("an engine")
     only_if_claimed: ClassVar[bool] = False
     """For promises that the connector contract does not ask for."""
     needs_race_detector: ClassVar[bool] = False
     """On hardware the same fault shows as wrong bytes, under another rule."""
+
+    relies_on_capacity: ClassVar[bool] = False
+    """Whether its verdict may change with how much the host tier really holds."""
 
     def __init_subclass__(cls) -> None:
         handlers_of(cls)
@@ -127,20 +140,3 @@ class Checker:
             self.fail(message, writer.site, f"written by {writer}", detail=writer.kind)
         else:
             self.fail(message, None)
-
-
-class HostTierChecker(Checker):
-    """For a rule that needs to know from the set-up what a host tier must hold."""
-
-    takes = "a host tier of known size"
-
-    def why_not_judged(self, setup: EngineSetup) -> str | None:
-        """What else in a set-up turns the rule off."""
-        return None
-
-    def on_rested(self, event: Rested) -> None:
-        ledger = self.ledger
-        if ledger.engine and "host-tier" in ledger.subject.capabilities and not self.exercised:
-            unknown = "in this set-up, it is not known what the host tier must hold"
-            if reason := self.why_not_judged(ledger.engine) if ledger.tiered else unknown:
-                self.exempt(reason)

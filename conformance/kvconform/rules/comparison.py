@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvconform import trace
-from kvconform.rules.checker import Checker, Violation, readable
+from kvconform.rules.checker import Checker, Requirement, Violation, readable
 
 
 @dataclass
@@ -26,7 +26,7 @@ class NoWorseThanTheBase(Checker):
     requests fail. It stores more pages only if it hits more."""
 
     name, consequence = "no-worse-than-the-base", "waste"
-    takes = "a base"
+    requires = Requirement("a base")
     _is_auditing = False
 
     def setup(self) -> None:

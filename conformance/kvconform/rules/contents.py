@@ -1,18 +1,18 @@
 """Rules on the bytes themselves."""
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import HOST_TIER, Checker, Requirement
 
 
 class StoreOnlyValidKV(Checker):
     """Each page that is stored is one whole page that the model computed."""
 
     name, consequence = "store-only-valid-kv", "corruption"
-    takes = "a host tier of known size"
+    requires = HOST_TIER
 
     def on_stored(self, event: trace.Stored) -> None:
         # Other connectors may copy a block that is partly filled and publish only that part.
-        if not self.ledger.stores_whole_pages:
+        if not self.ledger.tier.stores_whole_pages:
             if event.page is None:
                 self.exempt(
                     "the connector may store a partly filled block and offer only that part"
@@ -28,7 +28,7 @@ class LoadedKVCorrect(Checker):
     """Every slot that attention reads holds the KV of that very prefix, layer and weights."""
 
     name, consequence = "loaded-kv-correct", "corruption"
-    takes = "a load"
+    requires = Requirement("a load")
 
     def on_granted(self, event: trace.Granted) -> None:
         self.exercised |= event.external_tokens > 0

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from kvconform import trace
-from kvconform.rules.checker import Checker, Violation
+from kvconform.rules.checker import COPY_QUEUE, Checker, Requirement, Violation
 from kvconform.rules.ledger import Ledger
 
 
@@ -12,7 +12,7 @@ class DistinctEventPerStore(Checker):
     its wait. Reusing it afterwards is fine."""
 
     name, consequence = "distinct-event-per-store", "delay"
-    takes = "a copy queue"
+    requires = COPY_QUEUE
 
     def setup(self) -> None:
         self._history: list[tuple[int, trace.Recorded | trace.Waited]] = []
@@ -62,7 +62,7 @@ class NoOverSynchronisation(Checker):
     """Submitting and polling never make the engine's thread wait for the device."""
 
     name, consequence = "no-over-synchronisation", "delay"
-    takes = "a copy queue"
+    requires = COPY_QUEUE
     _last_block: tuple[int, trace.Waited] | None = None
 
     def on_waited(self, event: trace.Waited) -> None:
@@ -81,7 +81,7 @@ class AsyncCopiesArePinned(Checker):
     memory. With pageable memory the driver may stage it, and make the calling thread wait."""
 
     name, consequence = "async-copies-are-pinned", "delay"
-    takes = "asynchronous copies to a host tier, on the simulator"
+    requires = Requirement("asynchronous copies to a host tier, on the simulator")
 
     def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
         subject, copy = self.ledger.subject, event.operation
@@ -139,7 +139,7 @@ class FlushDrainsQueue(_Drains):
     was submitted before it, launched or not, is copied. The host or that stream may do the wait."""
 
     name, consequence = "flush-drains-queue", "delay"
-    takes = "a copy queue"
+    requires = COPY_QUEUE
     draining_call = "flush"
 
 
@@ -147,7 +147,7 @@ class DrainsAtShutdown(_Drains):
     """Shutdown completes the queued jobs and ends the queue's threads."""
 
     name, consequence = "drains-at-shutdown", "waste"
-    takes = "a claim"
+    requires = Requirement("a claim")
     only_if_claimed = True
     draining_call = "shutdown"
 
@@ -160,7 +160,7 @@ class RefusesLateSubmissions(Checker):
     """A job submitted after shutdown raises, instead of never completing."""
 
     name, consequence = "refuses-late-submissions", "hang"
-    takes = "a claim"
+    requires = Requirement("a claim")
     only_if_claimed = True
     _shut_down = False
 

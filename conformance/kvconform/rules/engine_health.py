@@ -5,7 +5,7 @@ import pickle
 from kvconform import trace
 from kvconform.core import source
 from kvconform.core.errors import describe
-from kvconform.rules.checker import AT, Checker
+from kvconform.rules.checker import AT, HOST_TIER, Checker, Requirement
 
 REFUSAL = "refusal"
 """The kind of failure that a subject has for refusing what the base starts with."""
@@ -59,6 +59,8 @@ class KeepsEngineAwake(Checker):
 class _HostCapacity(Checker):
     """Under LRU, a prompt that fits the tier displaces all that is not pinned, and not itself."""
 
+    relies_on_capacity = True
+
     def setup(self) -> None:
         self._writes: list[trace.Executed] = []
         self._if_not_hit: tuple[str, str] | None = None
@@ -96,7 +98,7 @@ class LookupRepeatable(_HostCapacity):
     """Lookups that are repeated or abandoned leave nothing pinned."""
 
     name, consequence = "lookup-repeatable", "leak"
-    takes = "a host tier of known size"
+    requires = HOST_TIER
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if self.ledger.unused_hits:
@@ -110,7 +112,7 @@ class NoLeakAtRest(_HostCapacity):
     refuses a reset at rest gets a warning, since a pin is the usual cause."""
 
     name, consequence = "no-leak-at-rest", "leak"
-    takes = "a host tier that it can probe"
+    requires = Requirement("a host tier that it can probe")
     _shut_down = False
 
     @property
@@ -184,7 +186,7 @@ class DevicePortable(Checker):
     """On an NPU, the subject uses no more of CUDA than what vllm-ascend maps to `torch.npu`."""
 
     name, consequence = "device-portable", "crash"
-    takes = "an NPU"
+    requires = Requirement("an NPU")
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self.exercised |= self.ledger.device_type != "cuda"

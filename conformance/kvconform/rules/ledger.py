@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup, Strict
+from kvconform.rules.tier.model import TierModel
 
 if TYPE_CHECKING:
     from kvconform.model.cache_layer import CacheLayer
@@ -51,23 +52,32 @@ class RequestRecord:
     """If so, `prompt_tokens` includes the output of the earlier ones."""
     blocks_taken: set[int] = field(default_factory=set)
     """What other requests were given just after this one finished, before any last store."""
+    tokens_looked_up: int = 0
+    """Its length at its last lookup."""
+    finished_at: float = math.inf
+    final_length: int = 0
+
+    @property
+    def has_completed(self) -> bool:
+        return self.final_length >= self.prompt_tokens + self.max_tokens
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether it was preempted, or ended in its prefill."""
+        return bool(self.preempted_at) or 0 < self.final_length <= self.prompt_tokens
 
 
 class Ledger:
-    def __init__(self, subject: Subject, setup: Strict, bench: Bench) -> None:
+    def __init__(
+        self, subject: Subject, setup: Strict, bench: Bench, tier_blocks: int | None
+    ) -> None:
         self.subject = subject
         self.model = bench.model
         self.trace = bench.trace
         self.device_type = bench.device.torch_device.type
         self.engine = engine = setup if isinstance(setup, EngineSetup) else None
-        is_tier = "host-tier" in subject.capabilities
-        # On a stage where one group has fewer layers than another, its blocks have unused pages.
-        has_gaps = engine and (engine.match_unit or min(engine.stages, len(engine.groups)) > 1)
-        self.stores_whole_pages = is_tier and not has_gaps
-        self._sized = engine if engine and is_tier and engine.has_a_known_tier else None
-        """The set-up, if it tells how the subject's host tier works."""
-        self.tiered = self._sized if self.stores_whole_pages else None
-        """The same, unless pages may be stored in part."""
+        has_a_tier = "host-tier" in subject.capabilities
+        self.tier = TierModel(self, engine if has_a_tier else None, tier_blocks)
         self.requests: dict[str, RequestRecord] = {}
         self.unfinished: dict[str, RequestRecord] = {}
         self.open_grants: dict[str, Grant] = {}
@@ -80,13 +90,10 @@ class Ledger:
         request's last, come too late: a corruption for other rules to find, and not waste."""
         self.unused_hits = 0
         """Lookups that found something and were not followed by a grant."""
-        self.had_fault = False
-        """Whether a reset or a fault has given the subject a reason to drop or repeat stores."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
         self._stored_at: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
         self._stores_in_order: list[tuple[int, int, Page]] = []
         """When each ran, and when it was launched."""
-        self._blocks_wanted = 0
         self._step_ends: list[int] = []
         self._vacated: list[RequestRecord] = []
         """Each request that gave up its blocks as it finished."""
@@ -98,25 +105,9 @@ class Ledger:
     def step_of(self, time: int) -> int:
         return bisect_right(self._step_ends, time)
 
-    def intact_tier(self) -> EngineSetup | None:
-        """The set-up, if whatever was stored so far must still be resident."""
-        setup = self.tiered
-        if setup is None or self.had_fault:
-            return None
-        # A chunk takes its whole room even if only one of its blocks is real.
-        used = len(self._stores_in_order) // (setup.layers * setup.ranks) * setup.blocks_per_chunk
-        in_flight = setup.max_running * setup.blocks_for(setup.max_model_len)
-        return setup if min(self._blocks_wanted, used + in_flight) <= setup.host_blocks else None
-
-    def tier_with_room(self) -> EngineSetup | None:
-        """As `intact_tier`, but also where a block may be stored both in part and whole."""
-        setup = self._sized
-        has_room = setup and not self.had_fault and 2 * self._blocks_wanted <= setup.host_blocks
-        return setup if has_room else self.intact_tier()
-
-    def ended_in_prefill(self, finished: trace.Finished) -> bool:
-        record = self.requests.get(finished.request)
-        return record is not None and finished.num_tokens <= record.prompt_tokens
+    @property
+    def pages_stored(self) -> int:
+        return len(self._stores_in_order)
 
     def steps_ago(self, steps: int) -> int:
         return self._step_ends[-steps] if len(self._step_ends) >= steps else 0
@@ -154,20 +145,16 @@ class Ledger:
     def on_submitted(self, event: trace.Submitted) -> None:
         record = RequestRecord(event.text, event.prompt_tokens, event.max_tokens, event.skips_cache)
         self.requests[event.request] = self.unfinished[event.request] = record
-        if self._sized:
-            self._blocks_wanted += self._sized.blocks_for(event.prompt_tokens + event.max_tokens)
 
     def on_appended(self, event: trace.Appended) -> None:
         record = self.requests[event.request]
         record.text, record.prompt_tokens = event.text, event.prompt_tokens
         record.has_later_turns = True
-        if self._sized and self._sized.is_one_chain:
-            self._blocks_wanted += self._sized.blocks_for(event.prompt_tokens + record.max_tokens)
-        else:  # each turn's end is a prompt's end, whose window or state a tier may keep or not
-            self.tiered = self._sized = None
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.unused_hits += bool(event.hit_tokens)
+        if record := self.requests.get(event.request):
+            record.tokens_looked_up = event.num_tokens
 
     def on_granted(self, event: trace.Granted) -> None:
         if not event.external_tokens:
@@ -200,8 +187,9 @@ class Ledger:
 
     def on_finished(self, event: trace.Finished) -> None:
         self.finished[event.request] = event
-        self.unfinished.pop(event.request, None)
-        if not event.held and (record := self.requests.get(event.request)):
+        if record := self.unfinished.pop(event.request, None):
+            record.finished_at, record.final_length = self.trace.now, event.num_tokens
+        if record and not event.held:
             self._vacated.append(record)
             self._vacated_in_step.append(len(self._step_ends))
 
@@ -234,15 +222,8 @@ class Ledger:
         index = page.last.position // page.block_size
         return page.last.belongs_to(record.text) and table.index(block) == index
 
-    def on_cache_reset(self, event: trace.CacheReset) -> None:
-        self.had_fault |= event.external
-
     def on_restarted(self, event: trace.Restarted) -> None:
-        self.had_fault = True
         self._grants.clear()
-
-    def on_copy_failed(self, event: trace.CopyFailed) -> None:
-        self.had_fault = True
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self._step_ends.append(self.trace.now)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import Checker, Requirement
 from kvconform.rules.ledger import Grant, Ledger
 from kvconform.trace import Access, BufferRace, CacheRace
 
@@ -29,7 +29,7 @@ def _store_was_queued_before(
 def _exemption(race: CacheRace, rule: type[Checker], ledger: Ledger) -> str | None:
     appends = any(a.operation.label.startswith(trace.KV_APPEND) for a in (race.first, race.second))
     is_of_a_store = rule is SourceKeptUntilRead or (
-        rule is StoreAfterWrite and not ledger.stores_whole_pages
+        rule is StoreAfterWrite and not ledger.tier.stores_whole_pages
     )
     if appends and is_of_a_store:
         # If the store offers the later slots as well, a load shows it.
@@ -105,7 +105,7 @@ class LoadWhatWasGranted(_OnLoads):
     """A load changes only blocks that hold the tokens granted to it."""
 
     name, consequence = "load-what-was-granted", "corruption"
-    takes = "a load that the device sees"
+    requires = Requirement("a load that the device sees")
 
     def judge(self, event: trace.Loaded, grant: Grant | None) -> None:
         self.exercised = True
@@ -132,7 +132,7 @@ class SyncLoadBeforeUse(_LoadBeforeUse):
     """A synchronous load of a layer is ordered before that layer's attention."""
 
     name, consequence = "sync-load-before-use", "corruption"
-    takes = "a synchronous load"
+    requires = Requirement("a synchronous load")
     judges_async_loads, too_early = False, "began its forward pass"
 
 
@@ -140,7 +140,7 @@ class RecvAfterData(_LoadBeforeUse):
     """A load is reported received only once its writes precede any later access."""
 
     name, consequence = "recv-after-data", "corruption"
-    takes = "an asynchronous load"
+    requires = Requirement("an asynchronous load")
     judges_async_loads, too_early = True, "was reported received"
 
 
@@ -148,7 +148,7 @@ class LoadAfterPriorAccess(_OnLoads):
     """A load is ordered after earlier kernels and stores that use its destination."""
 
     name, consequence = "load-after-prior-access", "corruption"
-    takes = "a load that the device sees"
+    requires = Requirement("a load that the device sees")
     needs_race_detector = True
 
 
@@ -163,14 +163,14 @@ class StoreAfterWrite(_OnStores):
     """A store is ordered after the kernels that write what it reads."""
 
     name, consequence = "store-after-write", "corruption"
-    takes = "a store that the simulator sees"
+    requires = Requirement("a store that the simulator sees")
 
 
 class SourceKeptUntilRead(_OnStores):
     """A store's source is not overwritten before the store has read it."""
 
     name, consequence = "source-kept-until-read", "corruption"
-    takes = "a store that the simulator sees"
+    requires = Requirement("a store that the simulator sees")
 
     def on_stored(self, event: trace.Stored) -> None:
         self.exercised = not _is_leased(self.ledger)
@@ -180,7 +180,7 @@ class PublishAfterStore(_OnStores):
     """Host memory is not read before its store completes, nor rewritten under a load."""
 
     name, consequence = "publish-after-store", "corruption"
-    takes = "a store that the simulator sees"
+    requires = Requirement("a store that the simulator sees")
 
     def on_buffer_race(self, race: BufferRace) -> None:
         if not race.on_device:
@@ -192,7 +192,7 @@ class SlotOwnership(_Ordering):
     its last reader."""
 
     name, consequence = "slot-ownership", "corruption"
-    takes = "a prefetch ring"
+    requires = Requirement("a prefetch ring")
 
     def on_weights_used(self, event: trace.WeightsUsed) -> None:
         self.exercised = True

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import Checker, Requirement
 from kvconform.rules.ledger import Grant
 
 
@@ -31,7 +31,7 @@ class OneReleasePerRequest(Checker):
     """A finished request is reported once, after all its transfers: the first report frees it."""
 
     name, consequence = "one-release-per-request", "crash"
-    takes = "a report on a finished request"
+    requires = Requirement("a report on a finished request")
 
     def on_reported(self, event: trace.Reported) -> None:
         ledger = self.ledger
@@ -49,7 +49,7 @@ class RecvExactlyOnce(Checker):
     """Each asynchronous load is reported received once, even if it failed or was aborted."""
 
     name, consequence = "recv-exactly-once", "hang"
-    takes = "an asynchronous load"
+    requires = Requirement("an asynchronous load")
 
     def on_reported(self, event: trace.Reported) -> None:
         for request, count in sorted(Counter(event.received).items()):
@@ -70,7 +70,7 @@ class SendOnlyIfHeld(Checker):
     worker reports it sooner, `update_connector_output` must keep that from the scheduler."""
 
     name, consequence = "send-only-if-held", "crash"
-    takes = "a report on a finished request"
+    requires = Requirement("a report on a finished request")
 
     def on_reported(self, event: trace.Reported) -> None:
         for request in sorted(event.sent):
@@ -85,7 +85,7 @@ class FailureInTime(Checker):
     """A failed load is reported as failed no later than it is reported received."""
 
     name, consequence = "failure-in-time", "corruption"
-    takes = "a failed load"
+    requires = Requirement("a failed load")
 
     def setup(self) -> None:
         self._unreported: list[Grant] = []
@@ -111,7 +111,7 @@ class LoadsSucceed(Checker):
     beside it, that is only a warning, since their stores may have evicted what it had hit."""
 
     name, consequence = "loads-succeed", "crash"
-    takes = "a load"
+    requires = Requirement("a load")
     _LEAVE_NO_DAMAGE = frozenset({"abort", "forced reset", "pause", "sleep", "streams"})
     _may_be_damaged = False
     _alone: str | None = None
@@ -160,7 +160,7 @@ class PromptRelease(Checker):
     has run out."""
 
     name, consequence = "prompt-release", "delay"
-    takes = "an asynchronous load"
+    requires = Requirement("an asynchronous load")
     _PATIENCE = 10
 
     def setup(self) -> None:

@@ -1,7 +1,7 @@
 """Rules on KV that is right for the tokens, but not this request's to have."""
 
 from kvconform import trace
-from kvconform.rules.checker import Checker
+from kvconform.rules.checker import Checker, Requirement
 
 
 class KeysIsolateTenants(Checker):
@@ -9,7 +9,7 @@ class KeysIsolateTenants(Checker):
     another."""
 
     name, consequence = "keys-isolate-tenants", "corruption"
-    takes = "a second tenant"
+    requires = Requirement("a second tenant")
 
     def setup(self) -> None:
         self._first_tenants: dict[int, object] = {}
@@ -29,7 +29,7 @@ class HonoursCacheOptOut(Checker):
     """A request that opts out of cache reads, as one for prompt logprobs does, loads nothing."""
 
     name, consequence = "honours-cache-opt-out", "corruption"
-    takes = "a request that opts out"
+    requires = Requirement("a request that opts out")
     _lookup: trace.LookedUp | None = None
 
     def on_looked_up(self, event: trace.LookedUp) -> None:

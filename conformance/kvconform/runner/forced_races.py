@@ -9,7 +9,7 @@ from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost
-from kvconform.results.messages import ForcedRace, Tally
+from kvconform.results.messages import Call, ForcedRace, HarnessError, Tally, returned_in
 from kvconform.results.report import Finding, unseen
 from kvconform.verdict.collector import Collector
 
@@ -38,16 +38,18 @@ class RaceForcer:
             return []
         collector = self._collector
         try:
-            messages = list(self._simulator.ask(call=(_FORCE_RACE, case.to_data())))
+            messages = list(
+                self._simulator.ask(Call(function=_FORCE_RACE, argument=case.to_data()))
+            )
         except (UsageError, ChildLost) as error:
             self._note_no_second_opinion(str(error))
             self._simulator = None
             return []
-        tally.inconclusive.update(m.harness_error for m in messages if m.harness_error)
-        for race in (ForcedRace(**m.returned) for m in messages if m.returned):
-            if not race.rule:
-                self._note_no_second_opinion(race.unknown_because)
-                continue
+        tally.inconclusive.update(m.text for m in messages if isinstance(m, HarnessError))
+        race = ForcedRace(**returned_in(messages) or {})
+        if race.unknown_because:
+            self._note_no_second_opinion(race.unknown_because)
+        elif race.rule:
             for held in race.cases:
                 findings = collector.replay(Case(**held)).findings
                 if any(finding.is_corruption for finding in findings):

@@ -10,19 +10,21 @@ from typing import Any
 
 from kvconform.cases import files
 from kvconform.cases.actions import SUITES
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import Supervisor
-from kvconform.results.messages import Search, SubjectInfo, Tally
+from kvconform.results.messages import Call, Search, SubjectInfo, Tally, returned_in
 from kvconform.results.report import CaseResult, Finding, Report
 from kvconform.runner.budget import Budget, Part
 from kvconform.runner.corpus_file import CorpusFile
 from kvconform.runner.forced_races import RaceForcer
-from kvconform.verdict import baseline
 from kvconform.verdict.collector import Collected, Collector
 from kvconform.verdict.controls import Controls
 from kvconform.verdict.gaps import gaps
+
+STOPPED_EARLY = "--exitfirst stopped the run at its first failure"
 
 
 def regression_cases(settings: Settings) -> dict[Path, Case]:
@@ -43,7 +45,7 @@ class Session:
         settings: Settings,
         supervisor: Supervisor,
         on_finding: Callable[[Finding], None] = lambda finding: None,
-        known_failures: Sequence[tuple[baseline.Entry, Case]] = (),
+        known_failures: Sequence[tuple[Entry, Case]] = (),
         debug: bool = False,
     ) -> None:
         self.settings = settings
@@ -75,10 +77,10 @@ class Session:
 
     def call(self, function: str, argument: Any = None) -> Any:
         """Run `module:function` in the child, with this subject and device."""
-        answers = [message.returned for message in self._collector.ask(call=(function, argument))]
+        answer = returned_in(self._collector.ask(Call(function=function, argument=argument)))
         if self.report.inconclusive:
             raise RuntimeError("\n".join(self.take_report().inconclusive))
-        return next((answer for answer in answers if answer is not None), None)
+        return answer
 
     def prove(self) -> list[str]:
         """Run every round trip, and return the features that passed."""
@@ -87,11 +89,17 @@ class Session:
     def replay_what_probing_saw(self) -> None:
         self._collector.replay_what_probing_saw()
 
+    def _has_stopped(self) -> bool:
+        if self._collector.must_stop:
+            self.report.mark_inconclusive(STOPPED_EARLY)
+        return self._collector.must_stop
+
     def run_all(self, cases: Mapping[Path, Case]) -> None:
         for path, case in cases.items():
-            if case.suite in self.suites:
+            if case.suite in self.suites and not self._collector.must_stop:
                 self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
-        self.search(*self.suites)
+        if not self._has_stopped():
+            self.search(*self.suites)
         self.report.require_some_work()
 
     def run_case(self, path: Path, case: Case, optional: bool, reduce: bool = False) -> CaseResult:
@@ -138,6 +146,8 @@ class Session:
         tallies = {suite: Tally() for suite in suites}
         campaign, turns = secrets.token_hex(4), Counter[Part]()
         for part, seconds, examples in budget.turns():
+            if self._has_stopped():
+                break
             if collector.why_not_run(part.suite):
                 budget.drop(part.suite)
                 continue
@@ -157,6 +167,7 @@ class Session:
                 examples_in_all=settings.examples,
                 known=collector.known,
                 strict=settings.strict,
+                exits_first=settings.exitfirst,
                 kept=self._corpus_file.read(part.suite) if resumes else [],
             )
             turn = Collected(
@@ -172,7 +183,8 @@ class Session:
                 budget.spend(part, 0, 1)
             elif not turn.tally.stats["examples"]:
                 budget.drop(part.suite)
-        self.report.add_gaps(gaps(tallies, collector.on_engines, self.subject))
+        if not collector.must_stop:
+            self.report.add_gaps(gaps(tallies, collector.on_engines, self.subject))
         return sum((tally.stats for tally in tallies.values()), Counter[str]())
 
     def _take_turn(self, job: Search, turn: Collected, earlier_turns: int) -> None:
@@ -188,7 +200,7 @@ class Session:
             share = {"seconds": seconds, "examples": examples, "known": self._collector.known}
             if examples != 0 or not index:
                 part = job.model_copy(update=share | ({"kept": []} if index else {}))
-                self._collector.collect(self._collector.ask(block_size=size, search=part), turn)
+                self._collector.collect(self._collector.ask(part, size), turn)
 
     def _spend(self, budget: Budget, part: Part, tally: Tally) -> None:
         budget.spend(part, tally.seconds, tally.stats["examples"])

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
-from kvconform.coverage.changed_lines import Roots
+from kvconform.coverage.aim import Aim
+from kvconform.coverage.constants import Constants
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
 from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import SeededSource
 from kvconform.search.relay import AskMachine, relay
+from kvconform.triage.allowance import Allowance
 from kvconform.triage.comparing import compared
 from kvconform.triage.triage import Triage
 
@@ -25,6 +27,7 @@ def count(tally: Tally, outcome: Outcome) -> None:
     tally.logged_errors.update(outcome.logged_errors)
     tally.reached.update(outcome.reached)
     tally.unseen |= outcome.unseen
+    tally.left_out |= outcome.left_out
     tally.notes |= {f"thread {name} ran on after shutdown" for name in outcome.threads_left}
     if outcome.worker and outcome.worker.imitated_because:
         tally.left_out.add(f"vLLM's model runner was imitated, {outcome.worker.imitated_because}")
@@ -43,12 +46,14 @@ class Campaign:
         send: Callable[[Message], None],
         ask_machine: AskMachine,
         first: Search,
-        base_roots: Roots,
+        aim: Aim,
+        constants: Constants,
     ) -> None:
         self._interpreter, self._send, self._ask_machine = interpreter, send, ask_machine
-        self._base_roots = base_roots
+        self._aim, self._constants = aim, constants
         self._fuzzers: dict[str, Fuzzer] = {}
-        self._triage = Triage(interpreter, send, first)
+        allowance = Allowance(first.seconds_in_all, first.examples_in_all)
+        self._triage = Triage(interpreter, send, first, allowance, first.is_a_test)
         self._unsent = Tally()
         self._turns_to_compare = itertools.cycle((True, False))
         interpreter.salts.reseed(first.seed)
@@ -56,7 +61,7 @@ class Campaign:
     def _fuzzer(self, search: Search) -> Fuzzer:
         if search.suite not in self._fuzzers:
             seed = search.seed + len(search.kept)
-            fuzzer = Fuzzer(self._interpreter, search.suite, seed, self._base_roots)
+            fuzzer = Fuzzer(self._interpreter, search.suite, seed, self._aim, self._constants)
             for kept in search.kept:
                 fuzzer.corpus.inherit(Case.model_validate(kept.case), kept.behaviours)
             self._fuzzers[search.suite] = fuzzer
@@ -82,7 +87,7 @@ class Campaign:
         self._since = time.monotonic(), time.process_time()
 
     def _send_tally(self) -> None:
-        self._send(Message(tally=self._unsent))
+        self._send(self._unsent)
         self._unsent = Tally()
 
     def _take(self, outcome: Outcome) -> bool:
@@ -106,10 +111,12 @@ class Campaign:
             kept = CorpusEntry(
                 format=1, case=outcome.case.to_data(), behaviours=sorted(outcome.behaviours)
             )
-            self._send(Message(kept=kept))
+            self._send(kept)
         if outcome.violations:
             self._unsent.add(self._triage.take(outcome))
         self._restart_clocks()  # neither comparing nor reducing is search time
+        if self._triage.must_stop:
+            return False
         if search.examples is not None:
             return self._examples < search.examples
         return search.seconds is not None and self._seconds < search.seconds

@@ -23,14 +23,25 @@ def relay(
     """Until the machine is done, the example is decided, or a warning `ends` it."""
     if example.driver is None:
         return example.finish()
-    generator.driver, actions = example.driver, SUITES[generator.suite].actions
-    offered, roles = list(filter(generator.offers, actions)), list(generator.roles)
+    generator.attach(example)
+    actions, offered, roles = SUITES[generator.suite].actions, generator.offered, generator.roles
     answer: dict[str, Any] = {}
     while True:
         state = example.state()
         if example.decided or any(map(ends, example.violations)):
             return example.finish()
-        command, answer = ask(View(actions=offered, roles=roles, **state, **answer)), {}
+        command, answer = (
+            ask(
+                View(
+                    actions=offered,
+                    roles=list(roles),
+                    events=list(example.events.take()),
+                    **state,
+                    **answer,
+                )
+            ),
+            {},
+        )
         if command.action:
             name, arguments = command.action
             example.apply(actions[name](**arguments))

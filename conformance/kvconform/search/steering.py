@@ -1,66 +1,55 @@
-"""Draws a search towards the changed code that few examples run."""
+"""Draws a search towards the aimed lines and the situations that few examples reach."""
 
-import contextlib
 import random
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 from kvconform.cases.format import Case
-from kvconform.coverage import changed_lines, probes
+from kvconform.coverage import probes
+from kvconform.coverage.aim import Aim
+from kvconform.coverage.probes import Line
 
-_RARE_BELOW = 1 / 4
+_SHARE_FOR_A_LINE = 1 / 4
+_SHARE_FOR_A_SITUATION = 1 / 12
 _ONE_STEERED_IN = 2
-_CASES_PER_TARGET = 8
-
-Target = tuple[str, int]
-"""A changed statement, or a branch of a changed `if`: its module's path and its probe there."""
+_CASES_PER_GOAL = 8
 
 
 class Steering:
-    def __init__(self, base: changed_lines.Roots) -> None:
-        self._base = base
+    def __init__(self, aim: Aim) -> None:
+        self._aim = aim
         self._probes: dict[str, list[int]] = {}
-        self._fresh_examples = 0
-        self._fresh_hits: Counter[Target] = Counter()
-        self._cases: defaultdict[Target, deque[Case]] = defaultdict(
-            lambda: deque(maxlen=_CASES_PER_TARGET)
+        self._examples = 0
+        self._hits: Counter[Line | str] = Counter()
+        self._cases: defaultdict[Line | str, deque[Case]] = defaultdict(
+            lambda: deque(maxlen=_CASES_PER_GOAL)
         )
 
-    def _targets(self) -> Iterator[Target]:
-        for path, module in list(probes.measured.items()):  # any example may import more
-            if path not in self._probes:
-                lines = changed_lines.of_module(path, self._base)
-                self._probes[path] = [n for n, p in enumerate(module.probes) if p.line in lines]
-            yield from ((path, probe) for probe in self._probes[path])
+    def aimed_probes(self, path: str, module: probes.Measured) -> list[int]:
+        if path not in self._probes:
+            lines = self._aim.lines(path, module.text)
+            self._probes[path] = [n for n, probe in enumerate(module.probes) if probe.line in lines]
+        return self._probes[path]
 
-    def _reached(self) -> list[Target]:
-        return [(path, n) for path, n in self._targets() if probes.measured[path].reached[n]]
+    def note(self, reached: Mapping[Line | str, Case], is_worth_varying: bool) -> None:
+        """For each line or situation of an example, its case up to where that was reached."""
+        self._examples += 1
+        self._hits.update(reached.keys())
+        for goal, case in reached.items() if is_worth_varying else ():
+            self._cases[goal].append(case)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[list[Target]]:
-        """Gives a list, which afterwards has the targets that ran meanwhile."""
-        earlier, reached = self._reached(), list[Target]()
-        for path, probe in earlier:
-            probes.measured[path].reached[probe] = 0
-        try:
-            yield reached
-        finally:
-            reached += self._reached()
-            for path, probe in earlier:
-                probes.measured[path].reached[probe] = 1
-
-    def note(self, case: Case, reached: list[Target], is_fresh: bool) -> None:
-        """Only fresh examples tell what is rare, or steering would make its own targets common."""
-        if is_fresh:
-            self._fresh_examples += 1
-            self._fresh_hits.update(reached)
-        for target in reached:
-            self._cases[target].append(case)
-
-    def case_to_vary(self, rng: random.Random) -> Case | None:
-        most = self._fresh_examples * _RARE_BELOW
-        rare = [target for target in self._cases if self._fresh_hits[target] < most]
+    def case_to_go_on_from(self, rng: random.Random) -> Case | None:
+        lacking = {
+            goal: self._examples * share - self._hits[goal]
+            for goal in self._cases
+            for share in [_SHARE_FOR_A_SITUATION if isinstance(goal, str) else _SHARE_FOR_A_LINE]
+        }
+        rare = [goal for goal in lacking if lacking[goal] > 0]
         if not rare or rng.randrange(_ONE_STEERED_IN):
             return None
-        [target] = rng.choices(rare, [1 / (1 + self._fresh_hits[each]) for each in rare])
-        return rng.choice(self._cases[target])
+        [goal] = rng.choices(rare, [lacking[each] for each in rare])
+        case = min(rng.choices(self._cases[goal], k=2), key=lambda case: len(case.actions))
+        if isinstance(goal, str):
+            return case
+        kept = rng.choice((0, len(case.actions), rng.randint(0, len(case.actions))))
+        return case.model_copy(update={"actions": case.actions[:kept]})

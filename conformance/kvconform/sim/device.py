@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 
 import torch
 
@@ -24,6 +25,7 @@ from kvconform.sim.allocator import CachingAllocator
 from kvconform.sim.memory import MEMORY
 from kvconform.sim.modes import intercepting
 from kvconform.sim.simulation import Simulation
+from kvconform.sim.streams import StreamQueue
 from kvconform.sim.triton import package
 from kvconform.trace import LiveThread, Role, Span, Trace
 
@@ -119,6 +121,10 @@ class SimSession:
         if role == "file":
             self._patches.close()
         return self._scheduler.holds.pop(role)
+
+    def held_streams(self, role: Role) -> list[StreamQueue]:
+        held = [s for s in self._scheduler.streams if s.ready() and role in s.roles()]
+        return sorted(held, key=lambda s: mark.recorded_at if (mark := s.next_record()) else inf)
 
     def fail_next_load(self, armed: bool) -> bool:
         was_armed, self._simulation.load_fault_armed = self._simulation.load_fault_armed, armed

@@ -264,7 +264,8 @@ class Simulation:
 
         roles: tuple[Role, ...] = ("compute",) if stream.actor == COMPUTE_STREAM else ()
         roles += ("rank",) if direction and self.scheduler.current.rank else ()
-        stream.push(execute, (*roles, direction) if direction else roles)
+        operation.roles = (*roles, direction) if direction else roles
+        stream.push(execute, operation.roles)
         return operation
 
     def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:

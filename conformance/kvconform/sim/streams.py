@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from kvconform.sim.races import Clock, merge
 from kvconform.trace import Role
@@ -39,6 +39,8 @@ class StreamQueue:
         self.issued = 0
         self.done = 0
         self.last_wait: Mark | None = None
+        self._records: deque[Mark] = deque()
+        self._passes_holds_until = 0
         self._entries: deque[_Work | Mark | _Gate] = deque()
 
     def next_clock(self, host: Clock) -> Clock:
@@ -53,7 +55,19 @@ class StreamQueue:
 
     def mark(self, host: Clock, now: int) -> Mark:
         merge(self.clock, host)
-        return Mark(self, self.issued, self.clock.copy(), now)
+        self._records.append(mark := Mark(self, self.issued, self.clock.copy(), now))
+        self.next_record()
+        return mark
+
+    def next_record(self) -> Mark | None:
+        """The first recorded event that the stream has not reached."""
+        while self._records and self._records[0].reached():
+            self._records.popleft()
+        return self._records[0] if self._records else None
+
+    def let_one_transfer_pass(self) -> None:
+        record = self.next_record()
+        self._passes_holds_until = record.position if record else self.done + 1
 
     def wait(self, mark: Mark) -> None:
         merge(self.clock, mark.clock)
@@ -75,7 +89,8 @@ class StreamQueue:
     def roles(self) -> tuple[Role, ...]:
         """The holds that would stop the next entry."""
         head = self._entries[0]
-        return head.roles if isinstance(head, _Work) else ()
+        is_held = isinstance(head, _Work) and self.done >= self._passes_holds_until
+        return cast(_Work, head).roles if is_held else ()
 
     def bottleneck(self) -> StreamQueue | None:
         """The stream that has to move for this one to get further."""

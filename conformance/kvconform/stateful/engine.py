@@ -1,20 +1,15 @@
 """The machines that drive an engine: a scheduler and a worker, with the connector between them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, initialize, invariant, multiple, precondition, rule
 
 from kvconform.cases import actions
+from kvconform.coverage.events import Event
 from kvconform.protocols import Side
-from kvconform.search.generators.engine_actions import (
-    EVERY_NTH,
-    SIDES,
-    STEP_COUNTS,
-    STEPS_TO_STORE,
-    WAITS,
-)
+from kvconform.search.generators.scenario import UNTIL_IDLE, WAITS
 from kvconform.stateful.machine import Machine, offers
 from kvconform.stateful.strategies import (
     first_prompt_lengths,
@@ -25,9 +20,10 @@ from kvconform.stateful.strategies import (
     setups,
 )
 
-step_counts = st.sampled_from(STEP_COUNTS)
+_STEP_COUNTS = (1, 1, 1, 1, 1, 2, 3, 5, 12)
+step_counts = st.sampled_from(_STEP_COUNTS)
 # Hypothesis weighs all rules alike, and an engine needs more steps than anything else.
-steps_after = st.sampled_from((0, *STEP_COUNTS))
+steps_after = st.sampled_from((0, *_STEP_COUNTS))
 seldom = st.sampled_from((False, False, True))
 _NEW_REQUEST: dict[str, Any] = {
     "max_tokens": output_lengths,
@@ -109,7 +105,7 @@ class _EngineMachine(Machine):
 
     def offload(self) -> None:
         """Lets all requests finish, and leaves their KV in the external cache only."""
-        self.step(STEPS_TO_STORE)
+        self.apply(UNTIL_IDLE)
         self.reset()
 
     @rule(target=requests, tokens=prompt_lengths, **_NEW_REQUEST)
@@ -149,6 +145,14 @@ class _EngineMachine(Machine):
         if times:
             self.apply(actions.Step(times=times))
 
+    @rule(event=st.sampled_from(get_args(Event)))
+    def step_until(self, event: Event) -> None:
+        """Steps until that event has happened to some request, or the engine is idle."""
+        for _ in range(UNTIL_IDLE.times // 2):
+            self.step()
+            if event in self.view.events or self.view.idle:
+                return
+
     @rule(request=requests, mid_step=seldom, error=seldom, steps=steps_after)
     def abort(
         self, request: Request, mid_step: bool = False, error: bool = False, steps: int = 0
@@ -174,7 +178,7 @@ class LifecycleMachine(_EngineMachine):
     whose loads and stores may fail."""
 
     suite, step_count = "lifecycle", 25
-    _was_killed = False
+    _was_restarted = False
 
     @precondition(lambda self: "external-reset" in self.generator.subject.capabilities)
     @rule(running=seldom)
@@ -193,21 +197,22 @@ class LifecycleMachine(_EngineMachine):
         self.apply(actions.FailStore())
 
     @precondition(offers("evict"))
-    @rule(every=st.sampled_from(EVERY_NTH), stays_listed=st.booleans())
+    @rule(every=st.sampled_from((1, 2, 3, 5)), stays_listed=st.booleans())
     def lose_objects(self, every: int = 1, stays_listed: bool = False) -> None:
         """The store behind the connector drops every Nth object, or can no longer read it."""
         self.apply((actions.Damage if stays_listed else actions.Evict)(every=every))
 
-    @precondition(offers("restart"))
+    @precondition(lambda self: offers("restart")(self) and not self._was_restarted)
     @rule()
     def restart(self) -> None:
+        """Once, since each takes as long as a whole example."""
+        self._was_restarted = True
         self.apply(actions.Restart())
 
-    @precondition(lambda self: offers("kill")(self) and not self._was_killed)
+    @precondition(lambda self: offers("kill")(self) and not self._was_restarted)
     @rule()
     def kill_and_restart(self) -> None:
-        """Once, since each takes as long as a whole example."""
-        self._was_killed = True
+        self._was_restarted = True
         self.apply(actions.Kill())
 
     @precondition(offers("pause"))
@@ -219,7 +224,7 @@ class LifecycleMachine(_EngineMachine):
         self.apply(actions.Resume())
 
     @precondition(offers("stall"))
-    @rule(side=st.sampled_from(SIDES), seconds=st.sampled_from(WAITS))
+    @rule(side=st.sampled_from(get_args(Side)), seconds=st.sampled_from(WAITS))
     def stall_one_side(self, side: Side, seconds: int = 1) -> None:
         self.apply(actions.Stall(side=side, seconds=seconds))
 

@@ -14,7 +14,7 @@ import hypothesis
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvconform.cases.actions import SUITES, Action, Hold, Release
+from kvconform.cases.actions import SUITES, Action, Hold, Release, ReleaseOne
 from kvconform.cases.format import MAX_ACTIONS
 from kvconform.report.text import describe_finding, printable
 from kvconform.results.messages import Command, Start, View
@@ -99,6 +99,12 @@ class Machine(RuleBasedStateMachine):
     @rule(role=strategies.held_roles)
     def release(self, role: Role) -> None:
         self.apply(Release(role=role))
+
+    @precondition(lambda self: self.view.held and offers("release_one")(self))
+    @rule(role=strategies.held_roles)
+    def release_one(self, role: Role) -> None:
+        """One held transfer completes, and the others stay held."""
+        self.apply(ReleaseOne(role=role))
 
     @invariant()
     def the_other_rules_hold(self) -> None:

@@ -33,7 +33,7 @@ class RemoteExample:
         self.is_over = False
         self._run, collector = run, run.collector
         job = run.job.model_copy(update={"start": start, "known": collector.known})
-        self._messages = collector.ask(search=job)
+        self._messages = collector.ask(job)
         self._await_view()
 
     def _await_view(self) -> None:

@@ -34,6 +34,8 @@ def _is_over(run: Run) -> bool:
     job, tally = run.job, run.tally
     if run.example and not run.example.collected.tally.stats["examples"]:
         return True  # the child was lost, or the harness failed
+    if run.collector.must_stop:
+        return True
     if job.examples is not None:
         return tally.stats["examples"] >= job.examples
     return tally.seconds >= (job.seconds or 0)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from kvconform.core.setups import EngineSetup
+from kvconform.search.generators.lengths import Lengths
 from kvconform.trace import Role
 
 Value = TypeVar("Value")
@@ -31,27 +32,33 @@ def _from_machine(draw: st.DrawFn, generate: Callable[[Any], Value]) -> Value:
     return generate(_machine(draw))
 
 
+def _lengths(machine: Any) -> Lengths:
+    return Lengths(machine.generator, machine.setup, None)
+
+
 def _request_options(machine: Any) -> dict[str, Any]:
-    options = machine.generator.tenant() | machine.generator.request_options(machine.setup)
+    options = machine.generator.request_options(machine.setup)
+    options["streams"] &= "append" in machine.view.actions
     return {key: value for key, value in options.items() if value}
 
 
 setups: st.SearchStrategy[dict[str, Any]] = st.shared(
-    _from_machine(lambda machine: machine.generator.whole_setup())
+    _from_machine(lambda machine: machine.generator.setup())
 )
 """The example's model, engine config and connector options, from those that the subject takes."""
 schedules: st.SearchStrategy[tuple[int, ...]] = _from_machine(lambda m: m.generator.schedule())
 """Which stream or thread goes next, wherever the simulator has a choice."""
 roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.roles))
 held_roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.held))
-prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.prompt_length(m.setup))
-"""Any that fits `max_model_len`, and often one at or next to a block's edge."""
-output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: m.generator.output_length(m.setup))
+prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _lengths(m).prompt())
+"""Any that fits `max_model_len`, and often one at or next to a boundary."""
+output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _lengths(m).output())
 request_options: st.SearchStrategy[dict[str, Any]] = _from_machine(_request_options)
 """A priority, cache salt, LoRA adapter, cache opt-out or stop token; mostly none."""
 
 
 @st.composite
 def first_prompt_lengths(draw: st.DrawFn) -> tuple[int, ...]:
-    setup, generator = EngineSetup(**draw(setups)), _machine(draw).generator
-    return tuple(generator.prompt_length(setup) for _ in range(draw(st.integers(1, 2))))
+    setup, count = EngineSetup(**draw(setups)), draw(st.integers(1, 2))
+    lengths = Lengths(_machine(draw).generator, setup, None)
+    return tuple(lengths.prompt(count) for _ in range(count))

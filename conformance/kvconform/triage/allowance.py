@@ -11,7 +11,7 @@ class Allowance:
     """In seconds for a timed search. Otherwise in runs, so that the seed alone decides."""
 
     def __init__(self, seconds: float | None, examples: int | None) -> None:
-        self._search_seconds = seconds
+        self._search_seconds, self.is_timed = seconds, seconds is not None
         self._seconds_left = max(_USUAL_SECONDS, (seconds or 0) * _SHARE_OF_SEARCH_TIME)
         self._runs_left = _RUNS_FOR_ANY_SEARCH + 2 * (examples or 0)
 
@@ -21,7 +21,7 @@ class Allowance:
 
     @property
     def is_out_of_time(self) -> bool:
-        return self._search_seconds is not None and self._seconds_left <= 0
+        return self.is_timed and self._seconds_left <= 0
 
     def limits(self, decides_the_verdict: bool) -> Limits:
         """Only a reduced case shows whose fault it is, so one that decides is not hurried."""

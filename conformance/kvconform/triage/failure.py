@@ -64,7 +64,7 @@ class Retrier:
                 self.corrupt.setdefault(violation.place, outcome)
         return outcome
 
-    def same_in(self, outcome: Outcome, failure: Failure) -> Failure | None:
+    def reproduced_in(self, outcome: Outcome, failure: Failure) -> Failure | None:
         place = failure.violation.place
         if failure.violation.rule == NoWorseThanTheBase.name:
             outcome, _ = compared(self.interpreter, outcome)
@@ -74,7 +74,7 @@ class Retrier:
     def without(self, failure: Failure, conditions: Iterable[str]) -> Failure | None:
         """The same failure, if it stays when these are taken away."""
         case = without(failure.case, conditions)
-        return self.same_in(self.run(case), failure) if case else None
+        return self.reproduced_in(self.run(case), failure) if case else None
 
     def with_only_what_it_needs(self, failure: Failure, of_the_workload: bool = False) -> Failure:
         signature = failure.signature

@@ -20,8 +20,9 @@ from kvconform.cases.actions import (
     nth_name,
 )
 from kvconform.cases.format import Case
-from kvconform.cases.signature import features_of, injected_faults
-from kvconform.harness.interpreter import resolve_setup
+from kvconform.cases.signature import injected_faults
+from kvconform.core.features import features_of
+from kvconform.harness.support import resolve_setup
 from kvconform.triage.failure import Failure, Retrier
 
 # A count, so that a search for a number of examples gives the same case on any machine.
@@ -101,7 +102,9 @@ class _Reducer:
             SUITES[case.suite].setup(**case.setup)
         except ValidationError:
             return False
-        again = self.retrier.same_in(self.retrier.run(case, self.failure.needs_audit), self.failure)
+        again = self.retrier.reproduced_in(
+            self.retrier.run(case, self.failure.needs_audit), self.failure
+        )
         if again and (not self.needs_fault or self._needs_a_failed_load(again)):
             self.failure = again
         return self.failure is again
@@ -215,7 +218,7 @@ def reduce(
     if failure.outcome.has_stalled:  # most of each run would be spent waiting
         with retrier.giving_up_on_stalls_early():
             smallest, is_reduced = _run_passes(_Reducer(retrier, failure, limits, will_do))
-        confirmed = retrier.same_in(retrier.run(smallest.case), failure)
+        confirmed = retrier.reproduced_in(retrier.run(smallest.case), failure)
         if confirmed and smallest is not failure:
             return confirmed, is_reduced
     return _run_passes(_Reducer(retrier, failure, limits, will_do))
@@ -240,7 +243,9 @@ def _run_passes(reducer: _Reducer) -> tuple[Failure, bool]:
             reducer.simplify_actions()
         if reducer.case.content == previous.content:
             reducer.drop_pairs()
-    reducer.tried.clear()  # the last two are beyond the limits
+    reducer.tried.clear()  # the last ones are beyond the limits
+    if reducer.case.audit_limit:
+        reducer.attempt(audit_limit=None)
     reducer.use_plainer_actions()
     reducer.rename()
     return reducer.failure, not reducer.was_cut_short

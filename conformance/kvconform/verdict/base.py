@@ -15,7 +15,7 @@ from kvconform.harness.on_base import OnBase
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.results.comparison import EVERYTHING
-from kvconform.results.messages import SubjectInfo
+from kvconform.results.messages import Call, HarnessError, Prove, SubjectInfo, returned_in
 from kvconform.results.report import Report, left_out
 from kvconform.rules.checker import Violation
 
@@ -105,17 +105,19 @@ class Base:
 
     @cached_property
     def _lost_features(self) -> set[str | None]:
-        list(self._process.ask(prove=self._subject.suites))
+        list(self._process.ask(Prove(suites=tuple(self._subject.suites))))
         return {loss.feature for loss in self._process.info.losses}
 
     def answer(self, case: dict[str, Any], violation: Violation | None) -> OnBase:
         question = case, violation and vars(violation)
         try:
-            messages = list(self._process.ask(call=(f"{__name__}:run_on_base", question)))
+            messages = list(
+                self._process.ask(Call(function=f"{__name__}:run_on_base", argument=question))
+            )
         except ChildLost as lost:
             if not lost.found:
                 self.problems.append(f"the base was lost: {lost}")
             return OnBase(violations=[lost.found.violation] if lost.found else [])
-        if error := messages[-1].harness_error:
-            self.problems.append(f"an error in the harness, on the base:\n{error}")
-        return next((OnBase(**m.returned) for m in messages if m.returned), OnBase())
+        if isinstance(error := messages[-1], HarnessError):
+            self.problems.append(f"an error in the harness, on the base:\n{error.text}")
+        return OnBase(**returned_in(messages) or {})

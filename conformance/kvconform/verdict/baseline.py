@@ -6,39 +6,17 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kvconform.cases import files
-from kvconform.cases.format import Case, KnownFailure
-from kvconform.cases.signature import are_alike
+from kvconform.cases.baseline_entry import Entry
+from kvconform.cases.format import Case
+from kvconform.cases.signature import Signature
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import Strict
 from kvconform.core.validation import FormatOne, parsed_version, suggestion
 from kvconform.results.report import Finding, Report
 from kvconform.rules import RULES
-from kvconform.rules.checker import Violation
 
 _HEADING = "# Known failures: each passes CI for as long as its case fails in the same way.\n"
-
-
-class Entry(KnownFailure):
-    rule: str
-    """It may be one of the user's `checks`, whose names only the child knows."""
-    case: str
-    """Relative to the baseline file."""
-    where: str | None = None
-    detail: str | None = None
-    link: str | None = None
-    conditions: tuple[str, ...] | None = None
-    """What the case needed in order to fail when it was listed."""
-
-    def applies_to(self, vllm_version: str | None) -> bool:
-        """A development version's number says little, and the replay shows whether it is right."""
-        version = parsed_version(vllm_version)
-        is_in_development = bool(vllm_version) and (version is None or version.is_devrelease)
-        return is_in_development or self.covers(self.subject, vllm_version)
-
-    def describes(self, violation: Violation) -> bool:
-        listed = self.rule, self.where or violation.where, self.detail or violation.detail
-        return are_alike(listed, violation.place)
 
 
 class Baseline(Strict):
@@ -66,7 +44,9 @@ def read(settings: Settings) -> list[tuple[Entry, Case]]:
 
 def _pin(finding: Finding, report: Report, settings: Settings, link: str | None) -> Entry:
     saved = files.keep(settings.out / finding.case, settings.cases / "baseline")
-    version = parsed_version(report.vllm)
+    version, conditions = parsed_version(report.vllm), finding.signature.conditions
+    if finding.workload is None:  # or the entry would excuse failures that need less than its case
+        conditions |= Signature.of(finding.signature.place, files.load(saved)).workload
     return Entry(
         subject=report.subject,
         vllm=f"=={version.major}.{version.minor}.*"
@@ -77,7 +57,7 @@ def _pin(finding: Finding, report: Report, settings: Settings, link: str | None)
         where=finding.where,
         detail=finding.detail or None,
         link=link,
-        conditions=tuple(sorted(finding.signature.conditions)),
+        conditions=tuple(sorted(conditions)),
     )
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature
-from kvconform.results.messages import Found, Known, Message, SubjectInfo
-from kvconform.verdict.baseline import Entry
+from kvconform.results.messages import Found, Known, Message, SubjectInfo, Tally
 
 # Before a known failure is called fixed, in case it depends on real time.
 _TRIES = 3
@@ -27,7 +27,7 @@ class BaselineMatches:
         known_failures: Sequence[tuple[Entry, Case]],
         subject: SubjectInfo,
         chosen_as: str,
-        replay: Callable[[Case], list[Message]],
+        replay: Callable[[Case, list[Entry]], list[Message]],
     ) -> None:
         self.known: list[Known] = []
         self.fixed: list[str] = []
@@ -47,14 +47,14 @@ class BaselineMatches:
     def _try(self, entry: Entry, case: Case) -> None:
         for attempt in range(_TRIES):
             if attempt or case.content not in self.replays:
-                self.replays[case.content] = self._replay(case)
-            founds = [m.found for m in self.replays[case.content] if m.found]
+                self.replays[case.content] = self._replay(case, self.of_case(case))
+            founds = [m for m in self.replays[case.content] if isinstance(m, Found)]
             for found in (found for found in founds if entry.describes(found.violation)):
                 signature = _as_listed(entry, case, found.signature)
                 self.known.append(Known(signature=signature, standing="baseline", entry=entry.case))
                 return
-        tallies = [m.tally for m in self.replays[case.content] if m.tally]
-        others = [e for e, its_case in self._entries if its_case.content == case.content]
+        tallies = [m for m in self.replays[case.content] if isinstance(m, Tally)]
+        others = self.of_case(case)
         violations = [f.violation for f in founds if f.violation.fails(self._subject.claims, False)]
         if any(not any(e.describes(violation) for e in others) for violation in violations):
             self.changed[entry.case] = case
@@ -65,16 +65,10 @@ class BaselineMatches:
         if has_run and is_its_version and not violations:
             self.fixed.append(entry.case)
 
-    def of_case(self, case: Case, found: Found) -> Entry | None:
-        """Somebody wrote or kept this case for a reason, so only its own entry suppresses it."""
-        own = (entry for entry, its_case in self._entries if its_case.content == case.content)
-        return next((entry for entry in own if entry.describes(found.violation)), None)
+    def of_case(self, case: Case) -> list[Entry]:
+        return [entry for entry, its_case in self._entries if its_case.content == case.content]
 
-    def of_lost_child(self, found: Found) -> Entry | None:
+    def of_lost_child(self, found: Found) -> list[Entry]:
         """A death or a hang ends the child, and so cannot be run again and again to test it."""
-        cases = {known.entry for known in self.known if known.signature.is_met_by(found.signature)}
-        return next((entry for entry, _ in self._entries if entry.case in cases), None)
-
-    def has_one_near(self, found: Found) -> bool:
-        place = found.violation.place
-        return any(known.signature.place[:2] == place[:2] for known in self.known)
+        cases = {known.entry for known in self.known if known.signature.subsumes(found.signature)}
+        return [entry for entry, _ in self._entries if entry.case in cases]

@@ -4,28 +4,36 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from kvconform.cases import files
 from kvconform.cases.actions import SUITES
+from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
+from kvconform.coverage.aim import Aim, Target
 from kvconform.process.subject_process import SubjectProcess
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report import folder, perfetto
 from kvconform.report.findings import describe
 from kvconform.results.messages import (
-    BY_THE_BASE,
     CorpusEntry,
     Found,
+    HarnessError,
     Known,
     Message,
+    NewCoverage,
+    Prove,
+    QuestionForBase,
+    Reducing,
     Replay,
-    Standing,
+    Returned,
     SubjectInfo,
     Tally,
     View,
+    Work,
 )
 from kvconform.results.report import (
     NOT_EXERCISED,
@@ -36,7 +44,7 @@ from kvconform.results.report import (
     unexcused,
     unseen,
 )
-from kvconform.verdict import baseline
+from kvconform.results.standing import Policy
 from kvconform.verdict.base import Base
 from kvconform.verdict.baseline_matches import BaselineMatches
 
@@ -62,14 +70,6 @@ class Collected:
     """Whether the child died or hung."""
 
 
-def _as_known(finding: Finding) -> Known:
-    standing: Standing = "fails" if finding.fails else "base"
-    if finding.warning:
-        minor: Standing = "old warning" if finding.preexisting else "warning"
-        standing = minor if finding.is_minor else "engine"
-    return Known(signature=finding.signature, standing=standing)
-
-
 class Collector:
     """`report` grows as the work is done, so it is whole up to any interruption."""
 
@@ -78,7 +78,7 @@ class Collector:
         settings: Settings,
         supervisor: Supervisor,
         on_finding: Callable[[Finding], None] = lambda finding: None,
-        known_failures: Sequence[tuple[baseline.Entry, Case]] = (),
+        known_failures: Sequence[tuple[Entry, Case]] = (),
         debug: bool = False,
     ) -> None:
         self.settings, self.supervisor = settings, supervisor
@@ -90,6 +90,9 @@ class Collector:
         self._on_finding, self._known_failures, self._debug = on_finding, known_failures, debug
         self.on_engines = Tally()
         """All that has run in the suites that drive an engine."""
+        self.must_stop = False
+        """With `--exitfirst`, once a finding has failed the run."""
+        self._targets = tuple(Target.read(given, Path.cwd()) for given in settings.target)
         self._has_begun = False
         self._replayed_probes: set[str] = set()
         self._searched_seconds = 0.0
@@ -152,20 +155,24 @@ class Collector:
     @property
     def known(self) -> list[Known]:
         """What a search need not report again."""
-        reported = [f for f in self.report.findings if f.preexisting or not f.baselined]
-        return [*map(_as_known, reported), *self._matches.known]
+        reported = (f for f in self.report.findings if f.standing != "baseline")
+        return [
+            *(Known(signature=f.signature, standing=f.standing) for f in reported),
+            *self._matches.known,
+        ]
 
-    def ask(self, **work: Any) -> Iterator[Message]:
-        base_roots = self._base.import_roots if self._base else ()
-        for message in self._process.ask(base_roots=base_roots, **work):
-            if message.harness_error:
-                reason = f"an error in the harness:\n{message.harness_error}"
-                self.mark_inconclusive(reason)
-                message.tally = Tally(inconclusive={reason})  # so that its case does not pass
-            if message.for_the_base and self._base:
-                self.tell(self._base.answer(*message.for_the_base).model_dump_json())
-                self.report.add_gaps(unexcused(*self._base.problems))
-            yield message
+    def ask(self, work: Work, block_size: int | None = None) -> Iterator[Message]:
+        aim = Aim(tuple(self._base.import_roots if self._base else ()), self._targets)
+        for message in self._process.ask(work, aim, block_size):
+            match message:
+                case HarnessError(text=text):  # as a tally, so that its case does not pass
+                    self.mark_inconclusive(reason := f"an error in the harness:\n{text}")
+                    yield Tally(inconclusive={reason})
+                case QuestionForBase(case=case, violation=violation) if self._base:
+                    self.tell(self._base.answer(case, violation).model_dump_json())
+                    self.report.add_gaps(unexcused(*self._base.problems))
+                case _:
+                    yield message
 
     def tell(self, text: str) -> None:
         self._process.tell(text)
@@ -176,12 +183,14 @@ class Collector:
             self._known_failures, self.subject, self.settings.subject_name, self._replay_entry
         )
 
-    def _replay_entry(self, case: Case) -> list[Message]:
+    def _replay_entry(self, case: Case, entries: list[Entry]) -> list[Message]:
         try:
-            return list(self.ask(replay=Replay(case=case.to_data(), is_an_entry=True)))
+            job = Replay(case=case.to_data(), strict=self.settings.strict, entries=entries)
+            return list(self.ask(job))
         except ChildLost as lost:
-            tally = Tally(inconclusive=set() if lost.found else {str(lost)})
-            return [Message(found=lost.found, tally=tally)]
+            if not lost.found:
+                return [Tally(inconclusive={str(lost)})]
+            return list(self._decided(lost.found, entries, case))
 
     def begin(self, *suites: str) -> None:
         """What must be known before the first job, since none of it can wait until mid-job."""
@@ -220,16 +229,17 @@ class Collector:
     def prove(self, *suites: str) -> list[str]:
         """Run the round trips for a search of these suites. Returns the features that passed."""
         collected = Collected(suites[0])
-        self.collect(self.ask(prove=suites), collected)
+        self.collect(self.ask(Prove(suites=suites)), collected)
         self.begin()  # for what the base has kept, and the subject has now lost
         return collected.returned or []
 
     def replay(self, case: Case, reduce: bool = False) -> Collected:
         self.begin(case.suite)
-        warnings = [_as_known(f) for f in self.report.findings if f.warning and f.is_minor]
-        job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, known_warnings=warnings)
+        entries = self._matches.of_case(case)
+        job = Replay(case=case.to_data(), reduce=reduce, debug=self._debug, entries=entries)
+        job.known, job.strict = self.known, self.settings.strict
         collected = Collected(case.suite, None if reduce else case)
-        self.collect(self._matches.replays.get(case.content) or self.ask(replay=job), collected)
+        self.collect(self._matches.replays.get(case.content) or self.ask(job), collected)
         return collected
 
     def collect(self, messages: Iterable[Message], into: Collected) -> View | None:
@@ -237,23 +247,10 @@ class Collector:
         unreduced = None
         try:
             for message in messages:
-                if message.view:
-                    return message.view
-                if not message.for_the_base:
-                    unreduced = message.reducing
-                if message.tally:
-                    into.tally.add(message.tally)
-                    if SUITES[into.suite].drives == "engine":
-                        self.on_engines.add(message.tally)
-                    self._count(message.tally)
-                    into.on_tally(message.tally)
-                if message.coverage:
-                    self.report.absorb(Report(coverage=message.coverage))
-                into.returned = message.returned or into.returned
-                if message.kept:
-                    into.on_corpus_entry(message.kept)
-                if message.found:
-                    into.findings.append(self._record(message.found, into.replayed))
+                if isinstance(message, View):
+                    return message
+                unreduced = message.found if isinstance(message, Reducing) else None
+                self._take(message, into)
         except ChildLost as lost:
             self._note_loss(lost, into)
         finally:
@@ -261,11 +258,47 @@ class Collector:
                 self._record(unreduced.model_copy(update={"is_reduced": False}), into.replayed)
         return None
 
+    def _take(self, message: Message, into: Collected) -> None:
+        match message:
+            case Tally():
+                into.tally.add(message)
+                if SUITES[into.suite].drives == "engine":
+                    self.on_engines.add(message)
+                self._count(message)
+                into.on_tally(message)
+            case NewCoverage(files=coverage):
+                self.report.absorb(Report(coverage=coverage))
+            case Returned(value=value):
+                into.returned = value
+            case CorpusEntry():
+                into.on_corpus_entry(message)
+            case Found():
+                into.findings.append(self._record(message, into.replayed))
+
+    def _decided(
+        self, found: Found, entries: Iterable[Entry], case: Case | None
+    ) -> tuple[Found, Tally]:
+        """For a death or a hang, which the child could not triage."""
+        subject, violation = self.subject, found.violation
+        entry = next((entry for entry in entries if entry.describes(violation)), None)
+        base, data = None if entry else self._base, case.to_data() if case else found.case
+        is_on_base = bool(base and base.answer(data, violation).fails_like(violation))
+        policy = Policy(
+            subject.claims, subject.answers_for_engine, self.settings.strict, bool(base)
+        )
+        found.standing, found.entry = policy.decide(violation, bool(entry), is_on_base), entry
+        tally = Tally(violations=Counter([violation.rule]))
+        tally.count_if_suppressed(found)
+        return found, tally
+
     def _note_loss(self, lost: ChildLost, into: Collected) -> None:
         into.is_lost = True
         if lost.found:
-            into.findings.append(self._record(lost.found, into.replayed, is_lost=True))
-            self._count(Tally(violations=Counter([lost.found.violation.rule])))
+            matches, case = self._matches, into.replayed
+            entries = matches.of_case(case) if case else matches.of_lost_child(lost.found)
+            found, tally = self._decided(lost.found, entries, case)
+            into.findings.append(self._record(found, case))
+            self._count(tally)
         else:
             into.tally.inconclusive.add(str(lost))
             self.mark_inconclusive(str(lost))
@@ -303,31 +336,14 @@ class Collector:
         )
         self.report.absorb(news)
 
-    def _suppress(
-        self, finding: Finding, found: Found, replayed: Case | None, is_lost: bool
-    ) -> None:
-        """A search has itself tested the baseline against what it finds, unless it was lost."""
-        entry = self._matches.of_case(replayed, found) if replayed else None
-        entry = entry or (self._matches.of_lost_child(found) if is_lost and not replayed else None)
-        if entry:
-            finding.preexisting = False
-            finding.link = entry.link
-            self.report.suppressed[entry.case] += 1
-        elif self._base and (replayed or is_lost):
-            if is_lost:  # and so could not ask
-                case, violation = replayed.to_data() if replayed else found.case, found.violation
-                finding.preexisting = self._base.answer(case, violation).fails_like(violation)
-            self.report.suppressed.update([BY_THE_BASE] * finding.preexisting)
-        finding.baselined = finding.preexisting or entry is not None
-        if finding.fails and self._matches.has_one_near(found):
-            self.report.absorb(Report(notes=[_REFRESH]))
-
-    def _record(self, found: Found, replayed: Case | None, is_lost: bool = False) -> Finding:
+    def _record(self, found: Found, replayed: Case | None) -> Finding:
         after = self._searched_seconds
         finding, case = describe(found, replayed, after, self.settings, self.subject, self.title)
-        if not finding.warning:
-            self._suppress(finding, found, replayed, is_lost)
-        finding.new = bool(self._base) and not (finding.preexisting or finding.baselined)
+        listed = {known.signature.place[:2] for known in self._matches.known}
+        if finding.fails and (finding.rule, finding.where) in listed:
+            self.report.absorb(Report(notes=[_REFRESH]))
+        if finding.fails and self.settings.exitfirst:
+            self.must_stop = True
         if not any(other.makes_needless(finding) for other in self.report.findings):
             try:
                 self._save(finding, found, case)

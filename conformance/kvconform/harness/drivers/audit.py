@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from kvconform import trace
 from kvconform.cases.actions import Reset, Restart, Submit
 from kvconform.model.fingerprints import Tenant
 from kvconform.protocols import Engine
+from kvconform.rules.tier.model import TierModel, is_modelled, is_one_chain, stores_each_block_once
 
 if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver, Request
@@ -18,8 +20,8 @@ _MOST_FILLERS = 3
 
 
 class Audit:
-    def __init__(self, driver: EngineDriver, engine: Engine) -> None:
-        self._driver, self._engine = driver, engine
+    def __init__(self, driver: EngineDriver, engine: Engine, tier: TierModel) -> None:
+        self._driver, self._engine, self._tier = driver, engine, tier
         self._setup, self._bench = driver.setup, driver.bench
         self._asked: set[int] = set()
         self._last_hit = 0
@@ -36,13 +38,15 @@ class Audit:
             for block in event.block_tables[layer.group][:first_read]
         )
 
-    def run(self, requests: Mapping[str, Request]) -> None:
+    def run(self, requests: Mapping[str, Request], limit: int | None) -> None:
+        """With a `limit`, only so many prompts are asked for, those of the last requests first."""
+        self._reads_left = math.inf if limit is None else limit
         # Going past the output also reaches whatever was stored for steps still in flight.
         beyond, longest = self._setup.alignment + 1, self._setup.max_model_len - 1
         lengths = {name: min(r.length + beyond, longest) for name, r in requests.items()}
-        for name in sorted(lengths, key=lambda name: -lengths[name]):
+        for name in reversed(lengths) if limit else sorted(lengths, key=lambda n: -lengths[n]):
             self._read_back(name, requests[name].submitted.tokens, lengths[name])
-        if "host-tier" in self._driver.subject.capabilities and self._driver.stats["stores"]:
+        if self._tier.blocks and self._driver.stats["stores"]:
             self._probe_capacity()
             self._probe_the_disk()
             self._probe_a_reset()
@@ -59,6 +63,9 @@ class Audit:
         model = self._bench.model
         hashes, cached = model.texts[name].hashes, [c for c in model.layers if not c.is_circular]
         while tokens > self._setup.hit_unit and hashes[tokens - 1] not in self._asked:
+            if self._reads_left <= 0:
+                return
+            self._reads_left -= 1
             self._last_hit = 0
             self._engine.reset(external=False, running=False)
             self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
@@ -77,9 +84,9 @@ class Audit:
 
     def _probe_capacity(self) -> None:
         setup = self._setup
-        if not (setup.stores_each_block_once and setup.eviction == "lru"):
+        if not (is_modelled(setup) and stores_each_block_once(setup) and setup.eviction == "lru"):
             return
-        segments = setup.host_segments
+        segments = self._tier.segments
         tokens = segments * setup.alignment + 1
         # Its few decode steps flush stores that trail compute, and must not fill another block.
         if not (segments and tokens + 2 < setup.max_model_len and setup.alignment > 3):
@@ -97,11 +104,11 @@ class Audit:
 
     def _probe_the_disk(self) -> None:
         setup, name = self._setup, "(disk probe)"
-        if not (setup.disk_tier and setup.is_one_chain):
+        if not (setup.disk_tier and is_one_chain(setup) and stores_each_block_once(setup)):
             return
         host_tier = setup.model_copy(update={"disk_tier": False})
-        tokens, fillers = setup.alignment + 1, setup.prompts_that_fill(setup.host_segments)
-        if not (host_tier.stores_each_block_once and 0 < len(fillers) <= _MOST_FILLERS):
+        tokens, fillers = setup.alignment + 1, setup.prompts_that_fill(self._tier.segments)
+        if not (is_modelled(host_tier) and 0 < len(fillers) <= _MOST_FILLERS):
             return
         self._probe(name, tokens, max_tokens=1)
         for number, length in enumerate(fillers, 1):
@@ -113,12 +120,11 @@ class Audit:
 
     def _probe_a_reset(self) -> None:
         """A tier may refuse it while anything is pinned, which shows a pin under any layout."""
-        if self._setup.disk_tier or not self._driver.can_reset_both_tiers:
+        if self._setup.disk_tier or not self._driver.allows(reset := Reset(external=True)):
             return
         # With no request since, it might meet what a reset of the case's own has left to do.
         if not (self._asked and self._engine.reset(external=False, running=False)):
             return
-        reset = Reset(external=True)
         self._bench.trace.emit(trace.Disturbed(reset.injected_faults))
         if was_refused := not self._engine.reset(external=True, running=False):
             self._driver.restart(Restart())  # some connectors refuse every reset

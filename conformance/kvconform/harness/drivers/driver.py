@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from kvconform.cases.actions import Action, Hold, Release
-from kvconform.protocols import Bench, Subject
-from kvconform.trace import HoldLifted, Role, ShutDown, StepEnded
+from kvconform.cases.actions import Action, Hold, Release, ReleaseOne, Wait
+from kvconform.protocols import Bench, SimulatedSession, Subject
+from kvconform.rules.tier.model import TierModel
+from kvconform.trace import Disturbed, HoldLifted, Role, ShutDown, StepEnded
 
 STEP_SECONDS = 0.001
 
@@ -36,26 +37,40 @@ class Driver:
         self.stats["lifted_holds"] += 1
         self.unmet.append(f"hold {event.role} was lifted early, because {event.reason}")
 
+    def _why_not(self, action: Action) -> str | None:
+        return action.why_not_offered(self) or action.why_not_now(self)
+
+    def allows(self, action: Action) -> bool:
+        """Whether it applies, and the settings leave no part of it out."""
+        return not self._why_not(action) and action.without(self.subject.space.left_out) is action
+
     def apply(self, action: Action) -> None:
+        if reason := self._why_not(action):
+            raise NotApplicable(reason)
+        if action.injected_faults or isinstance(action, Wait):
+            self.bench.trace.emit(Disturbed(action.injected_faults))
         getattr(self, action.name)(action)
 
     def state(self) -> dict[str, Any]:
         """The fields of a machine's `View`."""
-        return {"held": self.held, "stats": self.stats, "idle": not (self.held or self._has_work())}
+        return {"held": self.held, "stats": self.stats, "idle": not (self.held or self.has_work())}
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         return False
 
     def hold(self, action: Hold) -> None:
-        if action.role in self.held:
-            raise NotApplicable("it is held already")
         self.held.append(action.role)
         self.bench.device.hold(action.role)
 
     def release(self, action: Release) -> None:
-        if action.role not in self.held:
-            raise NotApplicable("it is not held")
         self._lift(action.role)
+        self.settle(polled=False)
+
+    def release_one(self, action: ReleaseOne) -> None:
+        device = cast(SimulatedSession, self.bench.device)
+        if not (streams := device.held_streams(action.role)):
+            raise NotApplicable("no stream is held back")
+        streams[-action.newest].let_one_transfer_pass()
         self.settle(polled=False)
 
     def _lift(self, role: Role) -> None:
@@ -80,7 +95,7 @@ class Driver:
         """Quiescing: everything that was started must now complete."""
         raise NotImplementedError
 
-    def audit(self) -> None:
+    def audit(self, tier: TierModel, limit: int | None) -> None:
         """Read back what was stored, so that a poisoned entry comes out."""
 
     def close(self) -> None:

@@ -7,19 +7,17 @@ from typing import Any, cast
 from kvconform import trace
 from kvconform.cases.actions import (
     Abort,
-    Action,
     Append,
-    Damage,
     Disconnect,
     Evict,
     FailLoad,
     FailStore,
+    Fault,
     Kill,
     Pause,
     Reset,
     Restart,
     Resume,
-    Sleep,
     Stall,
     Step,
     Submit,
@@ -33,12 +31,13 @@ from kvconform.harness.drivers.prompts import Prompts
 from kvconform.harness.unclean_exit import UncleanExit
 from kvconform.protocols import (
     Bench,
-    Capability,
     PairOfEngines,
     PausableEngine,
+    StoreFaults,
     StreamingEngine,
     Subject,
 )
+from kvconform.rules.tier.model import TierModel
 
 _STALL_STEPS = 200
 _WAKE_UP_STEPS = 6
@@ -84,32 +83,14 @@ class EngineDriver(Driver):
     def waiting_sessions(self) -> list[str]:
         return [name for name, r in self.requests.items() if r.is_open and not r.live]
 
-    def _require(self, capability: Capability) -> None:
-        if capability not in self.subject.capabilities:
-            raise NotApplicable(f"the subject lacks the capability {capability}")
-
     @property
-    def can_fail_loads(self) -> bool:
-        # Only block ids can say that a synchronous load failed, and only for a single group.
-        if self.setup.sync_load:
-            return "sync-load-failure" in self.subject.capabilities and len(self.setup.groups) == 1
-        return "load-failure" in self.subject.capabilities
-
-    @property
-    def can_reset_both_tiers(self) -> bool:
-        is_left_out = "external reset" in self.subject.space.left_out
-        can_reset = "external-reset" in self.subject.capabilities and self.setup.engines == 1
-        return can_reset and not is_left_out
+    def fallible_stores(self) -> list[StoreFaults]:
+        return [store for store in self.bench.stores if store.fail_next_put is not None]
 
     @property
     def can_sleep(self) -> bool:
         can_pause = "pause" in self.subject.capabilities
         return can_pause and cast(PausableEngine, self._engine).can_sleep
-
-    def apply(self, action: Action) -> None:
-        if action.injected_faults or isinstance(action, Wait):
-            self.bench.trace.emit(trace.Disturbed(action.injected_faults))
-        super().apply(action)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {
@@ -118,7 +99,7 @@ class EngineDriver(Driver):
             "sessions": self.waiting_sessions,
         }
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         return self._engine.has_work()
 
     def on_granted(self, event: trace.Granted) -> None:
@@ -142,19 +123,10 @@ class EngineDriver(Driver):
         self.stats["preemptions"] += 1
 
     def submit(self, action: Submit) -> None:
-        length = self.setup.max_model_len
-        if action.request in self.requests:
-            raise NotApplicable("the name is taken")
-        if action.tokens >= length:
-            raise NotApplicable(f"the prompt leaves no room in max_model_len {length}")
-        if action.streams:
-            self._require("streaming")
-            if self.setup.draft_tokens:
-                raise NotApplicable("a session with drafts is not modelled")
         text = self._prompts.text_of(action)
         self.bench.model.add_text(text)
         prompt = self._prompts.prompt(action, text)
-        is_idle = not (self.live or self.waiting_sessions or self.held or self._has_work())
+        is_idle = not (self.live or self.waiting_sessions or self.held or self.has_work())
         self.requests[action.request] = Request(action, is_open=action.streams)
         asks = action.tokens, prompt.max_tokens, action.skips_cache
         self.bench.trace.emit(trace.Submitted(action.request, text, *asks, is_idle))
@@ -162,12 +134,8 @@ class EngineDriver(Driver):
 
     def append(self, action: Append) -> None:
         name, model = action.request, self.bench.model
-        if name not in self.waiting_sessions:
-            raise NotApplicable("there is no such session that waits for input")
         request, old = self.requests[name], model.texts[name]
         kept = request.length - 1
-        if kept + action.tokens + request.submitted.max_tokens >= self.setup.max_model_len:
-            raise NotApplicable("the session would outgrow max_model_len")
         # The audit asks for the old text too, since its last token may have been given a key.
         turn = f"{name} before token {kept + action.tokens}"
         model.texts[turn], self._earlier_turns[turn] = old, request
@@ -185,15 +153,12 @@ class EngineDriver(Driver):
             if self._engine.has_work():
                 self._step()
 
-    def wait(self, action: Wait | Stall | Disconnect) -> None:
-        if not self.can_wait:
-            raise NotApplicable("a thread or the compute stream is held, and timeouts would fire")
+    def wait(self, action: Wait) -> None:
         for _ in range(action.seconds):
             if self._engine.has_work():
-                self._step(seconds=1, is_hindered=not isinstance(action, Wait))
+                self._step(seconds=1, is_hindered=isinstance(action, Fault))
 
     def stall(self, action: Stall) -> None:
-        self._require("prefill-decode")
         pair = cast(PairOfEngines, self._engine)
         pair.stalled = action.side
         try:
@@ -202,8 +167,6 @@ class EngineDriver(Driver):
             pair.stalled = None
 
     def disconnect(self, action: Disconnect) -> None:
-        if not self.bench.links:
-            raise NotApplicable("the subject has no modelled network between its engines")
         try:
             for set_up in self.bench.links:
                 set_up(False)
@@ -211,10 +174,6 @@ class EngineDriver(Driver):
         finally:
             for set_up in self.bench.links:
                 set_up(True)
-
-    @property
-    def can_wait(self) -> bool:
-        return not {"thread", "compute"}.intersection(self.held)
 
     def _step(
         self, aborting: str | None = None, seconds: float = STEP_SECONDS, is_hindered: bool = False
@@ -243,22 +202,13 @@ class EngineDriver(Driver):
             self.pausing.complete_if_idle()
 
     def abort(self, action: Abort) -> None:
-        if action.request not in (*self.live, *self.waiting_sessions):
-            raise NotApplicable("there is no such unfinished request")
         request = self.requests[action.request]
         request.live = request.is_open = False
         if action.mid_step:
             self._step(aborting=action.request)
         self._engine.abort(action.request, action.error)
 
-    def _require_an_external_reset(self) -> None:
-        self._require("external-reset")
-        if not self.can_reset_both_tiers:
-            raise NotApplicable("it would empty the store under the other engine")
-
     def reset(self, action: Reset) -> bool:
-        if action.external:
-            self._require_an_external_reset()
         self.bench.trace.emit(trace.CacheReset(action.external))
         succeeded = self._engine.reset(action.external, action.running)
         # Emptying both tiers is how vLLM follows a weight update, so older KV is wrong from now.
@@ -267,14 +217,7 @@ class EngineDriver(Driver):
             self.bench.model.epoch += 1
         return succeeded
 
-    def pause(self, action: Pause | Sleep) -> None:
-        self._require("pause")
-        if self.pausing:
-            raise NotApplicable("the engine is paused already")
-        if isinstance(action, Sleep) and not self.can_sleep:
-            raise NotApplicable("the connector says that it does not support sleep mode")
-        if isinstance(action, Sleep) and action.external:
-            self._require_an_external_reset()
+    def pause(self, action: Pause) -> None:
         self.pausing = Pausing(self._engine, action, self.reset)
         self.pausing.complete_if_idle()
 
@@ -286,18 +229,13 @@ class EngineDriver(Driver):
             pausing.end()
 
     def fail_load(self, action: FailLoad) -> None:
-        if not self.can_fail_loads:
-            raise NotApplicable("the subject lacks the capability load-failure in this set-up")
         (self.subject.fail_loads or self.bench.device.fail_next_load)(True)
         self.load_will_fail = True
 
     def fail_store(self, action: FailStore) -> None:
-        stores = [store for store in self.bench.stores if store.fail_next_put is not None]
-        if not stores:
-            raise NotApplicable("the subject has no store whose puts can fail")
-        stores[0].fail_next_put = True
+        self.fallible_stores[0].fail_next_put = True
 
-    def evict(self, action: Evict | Damage) -> None:
+    def evict(self, action: Evict) -> None:
         if not sum(getattr(store, action.name)(action.every) for store in self.bench.stores):
             raise NotApplicable("no store behind the connector holds anything")
 
@@ -308,7 +246,6 @@ class EngineDriver(Driver):
         self._start_again()
 
     def kill(self, action: Kill) -> None:
-        self._require("kill")
         unclean_exit = UncleanExit(self.bench)
         with unclean_exit.undoing_what_follows():
             self._stop()
@@ -377,9 +314,9 @@ class EngineDriver(Driver):
         self._checkpoint()
         self.bench.trace.emit(trace.AuditBegan())
 
-    def audit(self) -> None:
+    def audit(self, tier: TierModel, limit: int | None) -> None:
         if "prefill-decode" not in self.subject.capabilities:  # a pair keeps nothing
-            Audit(self, self._engine).run(self.requests | self._earlier_turns)
+            Audit(self, self._engine, tier).run(self.requests | self._earlier_turns, limit)
 
     def close(self) -> None:
         self._engine.shutdown()

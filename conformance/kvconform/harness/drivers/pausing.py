@@ -10,9 +10,7 @@ from kvconform.protocols import Engine, PausableEngine
 class Pausing:
     """From a `pause` or a `sleep` until its `resume`."""
 
-    def __init__(
-        self, engine: Engine, action: Pause | Sleep, reset: Callable[[Reset], bool]
-    ) -> None:
+    def __init__(self, engine: Engine, action: Pause, reset: Callable[[Reset], bool]) -> None:
         self._has_work, self._engine = engine.has_work, cast(PausableEngine, engine)
         self._action, self._reset = action, reset
         self.is_complete = self._is_asleep = False

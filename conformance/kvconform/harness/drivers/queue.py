@@ -14,11 +14,12 @@ from kvconform import trace
 from kvconform.cases.actions import Flush, Load, Poll, Shutdown, Store
 from kvconform.core import source
 from kvconform.core.setups import QueueSetup
-from kvconform.harness.drivers.driver import Driver, NotApplicable, stall_seconds
+from kvconform.harness.drivers.driver import Driver, stall_seconds
 from kvconform.model import Work
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.model.fingerprints import Text, own_tokens
 from kvconform.protocols import Bench, Subject
+from kvconform.rules.tier.model import TierModel
 
 _STALL_POLLS = 200
 
@@ -50,15 +51,11 @@ class QueueDriver(Driver):
         caches = enumerate(self._queue.kv_caches)
         bench.model.bind([CacheLayer(f"layer {n}", t, n, 0, setup.block_size) for n, t in caches])
 
-    @property
-    def takes_late_jobs(self) -> bool:
-        return "refuses-late-submissions" in self.subject.claims
-
     def state(self) -> dict[str, Any]:
         loading = [name for name, job in self.pending.items() if job.source]
         return super().state() | {"live": list(self.pending), "loading": loading}
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         return bool(self.pending)
 
     def _evictable(self) -> list[str]:
@@ -71,13 +68,7 @@ class QueueDriver(Driver):
         evictable = sum(len(self.resident[name].slots) for name in self._evictable())
         return min(len(self.free_blocks), len(self._free_slots) + evictable)
 
-    def _begin(self, name: str, size: int, room: int) -> list[int]:
-        if any(job.name == name for job in self.jobs):
-            raise NotApplicable("the name is taken")
-        if self.is_shut_down and not self.takes_late_jobs:
-            raise NotApplicable("the subject does not claim refuses-late-submissions")
-        if size > room:
-            raise NotApplicable("too many blocks are held by other jobs")
+    def _take_blocks(self, size: int) -> list[int]:
         return [self.free_blocks.pop() for _ in range(size)]
 
     def _work(self, text: str, blocks: list[int]) -> Work:
@@ -88,7 +79,7 @@ class QueueDriver(Driver):
         self._last_compute.update(dict.fromkeys(blocks, module.current_stream().record_event()))
 
     def store(self, action: Store) -> None:
-        blocks = self._begin(action.job, action.blocks, self.room)
+        blocks = self._take_blocks(action.blocks)
         while len(self._free_slots) < len(blocks):
             self._free_slots += self.resident.pop(self._evictable()[0]).slots
         job = Job(action.job, blocks, [self._free_slots.pop() for _ in blocks])
@@ -101,9 +92,8 @@ class QueueDriver(Driver):
         self._submit("store", job, job.blocks, job.slots)
 
     def load(self, action: Load) -> None:
-        if not (stored := self.resident.get(action.source)):
-            raise NotApplicable(f"{action.source} is not a completed, resident store")
-        blocks = self._begin(action.job, len(stored.slots), len(self.free_blocks))
+        stored = self.resident[action.source]
+        blocks = self._take_blocks(len(stored.slots))
         for block in blocks:
             if block in self._last_compute:
                 self._last_compute.pop(block).synchronize()
@@ -128,8 +118,6 @@ class QueueDriver(Driver):
         self._end_call(trace.QueueCall(name, began_at, site, job.name, job.blocks, refused))
 
     def _call(self, name: Literal["poll", "flush", "shutdown"]) -> tuple[Any, trace.QueueCall]:
-        if self.is_shut_down and name != "shutdown":
-            raise NotApplicable("the queue is shut down")
         method, began_at = getattr(self._queue, name), self.bench.trace.tick()
         return method(), trace.QueueCall(name, began_at, source.definition(method))
 
@@ -177,7 +165,7 @@ class QueueDriver(Driver):
             self.poll(Poll(), idle_polls)
         self.bench.trace.emit(trace.Stalled(list(self.pending), _STALL_POLLS))
 
-    def audit(self) -> None:
+    def audit(self, tier: TierModel, limit: int | None) -> None:
         for name in [] if self.is_shut_down else list(self.resident):
             self.load(Load.model_construct(job=f"(reload of {name})", source=name))
             self.drain()

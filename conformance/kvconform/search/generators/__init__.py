@@ -3,10 +3,9 @@
 from typing import Any
 
 from kvconform.search.generators.generator import Generator
-from kvconform.search.generators.lifecycle import LifecycleGenerator
 from kvconform.search.generators.queue import QueueGenerator
 from kvconform.search.generators.ring import RingGenerator
-from kvconform.search.generators.stores import StoresGenerator
+from kvconform.search.generators.scenario import LifecycleGenerator, StoresGenerator
 
 GENERATORS: dict[str, type[Generator[Any]]] = {
     generator.suite: generator

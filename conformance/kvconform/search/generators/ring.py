@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kvconform.cases.actions import Forward
 from kvconform.search.generators.generator import Generator
 
 if TYPE_CHECKING:
@@ -13,10 +12,8 @@ if TYPE_CHECKING:
 
 class RingGenerator(Generator["RingDriver"]):
     driver: "RingDriver"
-    suite = "ring"
-    length = 4
-    always: ClassVar[dict[str, float]] = {"forward": 2}
-    sometimes: ClassVar[dict[str, float]] = {"hold": 1}
+    suite, length = "ring", 4
+    weights: ClassVar[dict[str, float]] = {"forward": 4}
     roles = property(lambda self: ("compute", "load"))
 
     @staticmethod
@@ -28,7 +25,7 @@ class RingGenerator(Generator["RingDriver"]):
             ring = {"modules": modules, "prefetch_step": step}
             yield ring | {"group_size": size, "num_in_group": count, "shapes": shapes}
 
-    def setup(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))
         return {
             "modules": self.rng.integer(1, 10),
@@ -37,6 +34,3 @@ class RingGenerator(Generator["RingDriver"]):
             "num_in_group": self.rng.integer(1, group_size),
             "shapes": self.pick((1, 1, 2, 3)),
         }
-
-    def forward(self) -> Forward:
-        return Forward()

@@ -4,19 +4,12 @@ import dataclasses
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
-from kvconform.cases.signature import kind_of
-from kvconform.core.setups import OPTIONS
+from kvconform.cases.signature import same_across_connectors
+from kvconform.core.features import OPTIONS
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.results.report import Suspect
 from kvconform.rules import RULES
 from kvconform.rules.checker import Violation
-
-
-def _is_alike(violation: Violation, other: Violation) -> bool:
-    """The detail of wrong bytes names the connector's copies, which differ from the reference's."""
-    if violation.consequence == "corruption":
-        return violation.rule == other.rule
-    return (violation.rule, kind_of(violation.detail)) == (other.rule, kind_of(other.detail))
 
 
 def _breaks_in_the_end(
@@ -24,7 +17,7 @@ def _breaks_in_the_end(
 ) -> bool:
     """A run stops at its first corruption. The reference may store a block that the engine spoilt
     before anyone reads it, so the case is run again without the rule that stopped it."""
-    if any(_is_alike(violation, other) for other in outcome.violations):
+    if any(same_across_connectors(violation, other) for other in outcome.violations):
         return True
     stoppers = {
         v.rule for v in outcome.violations if v.consequence == "corruption" and not v.is_warning

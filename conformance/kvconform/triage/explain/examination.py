@@ -34,13 +34,12 @@ def at_serving_sizes(interpreter: Interpreter, failure: Failure) -> Scaled | Non
     return scale_up(Retrier(interpreter), failure)
 
 
-def examine(interpreter: Interpreter, case: Case, failure: Failure, signature: Signature) -> Found:
-    found = as_found(failure, signature)
+def examine(interpreter: Interpreter, case: Case, failure: Failure, found: Found) -> None:
+    """Adds the evidence to `found`."""
     if failure.violation.rule == NoWorseThanTheBase.name:  # which no single run shows
-        return found
+        return
     if recording := record(interpreter, case, failure.violation):
         found.timeline, found.lines = recording
     found.suspect = suspect(interpreter, case, failure.violation)
     if failure.outcome.may_vary or not recording:
         found.rate = f"{_times_it_comes_back(interpreter, case, failure)} of {_REPLAYS}"
-    return found

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvconform import trace
-from kvconform.cases.actions import SUITES, Action, Hold, Poll, Release, Step
+from kvconform.cases.actions import SUITES, Action, Hold, Poll, Release, Step, with_merged_steps
 from kvconform.cases.format import MAX_ACTIONS, Case
 from kvconform.harness.interpreter import Interpreter, Outcome
 from kvconform.protocols import Device, DeviceSession
@@ -42,10 +42,7 @@ class _Race(NamedTuple):
 
 
 def _roles_of(operation: trace.Operation) -> Iterator[trace.Role]:
-    directions: tuple[trace.Role, ...] = ("store", "load")
-    yield from (role for role in directions if operation.label == f"a {role} copy")
-    if operation.stream == "the compute stream":
-        yield "compute"
+    yield from (role for role in reversed(operation.roles) if role != "rank")
     if operation.thread != trace.ENGINE_THREAD:
         yield "thread"
 
@@ -78,15 +75,6 @@ def _step_by_step(case: Case) -> list[Action]:
         actions += [Step()] * action.times if isinstance(action, Step) else [action]
     next_step = _NEXT_STEP.get(SUITES[case.suite].drives)
     return actions + ([next_step] * _MAX_STEPS_ADDED if next_step else [])
-
-
-def _merge_steps(actions: Sequence[Action]) -> tuple[Action, ...]:
-    merged: list[Action] = []
-    for is_step, run in itertools.groupby(actions, lambda action: isinstance(action, Step)):
-        group = list(run)
-        counts = (min(1000, left) for left in range(len(group), 0, -1000))
-        merged += [Step(times=count) for count in counts] if is_step else group
-    return tuple(merged)
 
 
 def _candidates(
@@ -122,7 +110,7 @@ def force_race(interpreter: Interpreter, data: dict[str, Any]) -> dict[str, Any]
     blind = dataclasses.replace(interpreter, device=_WithoutRaceDetector(interpreter.device))
     forced = ForcedRace(rule=race.rule)
     for role in race.roles:
-        for candidate in map(_merge_steps, _candidates(actions, written, race, role)):
+        for candidate in map(with_merged_steps, _candidates(actions, written, race, role)):
             held = case.model_copy(update={"actions": candidate, "schedule": ()})
             if len(candidate) <= MAX_ACTIONS and _shows_wrong_bytes(blind, held):
                 forced.cases.append(held.to_data())

@@ -10,7 +10,7 @@ from kvconform.cases.actions import Action, Append, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.cases.signature import pressure
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
-from kvconform.harness.interpreter import resolve_setup
+from kvconform.harness.support import resolve_setup
 from kvconform.results.messages import Scaled
 from kvconform.triage.failure import Failure, Retrier
 
@@ -92,7 +92,7 @@ def scale_up(retrier: Retrier, failure: Failure) -> Scaled:
             return None
         outcome = retrier.run(valid, failure.needs_audit)
         steps += outcome.stats["steps"]
-        return retrier.same_in(outcome, failure)
+        return retrier.reproduced_in(outcome, failure)
 
     def setup_of(failure: Failure) -> Any:
         return resolve_setup(subject, failure.case.suite, failure.case.setup)

@@ -3,6 +3,7 @@
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
 from kvconform.rules.checker import Checker
+from kvconform.rules.tier.model import FAULT, FULL
 
 
 class Victims:
@@ -27,10 +28,10 @@ class Victims:
     def _why_not_due(self, request: str) -> str | None:
         ledger, setup = self._ledger, self._setup
         lengths = (record.prompt_tokens + record.max_tokens for record in ledger.requests.values())
-        if sum(map(setup.blocks_for, lengths)) > setup.host_blocks:
-            return "the tier may have had no room"
-        if ledger.had_fault:
-            return "a reset or a fault gave a reason to drop the store"
+        if sum(map(setup.blocks_for, lengths)) > ledger.tier.blocks:
+            return FULL
+        if ledger.tier.had_a_fault or ledger.tier.trusted_since:
+            return FAULT
         if ledger.requests[request].skips_cache or ledger.requests[request].has_later_turns:
             return "a victim that skips the cache, or is a session, need not resume from the tier"
         return None
@@ -38,7 +39,7 @@ class Victims:
     def on_preempted(self, event: trace.Preempted) -> None:
         self._expected.pop(event.request, None)
         if self._is_resetting:
-            self._rule.exempt("a reset or a fault gave a reason to drop the store")
+            self._rule.exempt(FAULT)
         elif event.request in self._has_transferred:
             self._rule.exempt("a victim need not be stored while it may have a transfer in flight")
         else:

@@ -1,20 +1,18 @@
-"""Rules on which pages are stored. They are judged once the case's own workload has drained."""
+"""Rules on which pages are stored, and how often."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
-from kvconform.rules.checker import Checker, HostTierChecker
 from kvconform.rules.ledger import Ledger, RequestRecord
+from kvconform.rules.tier.checker import TierChecker
+from kvconform.rules.tier.model import DRAFTS, FAULT
 
 if TYPE_CHECKING:
     from kvconform.model.cache_layer import CacheLayer
     from kvconform.model.fingerprints import Page
-
-_DRAFTS = "with drafts, which pages belong in the tier is up to the release"
 
 
 def _in_window_before(page: Page, boundary: int, setup: EngineSetup) -> bool:
@@ -44,25 +42,40 @@ def _describe(page: Page, ledger: Ledger) -> str:
     return f"{owner}'s tokens {tokens} of layer {page.last.layer}"
 
 
-def _intended_stores(ledger: Ledger) -> Iterator[tuple[Page, list[trace.Operation]]]:
-    return (item for item in ledger.stored.items() if item[0] not in ledger.perhaps_unintended)
+class _StoresOnce(TierChecker):
+    """Judges a second store at the end of the step in which it ran."""
 
+    judges_tails: ClassVar[bool]
 
-def _stored_twice(checker: Checker) -> Iterator[tuple[Page, trace.Operation]]:
-    ledger = checker.ledger
-    setup = ledger.intact_tier()
-    for page, stores in _intended_stores(ledger):
-        if len(stores) == 1:
-            continue
-        if setup is None:
-            checker.exempt("a page was stored again, but may have been evicted or reset")
-        elif setup.draft_tokens:
+    def setup(self) -> None:
+        self._stored_again: list[Page] = []
+
+    def on_stored(self, event: trace.Stored) -> None:
+        if event.page and len(self.ledger.stored.get(event.page, ())) + event.copies_begun > 1:
+            self._stored_again.append(event.page)
+
+    def on_step_ended(self, event: trace.StepEnded | trace.AuditBegan) -> None:
+        pages, self._stored_again = self._stored_again, []
+        setup, ledger = None if self.is_auditing else self.known_setup, self.ledger
+        for page in pages:
+            is_own = setup and _is_tail(page, setup) == self.judges_tails
+            if not (setup and is_own) or page in ledger.perhaps_unintended:
+                continue
+            first, second = ledger.stored[page][-2:]
             # A drafter's KV depends on later tokens, so equal pages may have other keys.
-            checker.exempt(_DRAFTS)
-        # Chunks that differ only at their end rightly repeat the rest: the earlier blocks, and
-        # under context parallelism the pages of the ranks that do not hold the last token.
-        elif (page.last.position + 1) % (page.block_size * setup.blocks_per_chunk) == 0:
-            yield page, stores[1]
+            reason = DRAFTS if setup.draft_tokens else self.tier.why_it_may_have_dropped
+            if reason or first.launched_at < self.tier.trusted_since:
+                self.exempt(reason or FAULT)
+            # Chunks that differ only at their end rightly repeat the rest: the earlier blocks, and
+            # under context parallelism the pages of the ranks that do not hold the last token.
+            elif (page.last.position + 1) % (page.block_size * setup.blocks_per_chunk) == 0:
+                self.fail(
+                    f"{_describe(page, ledger)} were stored again while resident", second.site
+                )
+
+    def on_audit_began(self, event: trace.AuditBegan) -> None:
+        self.on_step_ended(event)
+        super().on_audit_began(event)
 
 
 def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: int) -> bool:
@@ -73,34 +86,34 @@ def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: i
     return first >= first_live and record.blocks_taken.isdisjoint(blocks)
 
 
-class StoresAreReachable(HostTierChecker):
+class StoresAreReachable(_StoresOnce):
     """No chunk is stored twice, and a sliding-window chunk is stored only if it ends an aligned
     segment, a prompt or a finished request, however the prefill was chunked."""
 
     name, consequence = "stores-are-reachable", "waste"
+    judges_tails = False
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
-        ledger, setup = self.ledger, self.ledger.tiered
+        super().on_audit_began(event)
+        ledger, setup = self.ledger, self.known_setup
         if setup is None:
             return
         self.exercised |= bool(ledger.stored) and not setup.draft_tokens
         if ledger.perhaps_unintended:
             self.exempt("a store may have been the last of a request that had just left its block")
-        for page, stores in _intended_stores(ledger):
+        for page, stores in ledger.stored.items():
             # A drafter's hit looks a little past its window, by how much is up to the release.
-            if not _is_tail(page, setup) or self._ends_a_request(page, setup):
+            is_a_tail = _is_tail(page, setup) and page not in ledger.perhaps_unintended
+            if not is_a_tail or self._ends_a_request(page, setup):
                 continue
             if setup.draft_tokens:
-                self.exempt(_DRAFTS)
+                self.exempt(DRAFTS)
             else:
                 self.fail(
                     f"{_describe(page, ledger)} were stored, but no lookup can ask for them",
                     stores[0].site,
                     f"hits end at multiples of {_segment(setup)} tokens",
                 )
-        for page, store in _stored_twice(self):
-            if not _is_tail(page, setup):
-                self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
 
     def _ends_a_request(self, page: Page, setup: EngineSetup) -> bool:
         for name, record in self.ledger.requests.items():
@@ -114,23 +127,23 @@ class StoresAreReachable(HostTierChecker):
         return False
 
 
-class TailStoredOnce(HostTierChecker):
+class TailStoredOnce(_StoresOnce):
     """The window before a prompt's end, or before the point where its prefill was aborted, is
     never stored twice while resident. If claimed, it is also stored at least once, given room on
     the host and the device, retention off, and no reset or fault."""
 
     name, consequence = "tail-stored-once", "waste"
+    judges_tails = True
 
     def on_audit_began(self, event: trace.AuditBegan) -> None:
-        ledger, setup = self.ledger, self.ledger.intact_tier()
-        if setup is None:
-            if ledger.tiered and "window" in ledger.tiered.kinds:
-                self.exempt("a tail may have been evicted, or dropped after a reset or a fault")
+        super().on_audit_began(event)
+        ledger, setup = self.ledger, self.known_setup
+        if not setup or "window" not in setup.kinds:
+            return
+        if reason := FAULT if self.tier.trusted_since else self.tier.why_it_may_have_dropped:
+            self.exempt(reason)
             return
         self.exercised |= not setup.draft_tokens and any(_is_tail(p, setup) for p in ledger.stored)
-        for page, store in _stored_twice(self):
-            if _is_tail(page, setup):
-                self.fail(f"{_describe(page, ledger)} were stored again while resident", store.site)
         may_skip = setup.retention or setup.lazy or setup.draft_tokens
         for name, record in ledger.requests.items() if self.name in ledger.subject.claims else ():
             if may_skip:

@@ -30,7 +30,11 @@ class LazyTier:
     def on_finished(self, event: trace.Finished) -> None:
         self._plans_since_a_free = 0
         record, size = self._ledger.requests.get(event.request), self._setup.largest_block
-        if record and record.computed and not (event.held or self._ledger.ended_in_prefill(event)):
+        if (
+            record
+            and record.computed
+            and not (event.held or event.num_tokens <= record.prompt_tokens)
+        ):
             whole = record.block_tables[0][
                 : min(record.prompt_tokens, record.computed.stop) // size
             ]
@@ -54,7 +58,8 @@ class LazyTier:
         had_a_hit = computed.start if computed else event.start
         # This step's own plan came too late, and a step in flight puts a free off by another.
         had_time = self._plans_since_a_free > 1 + self._setup.async_scheduling
-        for request, end in lost if had_time and not had_a_hit and ledger.intact_tier() else ():
+        is_intact = ledger.tier.setup and not ledger.tier.why_it_may_have_dropped
+        for request, end in lost if had_time and not had_a_hit and is_intact else ():
             self._checker.exercised = True
             if not ledger.was_stored(ledger.requests[request], ledger.model.layers[0], end):
                 message = (

@@ -1,0 +1,82 @@
+"""Whether a subject supports a set-up, and what an error at its start-up means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvconform.cases.actions import SUITES
+from kvconform.cases.format import Case
+from kvconform.core import source
+from kvconform.core.features import (
+    FEATURES,
+    OPTIONS,
+    Trait,
+    capabilities_for,
+    capabilities_with,
+    conflicts_in,
+)
+from kvconform.core.setups import EngineSetup, Strict
+from kvconform.model import lossy
+from kvconform.protocols import Subject
+
+
+def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Strict:
+    vocabulary = SUITES[suite]
+    if vocabulary.setup is not EngineSetup:
+        return vocabulary.setup(**given)
+    options = {key: values[0] for key, values in subject.options.items()}
+    return EngineSetup(**options | subject.space.defaults() | dict(given))
+
+
+def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
+    if getattr(subject, SUITES[suite].drives) is None:
+        return f"it has no {SUITES[suite].drives}"
+    if not isinstance(setup, EngineSetup):
+        return None
+    needs = capabilities_for(setup)
+    for capability in sorted(needs - set(subject.capabilities)):
+        return f"it lacks the capability {capability}"
+    if subject.is_lossy and needs & capabilities_with(Trait.HAS_INTEGERS):
+        return "lossy needs a cache of floating-point numbers"
+    if (model := subject.space.model) and not model.has_the_groups_of(setup):
+        return "the settings' model has other cache groups"
+    if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % lossy.ELEMENTS:
+        return f"lossy needs a multiple of {lossy.ELEMENTS} numbers for a head's key and value"
+    for key in OPTIONS:
+        values = subject.options.get(key, [EngineSetup.model_fields[key].default])
+        if len(values) == 1 and getattr(setup, key) != values[0]:
+            return f"it does not offer {key}: {getattr(setup, key)}"
+    return next(conflicts_in(setup), None)
+
+
+def setup_or_why_not(subject: Subject, case: Case) -> tuple[Strict, str | None]:
+    try:
+        setup = resolve_setup(subject, case.suite, case.setup)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        return SUITES[case.suite].setup(), f"it does not go with the settings' model: {cause}"
+    return setup, _missing_support(subject, case.suite, setup)
+
+
+def is_refusal(error: Exception, setup: Strict) -> bool:
+    """Whether an error at start-up is the subject's way to say that it does not take a set-up."""
+    # Only a subject that has declared that it takes such models is given one. An assertion with
+    # no message then tells its user nothing, and is a crash.
+    is_bare = isinstance(error, AssertionError) and not error.args
+    if is_bare and isinstance(setup, EngineSetup):
+        needs, declared = capabilities_for(setup), capabilities_with(Trait.DECLARED)
+        for feature in FEATURES.values():
+            if feature.capability in needs & declared:
+                declared.update(FEATURES[name].capability or "" for name in feature.requires)
+        if needs and needs <= declared:  # or it may be about one of the others
+            return False
+    says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
+    return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
+
+
+def may_be_the_machines_fault(error: Exception) -> bool:
+    """A server that is down or a package that is missing, or what may be either."""
+    is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
+    cause = error.__cause__ or error.__context__
+    return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))

@@ -1,0 +1,1 @@
+"""One model of a host tier, and the rules that are queries on it."""

@@ -1,0 +1,313 @@
+"""Examples for an engine: prompts in known states, a burst of requests, and faults at events.
+
+An example has a few rounds. Each brings prompts into a state (cold, on the GPU, on the CPU only,
+split between them, or evicted), sends a burst of related requests, and steps the engine. At some
+events it applies whichever action has met that event least often in this search.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kvconform.cases.actions import (
+    MAX_TIMES,
+    Action,
+    Append,
+    Hold,
+    Release,
+    ReleaseOne,
+    Reset,
+    Resume,
+    Step,
+    Submit,
+)
+from kvconform.core.features import Keys
+from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
+from kvconform.core.space import LONGEST_SEARCHED
+from kvconform.search.generators.generator import Generator
+from kvconform.search.generators.lengths import Lengths
+from kvconform.search.generators.setups import FeatureDraw
+from kvconform.trace import Role
+
+if TYPE_CHECKING:
+    from kvconform.harness.drivers.engine import EngineDriver
+    from kvconform.harness.interpreter import Example
+
+UNTIL_IDLE = Step(times=40)
+WAITS = (45, 3, 20, 70)
+_ONE_AS_SERVED_IN = 10
+_MOST_STEPS_IN_A_ROUND = 40
+_MOST_LIVE_REQUESTS = 6
+_MOST_FILLERS = 3
+# One name serves as both, since keys that merely join the two would confuse them.
+_TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
+
+
+def _variant(action: Action) -> str:
+    """What is counted for each event: an action with the flags that are set."""
+    return " ".join([action.name, *(key for key, value in action if value is True)])
+
+
+class LifecycleGenerator(Generator["EngineDriver"]):
+    """A small and busy engine, with every action."""
+
+    driver: EngineDriver
+    suite = "lifecycle"
+    stops_per_event: ClassVar[Sequence[float]] = (0, 0.15, 0.3, 0.3, 0.6)
+    """One is drawn for each example: how often in it each kind of event gets an action."""
+    _constant: int | None = None
+
+    def sizes(self) -> Keys:
+        size, length = self.pick((4, 4, 4, 8, 16)), self.pick((48, 32))
+        blocks = length // size
+        return {
+            "groups": [{"block_size": size}],
+            "max_model_len": length,
+            "spare_blocks": self.pick((0, 0, 2, 6, 32)),
+            "host_blocks": self.pick((512, 512, max(2, blocks // 2), blocks, 2 * blocks)),
+            "token_budget": self.pick((32, 48, 16, 48, 7)),
+            "max_running": self.pick((4, 4, 4, 2)),
+        }
+
+    def _with_room_for_a_constant(self, sizes: Keys) -> Keys:
+        size = sizes["groups"][0]["block_size"]
+        self._constant = constant = self.constants.draw(self.rng.integer)
+        length = min(((constant or 0) + 3) * size, LONGEST_SEARCHED)
+        if not constant or length <= sizes["max_model_len"]:
+            return sizes
+        room = {"max_model_len": length, "token_budget": length // self.pick((1, 1, 2))}
+        return sizes | room | {"host_blocks": max(512, 8 * length // size)}
+
+    def setup(self, sizes: Keys | None = None) -> Keys:
+        space, options = self.subject.space, self.subject.options
+        is_as_served = "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
+        if is_as_served and not space.block_sizes:
+            space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
+        sizes = self._with_room_for_a_constant(space.fit(self.sizes(), self.rng.integer(0, 3)))
+        if self.chance(8):  # host tiers are allocated in pages of memory
+            sizes["head_size"] = max(2, mmap.PAGESIZE // 8 // sizes["groups"][0]["block_size"] * 2)
+        fixed = {"groups": sizes["groups"]} if space.model else {}
+        draw = FeatureDraw(self, sizes, fixed | dict(space.fixed) | space.pinned_in(EngineSetup))
+        draw.add_features()
+        if is_as_served:
+            draw.adopt(draw.setup | space.vllms_defaults(options), set())
+        return super().setup({key: value for key, value in draw.setup.items() if value is not None})
+
+    def audit_limit(self) -> int | None:
+        """A tier's stores are checked as they run, so reading them back adds less."""
+        return self.pick(
+            (1, 2, 2, 6) if "host-tier" in self.subject.capabilities else (2, 4, 6, None)
+        )
+
+    def attach(self, example: Example) -> None:
+        super().attach(example)
+        self._events, self._prompts = example.events, list[Submit]()
+        self._lengths = Lengths(self, self.driver.setup, self._constant)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        setup, roles = self.driver.setup, super().roles
+        roles += ("rank",) if setup.workers > 1 else ()
+        can_kill = "kill" in self.subject.capabilities
+        has_files = can_kill and (self.subject.keeps_state or setup.disk_tier)
+        return (*roles, "file") if setup.engines > 1 or has_files else roles
+
+    def values_of(self, action: type[Action], key: str) -> Sequence[Any]:
+        match key:
+            case "request":
+                return [*self.driver.live, *self.driver.waiting_sessions]
+            case "tokens":
+                return 1, self._lengths.up_to(3 * self.driver.setup.largest_block)
+            case "seconds" if self._constant and self.chance(2):
+                return [min(self._constant + self.pick((1, -1)), MAX_TIMES)]
+            case "seconds":
+                return [self.pick(WAITS)]
+        return super().values_of(action, key)
+
+    def candidates(self, name: str) -> list[Action]:
+        if name != Submit.name:
+            return super().candidates(name)
+        return [self._related_request()] if len(self.driver.live) < _MOST_LIVE_REQUESTS else []
+
+    @cached_property
+    def _request_options(self) -> list[str]:
+        """Those that this example's requests may have."""
+        return [key for key in ("tenant", "skips_cache", "stops", "streams") if self.chance(4)]
+
+    def request_options(self, setup: EngineSetup) -> Keys:
+        def has(option: str) -> bool:
+            return option in self._request_options and self.chance(2)
+
+        is_a_pair = "prefill-decode" in self.subject.capabilities
+        options: Keys = {
+            "priority": self.rng.integer(0, 2) if setup.priority else 0,
+            "engine": self.rng.integer(0, 1) if setup.engines > 1 else 0,
+            "skips_cache": has("skips_cache") and not is_a_pair,
+            "stops": has("stops"),
+            "streams": has("streams"),
+        }
+        if has("tenant"):
+            options["salt"], options["adapter"] = self.pick(_TENANTS)
+        if setup.multimodal and self.chance(2):
+            options["image"] = self.pick((None, "x", "y"))
+        return options
+
+    def _request(self, tokens: int, like: Submit | None = None, **keys: Any) -> Submit:
+        tokens = min(tokens, self._lengths.longest)
+        keys = {"max_tokens": self._lengths.output(tokens)} | keys
+        if like:
+            keys |= {
+                "prefix": like.request,
+                **like.model_dump(include={"salt", "adapter", "image"}),
+            }
+        plain = Submit(request=self.new_name(), tokens=tokens, **keys)
+        varied = plain.model_copy(update=self.request_options(self.driver.setup))
+        return varied if self.driver.allows(varied) else plain
+
+    def _related_request(self, like: Submit | None = None, side_by_side: int = 1) -> Submit:
+        lengths, earlier = self._lengths, [r.submitted for r in self.driver.requests.values()]
+        like = like or self.pick(self._prompts + earlier[-3:])
+        match self.pick(("same", "same", "same", "longer", "fork", "fresh", "whole pool")):
+            case "same":
+                return self._request(like.tokens, like)
+            case "longer":
+                added = lengths.up_to(2 * self.driver.setup.alignment)
+                return self._request(like.tokens + self.pick((0, like.max_tokens)) + added, like)
+            case "fork":
+                shared, rejoins = lengths.up_to(like.tokens), self.pick((None, None, None, 1))
+                tokens = self.pick((like.tokens, shared + 1, lengths.prompt()))
+                return self._request(tokens, like, shared=shared, differs_for=rejoins)
+            case "fresh":
+                return self._request(lengths.prompt(side_by_side))
+        return self._request(lengths.longest)
+
+    def _one_at_a_time(self, lengths: Sequence[int]) -> Iterator[Action]:
+        for tokens in lengths if len(lengths) <= _MOST_FILLERS else ():
+            yield from (Submit(request=self.new_name(), tokens=tokens), UNTIL_IDLE)
+
+    def _evict_from_the_gpu(self) -> Iterator[Action]:
+        """By a reset, or by other prompts, which is all that makes a lazy tier store."""
+        setup = self.driver.setup
+        fillers = setup.prompts_that_fill(self._lengths.device_tokens // setup.alignment)
+        by_pressure = self.chance(8) or not (
+            self.driver.stats["stores"] or self.driver.stats["loads"]
+        )
+        if by_pressure and 0 < len(fillers) <= _MOST_FILLERS:
+            yield from self._one_at_a_time(fillers)
+        else:
+            yield Reset()
+
+    def _prepare(self, count: int) -> Iterator[Action]:
+        """Brings the prompts into a state for the next burst."""
+        if not self._prompts or self.chance(4):
+            self._prompts = [self._request(self._lengths.prompt(count)) for _ in range(count)]
+            # In a prefill/decode pair even a cold prompt is loaded.
+            if self.chance(4) != ("prefill-decode" in self.subject.capabilities):
+                return
+            for prompt in self._prompts:
+                yield prompt.model_copy(update={"streams": False})
+                yield from [UNTIL_IDLE] if self.chance(4) else ()
+        yield from [Release(role=role) for role in self.driver.held]
+        yield UNTIL_IDLE
+        if "host-tier" in self.subject.capabilities and self.chance(2):
+            kept = self._prompts[-1].tokens
+            yield from self._one_at_a_time(self._lengths.filling_the_host_tier(kept))
+        if self.chance(4):
+            return
+        yield from self._evict_from_the_gpu()
+        if self.chance(3):  # the GPU gets the start of one back
+            prompt = self.pick(self._prompts)
+            shared = self._lengths.up_to(max(1, prompt.tokens - self.driver.setup.alignment))
+            yield from (self._request(shared + 1, prompt, shared=shared, max_tokens=1), UNTIL_IDLE)
+
+    @cached_property
+    def _enabled(self) -> list[str]:
+        """Leaving some actions out of each example keeps a shallow bug from masking the others."""
+        one_in = self.pick((1, 2, 2, 4))
+        names = [name for name in self.offered if name != Step.name]
+        return [name for name in names if name == Submit.name or self.chance(one_in)]
+
+    def _act_at(self, event: str, request: str | None = None) -> Iterator[Action]:
+        variants: dict[str, list[Action]] = {}
+        for action in (each for name in self._enabled for each in self.candidates(name)):
+            variants.setdefault(_variant(action), []).append(action)
+        if variants:
+            counts = self.explored.actions_at_events
+            variant = self.pick_a_rare(list(variants), lambda variant: counts[event, variant])
+            counts[event, variant] += 1
+            own = [a for a in variants[variant] if getattr(a, "request", None) == request]
+            yield self.pick(own if own and not self.chance(4) else variants[variant])
+
+    def _stops_at(self, event: str) -> bool:
+        """Always at a rare event, and so seldom at a common one that all get as many actions."""
+        self.explored.events[event] += 1
+        due = self._stops_per_event * (1 + self.explored.examples) / self.explored.events[event]
+        return self.rng.integer(1, 1000) <= 1000 * due
+
+    def _ways_on(self) -> list[Action]:
+        """For an engine that is paused, waits for input, or is stuck behind a hold."""
+        names = (
+            [ReleaseOne.name] * 3 + [Release.name]
+            if self.driver.has_work()
+            else [Resume.name, Append.name]
+        )
+        return [each for name in names if name in self.offered for each in self.candidates(name)]
+
+    def _run_with_faults(self) -> Iterator[Action]:
+        is_stuck = False
+        for _ in range(_MOST_STEPS_IN_A_ROUND):
+            events: dict[Any, Any] = self._events.take() or ({"stuck": None} if is_stuck else {})
+            for event, request in events.items():
+                yield from self._act_at(event, request) if self._stops_at(event) else ()
+            if "stuck" in events and self.chance(4):
+                return  # the next burst meets the holds
+            if "stuck" in events or not self.driver.has_work():
+                if ways_on := self._ways_on():
+                    yield self.pick(ways_on)
+                elif not self.driver.has_work():
+                    return
+            yield Step()
+            is_stuck = bool(self.driver.held)
+
+    def actions(self) -> Iterator[Action]:
+        self._stops_per_event = self.pick(self.stops_per_event)
+        if self.driver.requests:  # it goes on from an earlier example
+            self._prompts = [request.submitted for request in self.driver.requests.values()][-3:]
+            yield from self._run_with_faults()
+        for _ in range(self.pick((1, 1, 1, 2, 2)) - bool(self.driver.requests)):
+            count = self.pick((1, 2, 2, 3))
+            if not self.driver.held or self.chance(2):
+                yield from self._prepare(count)
+            self._events.take()
+            if self._stops_per_event:
+                yield from self._act_at("idle")
+            if self.chance(2) and (holds := self.candidates(Hold.name)):
+                yield self.pick(holds)
+            for number in range(count + self.chance(3)):
+                yield self._related_request(self._prompts[~number % len(self._prompts)], count)
+                yield from [Step()] if self.chance(4) else ()
+            yield from self._run_with_faults()
+
+
+class StoresGenerator(LifecycleGenerator):
+    """Long prompts in chunked prefill, with room for everything, to see which pages get stored."""
+
+    suite = "stores"
+    stops_per_event = (0, 0.2, 0.4)
+
+    def sizes(self) -> Keys:
+        size = self.pick((16, 8, 4, 16, 32))
+        return {
+            "groups": [{"block_size": size}],
+            "max_model_len": max(self.pick((64, 96)), 3 * size),
+            "host_blocks": 1024,
+            "token_budget": self.rng.integer(10, 48),
+        }
+
+    @cached_property
+    def _enabled(self) -> list[str]:
+        return [name for name in self.offered if name in ("submit", "abort", "reset", "append")]
