@@ -4,10 +4,9 @@ import contextlib
 import json
 import sys
 
+from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
-from layout import module
-
-Settings, Session = module("config.settings").Settings, module("runner.session").Session
+from kvconform.runner.session import Session
 
 subject, release, function, argument = sys.argv[1:]
 with contextlib.closing(Supervisor()) as supervisor:

@@ -13,13 +13,13 @@ import zlib
 from pathlib import Path
 from unittest import mock
 
-from kvconform.cases import files
+from kvconform.cases import actions, files
 from kvconform.cases.format import Case
-from layout import module
+from kvconform.config.settings import Settings
+from kvconform.runner.budget import Budget
+from kvconform.search.fuzzer import Fuzzer
 
-actions, fuzzer = module("cases.actions"), module("search.fuzzer")
-Fuzzer = getattr(fuzzer, "Fuzzer", None) or fuzzer.Walker
-_INTERPRETER, _SOURCE = module("harness.interpreter").__name__, module("core.source").__name__
+_INTERPRETER, _SOURCE = "kvconform.harness.interpreter", "kvconform.core.source"
 _CHECKS = {
     "the rules": {
         f"{_INTERPRETER}.RULES": {},
@@ -36,13 +36,6 @@ _CHECKS = {
         "kvconform.model.Model._recur": lambda *arguments: None,
     },
 }
-
-
-def _on_the_fast_worker(measurement):
-    """The only one that the first release had."""
-    return lambda interpreter, argument: measurement(
-        dataclasses.replace(interpreter, worker="fast"), argument
-    )
 
 
 def _walk(interpreter, examples):
@@ -67,7 +60,6 @@ def _rate(runs):
     return sum(steps for steps, _ in runs) / sum(seconds for _, seconds in runs)
 
 
-@_on_the_fast_worker
 def steps_per_second(interpreter, examples):
     """Each case runs with all checks, and then with one after another taken away, so that a noisy
     machine slows all alike."""
@@ -92,9 +84,9 @@ def steps_per_second(interpreter, examples):
 def _seconds_to_reach(place, interpreter, seed):
     """The default search's turns, without what it does about the failures that it meets. The
     machines run in the parent, so here their turns are only paid for: this is an upper bound."""
-    subject, settings = interpreter.subject, module("config.settings").Settings()
+    subject, settings = interpreter.subject, Settings()
     suites = [name for name, suite in actions.SUITES.items() if getattr(subject, suite.drives)]
-    budget = module("runner.budget").Budget(settings, suites, suites, (1, 1))
+    budget = Budget(settings, suites, suites, (1, 1))
     fuzzers, reached, began, paid = {}, [], time.process_time(), 0
     for part, seconds, _ in budget.turns():
         if "machine" in part:
@@ -115,7 +107,6 @@ def _seconds_to_reach(place, interpreter, seed):
     return math.inf
 
 
-@_on_the_fast_worker
 def time_to_a_bug(interpreter, bug):
     rule, stem, seeds = bug
     [path] = files.BUNDLED.glob(f"{stem}*")
@@ -125,7 +116,6 @@ def time_to_a_bug(interpreter, bug):
     return {"median CPU seconds": statistics.median(times), "most CPU seconds": max(times)}
 
 
-@_on_the_fast_worker
 def memory_growth(interpreter, examples):
     peaks = []
 
@@ -148,7 +138,6 @@ def _conversation(turns):
     return Case.model_construct(format=1, suite="lifecycle", actions=tuple(steps))
 
 
-@_on_the_fast_worker
 def time_growth(interpreter, turns):
     _walk(interpreter, 3)
     short, long = (

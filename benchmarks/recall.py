@@ -1,22 +1,21 @@
-"""How many of vLLM's known bugs have a case, and how many a plain run finds without the cases.
+"""How many of vLLM's known bugs a search finds without their cases.
 
-    python benchmarks/recall.py [--seconds 60 300] [--search X] [--seed 0] [--shard I/N] [--only X]
+    python benchmarks/recall.py [--seconds 60] [--seeds 1 2 3] [--workers 2] [--search X] [--only X]
 
-For each subject and release it runs `kvconform run --no-cases`, which is told nothing of any bug,
-and scores the `report.json`. A finding counts if it breaks the rule of the bug's case in the same
-function, needs what that case needs, and is gone in the first good release. While a bug is
-missed, the run is made again with the next of `--seconds`.
+For each subject and release it runs the search of `kvconform run --no-cases -n WORKERS`, which is
+told nothing of any bug. A finding counts if it breaks the rule of the bug's case in the same
+function, needs what that case needs, and is gone in the first good release. A search is stopped
+once it has a finding for each bug.
 """
 
 import argparse
 import contextlib
-import shutil
-import subprocess
-import sys
+import re
 import tempfile
 import tomllib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from kvconform.cases import files
 from kvconform.cases.signature import kind_of
 from kvconform.config.settings import Settings
 from kvconform.process.supervisor import Supervisor
-from kvconform.results.report import Finding, Report
+from kvconform.results.report import Finding
 from kvconform.runner.session import Session
 
 MISSED = "missed"
@@ -50,19 +49,17 @@ def _way(finding: Finding) -> tuple[str, str, str]:
     return finding.rule, finding.where, kind_of(finding.detail)
 
 
+class _AllFound(Exception):
+    pass
+
+
 class Trial:
-    """The bugs of one subject and release, which share a run."""
+    """The bugs of one subject and release, which share a search."""
 
     def __init__(self, bugs: list[Bug], supervisor: Supervisor, folder: Path) -> None:
         self._bugs, self._supervisor, self._folder = bugs, supervisor, folder
         self._subject, self._release = bugs[0].subject, bugs[0].last_bad
-
-    def _plain_run(self, options: list[str]) -> list[Finding]:
-        command = [sys.executable, "-m", "kvconform", "run", self._subject, "--no-cases"]
-        command += ["--vllm", self._release, "--out", "run", *options]
-        shutil.rmtree(self._folder / "run", ignore_errors=True)
-        subprocess.run(command, cwd=self._folder, stdout=subprocess.DEVNULL, check=False)
-        return Report.read(self._folder / "run" / "report.json").findings
+        self._failures = [self._failure_of(bug) for bug in bugs]
 
     def _replay(self, path: Path, release: str) -> list[Finding]:
         settings = Settings(subject=self._subject, vllm=release, out=self._folder / "replay")
@@ -79,61 +76,63 @@ class Trial:
         found = (f for f in self._replay(bug.path, bug.last_bad) if f.rule in rules)
         return next((finding for finding in found if self._is_gone(bug, finding, bug.path)), None)
 
-    def _counts(self, finding: Finding, bug: Bug, failure: Finding) -> bool:
-        wanted = {*failure.needs, *failure.features} - {*bug.incidental}
-        return (
-            _way(finding) == _way(failure)
-            and wanted <= {*finding.needs, *finding.features}
-            and self._is_gone(bug, finding, self._folder / "run" / finding.case)
-        )
+    def _times_to_find(self, options: dict, workers: int) -> list[str]:
+        out, times = self._folder / "run", [MISSED] * len(self._bugs)
+        settings = Settings(subject=self._subject, vllm=self._release, out=out, **options)
+        scorer = ThreadPoolExecutor(1)  # the replays share one child for each release
 
-    def _times_to_find(self, failures: list[Finding | None], options: list[str]) -> Iterator[str]:
-        findings = sorted(self._plain_run(options), key=lambda finding: finding.found_after_s)
-        for bug, failure in zip(self._bugs, failures, strict=True):
-            first = next((f for f in findings if failure and self._counts(f, bug, failure)), None)
-            yield f"{first.found_after_s:.0f} s" if first else MISSED
+        def score(finding: Finding) -> None:
+            for n, (bug, failure) in enumerate(zip(self._bugs, self._failures, strict=True)):
+                if times[n] != MISSED or not failure or _way(finding) != _way(failure):
+                    continue
+                wanted = {*failure.needs, *failure.features} - {*bug.incidental}
+                has_them = wanted <= {*finding.needs, *finding.features}
+                if has_them and self._is_gone(bug, finding, out / finding.case):
+                    times[n] = f"{finding.found_after_s:.0f} s"
 
-    def rows(self, budgets: list[int], options: list[str]) -> Iterator[str]:
-        failures, runs = [self._failure_of(bug) for bug in self._bugs], list[list[str]]()
-        for seconds in budgets:
-            if not runs or MISSED in runs[-1]:
-                runs.append(list(self._times_to_find(failures, [f"--seconds={seconds}", *options])))
-        for bug, failure, *times in zip(self._bugs, failures, *runs, strict=True):
-            yield row(bug, failure.rule if failure else "none", *times)
+        def stop_if_done(*progress: object) -> None:
+            if MISSED not in times:
+                raise _AllFound
 
+        def search(worker: int) -> None:
+            with contextlib.closing(Supervisor()) as supervisor, contextlib.suppress(_AllFound):
+                session = Session(settings, supervisor, lambda f: scorer.submit(score, f).result())
+                session.on_progress = stop_if_done
+                session.search(*session.suites, worker=(worker, workers))
 
-def row(bug: Bug, rule: str, *times: str) -> str:
-    releases = f"{bug.last_bad}, {bug.first_good or 'unfixed'}"
-    case = f"`{bug.case}`" if bug.case else bug.no_case
-    return (
-        f"| {bug.name} | {bug.subject[5:]} | {releases} | {case} | {rule} | {' | '.join(times)} |"
-    )
+        with scorer, ThreadPoolExecutor(workers) as pool:
+            list(pool.map(search, range(1, workers + 1)))
+        return times
+
+    def rows(self, seeds: list[int], workers: int, **options: object) -> Iterator[list[str]]:
+        runs = [self._times_to_find(options | {"seed": seed}, workers) for seed in seeds]
+        for bug, *times in zip(self._bugs, *runs, strict=True):
+            releases = f"{bug.last_bad}, {bug.first_good or 'unfixed'}"
+            yield [bug.name, bug.subject[5:], releases, f"`{bug.case}`", *times]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, nargs="+", default=[60, 300], help="of each run")
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--search", default="both")
-    parser.add_argument("--seed", default=0)
-    parser.add_argument("--shard", default="1/1")
-    parser.add_argument("--only", default="", help="the bugs with this text in their entry")
-    arguments = parser.parse_args()
+    parser.add_argument("--only", default="", help="a pattern for the entries of the bugs")
+    options = vars(parser.parse_args())
+    only, groups, found = options.pop("only"), defaultdict(list), Counter()
     entries = tomllib.loads(Path(__file__).with_name("known_bugs.toml").read_text())["bug"]
-    groups = defaultdict(list)
-    for bug in (Bug(**entry) for entry in entries if arguments.only in str(entry)):
-        groups[bug.subject, bug.last_bad, bool(bug.case)].append(bug)
-    index, count = Settings(shard=arguments.shard).shard
-    budgets = arguments.seconds
-    print(
-        "| Bug | Subject | Last bad, first good | Case | Rule |", *(f"In {s} s |" for s in budgets)
-    )
-    print("|---" * (5 + len(budgets)) + "|")
-    options = [f"--search={arguments.search}", f"--seed={arguments.seed}"]
-    for bugs in list(groups.values())[index - 1 :: count]:
+    bugs = [Bug(**entry) for entry in entries if re.search(only, str(entry))]
+    for bug in (bug for bug in bugs if bug.case):
+        groups[bug.subject, bug.last_bad].append(bug)
+    seeds = options["seeds"]
+    print("| Bug | Subject | Last bad, first good | Case |", *(f"Seed {n} |" for n in seeds))
+    print("|---" * (4 + len(seeds)) + "|")
+    for group in groups.values():
         with contextlib.closing(Supervisor()) as supervisor, tempfile.TemporaryDirectory() as out:
-            trial = Trial(bugs, supervisor, Path(out))
-            caseless = (row(bug, "none", MISSED) for bug in bugs)
-            print(*trial.rows(budgets, options) if bugs[0].case else caseless, sep="\n", flush=True)
+            for row in Trial(group, supervisor, Path(out)).rows(**options):
+                found.update(n for n, time in zip(seeds, row[4:], strict=True) if time != MISSED)
+                print(f"| {' | '.join(row)} |", flush=True)
+    print(f"Of {len(bugs)} bugs, a mean of {found.total() / len(seeds):.1f}: {dict(found)}")
 
 
 if __name__ == "__main__":

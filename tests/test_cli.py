@@ -149,7 +149,7 @@ def test_an_unmodelled_call_is_inconclusive_even_if_the_subject_catches_it(kvcon
 
 def test_an_error_in_kvconform_itself_is_no_finding(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path))
-    monkeypatch.setattr("kvconform.cli.commands.run", lambda arguments: 1 / 0)
+    monkeypatch.setattr("kvconform.cli.commands.run", lambda *arguments: 1 / 0)
     assert cli.main(["run"]) == 3
     assert "ZeroDivisionError" in capsys.readouterr().err
 

@@ -186,8 +186,8 @@ def test_a_base_without_the_connector_is_refused(kvconform, checkouts, user_fold
 def test_only_a_deliberate_error_at_start_up_is_a_refusal(kvconform):
     slip = kvconform("run", "planted:slips_on_hybrid_models", *SEARCH)
     assert (slip.status, "IndexError" in slip.report["findings"][0]["message"]) == (1, True)
-    refusal = kvconform("run", "planted:refuses_hybrid_models", *SEARCH)
-    assert (refusal.status, "two groups at most" in refusal.stdout) == (0, True)
+    refusal = kvconform("run", "planted:refuses_large_blocks", *SEARCH)
+    assert (refusal.status, "blocks are too large" in refusal.stdout) == (0, True)
 
 
 def test_a_refusal_that_the_base_does_not_make_fails_unless_it_is_left_out(

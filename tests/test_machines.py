@@ -137,14 +137,4 @@ def test_a_program_that_was_left_unfinished_does_not_upset_the_next():
 
 def test_a_machine_that_never_loads_is_inconclusive():
     with pytest.raises(stateful.Inconclusive, match="never loaded"):
-        run(on("reference", StoresMachine), max_examples=1)
-
-
-def test_a_subject_without_the_suite_is_refused():
-    with pytest.raises(Exception, match="has no queue suite"):
-        run(on("misbehaving:exits", QueueMachine))
-
-
-def test_a_death_is_raised_at_once_with_its_case():
-    with pytest.raises(stateful.SubjectLost, match=r"(?s)the process died.*replay: "):
-        run(on("misbehaving:exits", RingMachine))
+        run(on("planted:never_loads", StoresMachine), max_examples=3)

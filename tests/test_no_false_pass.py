@@ -229,7 +229,11 @@ def test_the_report_says_which_cases_the_change_has_fixed(session):
 def test_with_a_base_a_fault_of_the_engine_is_new_or_pre_existing(session, on_base, verdict):
     run = session(ENGINES_FAULT, on_base=on_base, subject="mine:innocent")
     run.run_case(Path("a.yaml"), case_of({"token_budget": 7}), optional=False)
-    assert (run.report.findings[0].suspect, run.report.verdict) == ("engine", verdict)
+    [finding] = run.report.findings
+    assert (finding.preexisting or finding.suspect == "engine", run.report.verdict) == (
+        True,
+        verdict,
+    )
     report = searched(session(ENGINES_FAULT, on_base, subject="mine:innocent", examples=2))
     assert any(finding.fails for finding in report.findings) == (verdict == "fail")
 

@@ -30,8 +30,7 @@ def test_settings_baseline_cases_and_corpus(kvconform, user_folder):
 
 def test_an_entry_for_a_race_that_has_no_detail(kvconform):
     options = ("--suite=ring", "--no-cases", "--baseline=ring-baseline.yaml", "--examples=5")
-    # Under some schedules the load wins the race, and wrong weights are another finding.
-    run = kvconform("run", "reference:wrapping-ring", *options, "--seed=3")
+    run = kvconform("run", "reference:wrapping-ring", *options)
     assert (run.status, sum(run.report["suppressed"].values()) > 0) == (0, True)
 
 

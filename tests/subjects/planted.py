@@ -96,14 +96,18 @@ def never_hits_under_a_switch():
     return _around(engine)
 
 
+def never_loads():
+    return dataclasses.replace(load_subject("reference:never-hits", None), claims=())
+
+
 def slips_on_hybrid_models():
     return _at_start(lambda setup: [None][len(setup.groups) - 1])
 
 
-def refuses_hybrid_models():
+def refuses_large_blocks():
     def refuse(setup):
-        if len(setup.groups) > 2:
-            raise ValueError("two groups at most")
+        if setup.groups[0].block_size == 16:
+            raise ValueError("blocks are too large")
 
     return _at_start(refuse)
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from kvconform.core import source
@@ -71,7 +72,8 @@ class Aim(NamedTuple):
         """The aimed lines of loaded modules, such as those of vLLM's scheduler and model runner."""
         files = [file for target in self.targets for file, _ in target.functions]
         for name, module in list(sys.modules.items()) if self.base or files else ():
-            file = vars(module).get("__file__") if source.is_the_subjects(name) else None
+            is_a_candidate = isinstance(module, ModuleType) and source.is_the_subjects(name)
+            file = vars(module).get("__file__") if is_a_candidate else None
             if not (file and file.endswith(".py")):
                 continue
             path, is_the_engines = source.path_of(name, file), name.startswith((*engine_modules,))

@@ -36,14 +36,16 @@ def in_text(text: str) -> set[int]:
     return {number for number in numbers if _SMALLEST <= number <= LONGEST_SEARCHED}
 
 
+def _is_prose(node: ast.AST) -> bool:
+    is_a_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_a_docstring or isinstance(node, ast.Raise | ast.JoinedStr)
+
+
 def _literals(node: ast.AST) -> Iterator[ast.expr]:
-    """Without docstrings and messages."""
     match node:
-        case ast.Expr(value=ast.Constant()) | ast.Raise() | ast.JoinedStr():
-            return
         case ast.Constant() | ast.BinOp(left=ast.Constant(), right=ast.Constant()):
             yield node
-        case _:
+        case _ if not _is_prose(node):
             for child in ast.iter_child_nodes(node):
                 yield from _literals(child)
 
@@ -61,14 +63,8 @@ def in_source(text: bytes, lines: Collection[int] | None = None) -> set[int]:
     nodes: list[ast.AST] = [tree]
     if lines is not None:
         statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
-        chosen = (statement for statement in statements if statement.lineno in lines)
-        nodes = [
-            n
-            for s in chosen
-            for n in ast.iter_child_nodes(s)
-            if isinstance(n, ast.expr)
-            and not (isinstance(s, ast.Expr | ast.Raise) and isinstance(n, ast.Constant))
-        ]
+        chosen = (s for s in statements if s.lineno in lines and not _is_prose(s))
+        nodes = [n for s in chosen for n in ast.iter_child_nodes(s) if isinstance(n, ast.expr)]
         named = set().union(*map(_names, nodes))
         for statement in statements:
             match statement:

@@ -90,6 +90,7 @@ class Checker:
         self.exemptions: set[str] = set()
         self._violations = violations
         self._reported: Violation | None = None
+        self._is_about_contents = False
 
     def setup(self) -> None:
         """Called before the example's first event, to make the state that the rule keeps."""
@@ -134,8 +135,15 @@ class Checker:
         self._reported = violation
         self._violations.append(violation)
 
+    def withdraw_wrong_contents(self) -> None:
+        """Before failing on their cause, which unlike them shows under every schedule."""
+        if self._reported and self._is_about_contents:
+            self._violations.remove(self._reported)
+            self._reported, self._is_about_contents = None, False
+
     def fail_on_contents(self, message: str, writer: Operation | None) -> None:
         """For wrong bytes, which point at whatever wrote them last."""
+        self._is_about_contents = self._is_about_contents or not self._reported
         if writer:
             self.fail(message, writer.site, f"written by {writer}", detail=writer.kind)
         else:

@@ -202,4 +202,5 @@ class SlotOwnership(_Ordering):
 
     def on_buffer_race(self, race: BufferRace) -> None:
         if race.on_device:
+            self.withdraw_wrong_contents()
             self._fail_on_race(race, "a device buffer")

@@ -61,7 +61,9 @@ class Fuzzer:
         """Notes in `lengths` how many actions it took to reach each situation."""
         subject = self._interpreter.subject
         generator = GENERATORS[self._suite](self._rng, subject, self.explored, self._constants)
-        setup = beginning.setup if beginning else generator.setup(next(self._small_setups, None))
+        setup = beginning.setup if beginning else next(self._small_setups, None)
+        if not (beginning and setup and generator.chance(2)):
+            setup = generator.setup(setup)
         schedule = beginning.schedule if beginning else generator.schedule()
         example = self._interpreter.start_empty(
             self._suite, setup, schedule, generator.audit_limit()

@@ -10,7 +10,7 @@ from kvconform.coverage.aim import Aim
 from kvconform.coverage.probes import Line
 
 _SHARE_FOR_A_LINE = 1 / 4
-_SHARE_FOR_A_SITUATION = 1 / 12
+_SHARE_FOR_A_SITUATION = 1 / 8
 _ONE_STEERED_IN = 2
 _CASES_PER_GOAL = 8
 

@@ -42,6 +42,7 @@ def is_modelled(setup: EngineSetup) -> bool:
     is_usual = setup.kinds <= {"full", "window", "state"} and setup.stages == 1
     # vLLM makes one group of them if all are alike, whose blocks are then larger.
     are_merged = len(setup.groups) > 1 and len(set(setup.groups)) == 1
+    is_usual &= not (setup.has_state and "window" in setup.kinds)
     return is_usual and setup.store_trigger == "on_compute" and not (setup.disk_tier or are_merged)
 
 
@@ -69,7 +70,10 @@ class TierModel:
     def __init__(self, ledger: Ledger, setup: EngineSetup | None, blocks: int | None) -> None:
         """`setup` is None if the subject has no host tier. `blocks` is a measured capacity."""
         # On a stage where one group has fewer layers than another, its blocks have unused pages.
-        has_gaps = setup and (setup.match_unit or min(setup.stages, len(setup.groups)) > 1)
+        has_gaps = bool(setup and min(setup.stages, len(setup.groups)) > 1)
+        # Beside Mamba states, vLLM hashes by the smallest unit, and a block may be stored in part.
+        if setup and setup.has_state:
+            has_gaps |= len({setup.hit_unit, *(group.block_size for group in setup.groups)}) > 1
         self.stores_whole_pages = bool(setup and not has_gaps)
         self.setup = setup if setup and is_modelled(setup) else None
         self.blocks = blocks or (setup.host_blocks if setup else 0)

@@ -89,7 +89,7 @@ class Generator(Generic[SuiteDriver]):
     def chance(self, one_in: int) -> bool:
         return self.rng.integer(1, one_in) == one_in
 
-    def pick_a_rare(self, items: Sequence[Item], count: Callable[[Item], float]) -> Item:
+    def pick_a_rare(self, items: Sequence[Item], count: Callable[[Item], Any]) -> Item:
         """The rarest of a few, so that an item that can never be counted starves no other."""
         return min((self.pick(items) for _ in range(_TRIES_FOR_A_RARE_ONE)), key=count)
 
@@ -104,16 +104,16 @@ class Generator(Generic[SuiteDriver]):
     def sizes(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def setup(self, sizes: dict[str, Any] | None = None) -> dict[str, Any]:
-        """With the keys that the settings pin."""
+    def setup(self, like: dict[str, Any] | None = None) -> dict[str, Any]:
+        """A drawn one, or else `like`, with the keys that the settings pin."""
         model = SUITES[self.suite].setup
         pinned = self.subject.space.pinned_in(model)
         for _ in range(_TRIES_FOR_A_VALID_SETUP):
             try:
-                model(**(setup := (sizes or self.sizes()) | pinned))
+                model(**(setup := (like or self.sizes()) | pinned))
                 return setup
             except ValidationError:
-                sizes = None
+                like = None
         return pinned
 
     def schedule(self) -> tuple[int, ...]:

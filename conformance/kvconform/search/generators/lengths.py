@@ -41,7 +41,7 @@ class Lengths:
         if (units := [unit for unit in self._units if unit < longest]) and not draw.chance(4):
             unit = draw.pick(units)
             tokens = min(-(-tokens // unit), (longest - 1) // unit) * unit + draw.pick(_AROUND)
-        return max(1, tokens)
+        return max(1, min(shortest, longest), tokens)
 
     def prompt(self, side_by_side: int = 1) -> int:
         """Often so many of them just fit the GPU's pool, and so outgrow it as they decode."""
@@ -54,7 +54,7 @@ class Lengths:
             share = min(share, self.host_segments * self._setup.alignment + 1)
         if side_by_side > 1 and draw.chance(2):
             return self.up_to(share, share - size)
-        return self.up_to(share, 1 if draw.chance(4) else self._setup.alignment + 1)
+        return self.up_to(share, 1 if draw.chance(6) else self._setup.alignment + 1)
 
     def output(self, prompt: int = 0) -> int:
         """A few tokens, or as many as reach one of the next boundaries."""

@@ -25,7 +25,7 @@ from kvconform.cases.actions import (
     Step,
     Submit,
 )
-from kvconform.core.features import Keys
+from kvconform.core.features import CONDITIONS, Keys, setup_without
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
 from kvconform.core.space import LONGEST_SEARCHED
 from kvconform.search.generators.generator import Generator
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 UNTIL_IDLE = Step(times=40)
 WAITS = (45, 3, 20, 70)
 _ONE_AS_SERVED_IN = 10
-_MOST_STEPS_IN_A_ROUND = 40
+_MOST_ROUNDS, _MOST_STEPS_IN_A_ROUND = 3, 40
 _MOST_LIVE_REQUESTS = 6
 _MOST_FILLERS = 3
 # One name serves as both, since keys that merely join the two would confuse them.
@@ -59,16 +59,17 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     suite = "lifecycle"
     stops_per_event: ClassVar[Sequence[float]] = (0, 0.15, 0.3, 0.3, 0.6)
     """One is drawn for each example: how often in it each kind of event gets an action."""
+    one_cold_in: ClassVar[int] = 5
     _constant: int | None = None
 
     def sizes(self) -> Keys:
-        size, length = self.pick((4, 4, 4, 8, 16)), self.pick((48, 32))
-        blocks = length // size
+        size = self.pick((4, 4, 4, 8, 16))
+        blocks = max(3, self.pick((48, 32)) // size)
         return {
             "groups": [{"block_size": size}],
-            "max_model_len": length,
+            "max_model_len": blocks * size,
             "spare_blocks": self.pick((0, 0, 2, 6, 32)),
-            "host_blocks": self.pick((512, 512, max(2, blocks // 2), blocks, 2 * blocks)),
+            "host_blocks": self.pick((512, 512, max(2, blocks // 2), blocks - 1, 2 * blocks)),
             "token_budget": self.pick((32, 48, 16, 48, 7)),
             "max_running": self.pick((4, 4, 4, 2)),
         }
@@ -82,17 +83,24 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         room = {"max_model_len": length, "token_budget": length // self.pick((1, 1, 2))}
         return sizes | room | {"host_blocks": max(512, 8 * length // size)}
 
-    def setup(self, sizes: Keys | None = None) -> Keys:
+    def setup(self, like: Keys | None = None) -> Keys:
+        """With `like`, it has the sizes of that set-up and other features."""
         space, options = self.subject.space, self.subject.options
-        is_as_served = "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
+        is_as_served = not like and "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
         if is_as_served and not space.block_sizes:
             space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
-        sizes = self._with_room_for_a_constant(space.fit(self.sizes(), self.rng.integer(0, 3)))
-        if self.chance(8):  # host tiers are allocated in pages of memory
+        if like:
+            sizes = setup_without(like, CONDITIONS)
+            sizes["groups"] = like["groups"] if space.model else sizes["groups"][:1]
+        else:
+            sizes = self._with_room_for_a_constant(space.fit(self.sizes(), self.rng.integer(0, 3)))
+        if self.chance(12):  # host tiers are allocated in pages of memory
             sizes["head_size"] = max(2, mmap.PAGESIZE // 8 // sizes["groups"][0]["block_size"] * 2)
         fixed = {"groups": sizes["groups"]} if space.model else {}
         draw = FeatureDraw(self, sizes, fixed | dict(space.fixed) | space.pinned_in(EngineSetup))
         draw.add_features()
+        room = 3 * sizes["groups"][0]["block_size"] * draw.setup.get("blocks_per_chunk", 1)
+        draw.adopt(draw.setup | {"max_model_len": max(room, sizes["max_model_len"])}, set())
         if is_as_served:
             draw.adopt(draw.setup | space.vllms_defaults(options), set())
         return super().setup({key: value for key, value in draw.setup.items() if value is not None})
@@ -106,6 +114,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def attach(self, example: Example) -> None:
         super().attach(example)
         self._events, self._prompts = example.events, list[Submit]()
+        self._applied: set[str] = set()
         self._lengths = Lengths(self, self.driver.setup, self._constant)
 
     @property
@@ -171,7 +180,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def _related_request(self, like: Submit | None = None, side_by_side: int = 1) -> Submit:
         lengths, earlier = self._lengths, [r.submitted for r in self.driver.requests.values()]
         like = like or self.pick(self._prompts + earlier[-3:])
-        match self.pick(("same", "same", "same", "longer", "fork", "fresh", "whole pool")):
+        match self.pick(("same",) * 4 + ("longer", "fork", "fresh", "whole pool")):
             case "same":
                 return self._request(like.tokens, like)
             case "longer":
@@ -206,22 +215,22 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         if not self._prompts or self.chance(4):
             self._prompts = [self._request(self._lengths.prompt(count)) for _ in range(count)]
             # In a prefill/decode pair even a cold prompt is loaded.
-            if self.chance(4) != ("prefill-decode" in self.subject.capabilities):
+            if self.chance(self.one_cold_in) != ("prefill-decode" in self.subject.capabilities):
                 return
             for prompt in self._prompts:
                 yield prompt.model_copy(update={"streams": False})
-                yield from [UNTIL_IDLE] if self.chance(4) else ()
+                yield from [UNTIL_IDLE] if self.chance(2) else ()
         yield from [Release(role=role) for role in self.driver.held]
         yield UNTIL_IDLE
-        if "host-tier" in self.subject.capabilities and self.chance(2):
+        if "host-tier" in self.subject.capabilities and not self.chance(3):
             kept = self._prompts[-1].tokens
             yield from self._one_at_a_time(self._lengths.filling_the_host_tier(kept))
-        if self.chance(4):
+        if self.chance(6):
             return
         yield from self._evict_from_the_gpu()
-        if self.chance(3):  # the GPU gets the start of one back
-            prompt = self.pick(self._prompts)
-            shared = self._lengths.up_to(max(1, prompt.tokens - self.driver.setup.alignment))
+        prompt, size = self._prompts[-1], self.driver.setup.alignment
+        if (segments := (prompt.tokens - 1) // size) > 1 and self.chance(2):  # split between tiers
+            shared = size * self.rng.integer(1, segments - 1)
             yield from (self._request(shared + 1, prompt, shared=shared, max_tokens=1), UNTIL_IDLE)
 
     @cached_property
@@ -237,7 +246,10 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             variants.setdefault(_variant(action), []).append(action)
         if variants:
             counts = self.explored.actions_at_events
-            variant = self.pick_a_rare(list(variants), lambda variant: counts[event, variant])
+            variant = self.pick_a_rare(
+                list(variants), lambda variant: (variant in self._applied, counts[event, variant])
+            )
+            self._applied.add(variant)
             counts[event, variant] += 1
             own = [a for a in variants[variant] if getattr(a, "request", None) == request]
             yield self.pick(own if own and not self.chance(4) else variants[variant])
@@ -273,41 +285,54 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             yield Step()
             is_stuck = bool(self.driver.held)
 
+    def repeated(self, actions: Sequence[Action]) -> Iterator[Action]:
+        for action in super().repeated(actions):
+            self._events.take()  # only those of the last action are still to be acted on
+            yield action
+
+    def _round(self) -> Iterator[Action]:
+        count = self.pick((1, 2, 2, 3))
+        if not (self._prompts and self.driver.held) or self.chance(2):
+            yield from self._prepare(count)
+        self._events.take()
+        self._loads_before = self.driver.stats["loads"]
+        if self._stops_per_event and self.chance(2):
+            yield from self._act_at("idle")
+        if self.chance(2) and (holds := self.candidates(Hold.name)):
+            yield self.pick(holds)
+        for number in range(count + self.chance(3)):
+            yield self._related_request(self._prompts[~number % len(self._prompts)], count)
+            yield from [Step()] if self.chance(4) else ()
+        yield from self._run_with_faults()
+
     def actions(self) -> Iterator[Action]:
-        self._stops_per_event = self.pick(self.stops_per_event)
-        if self.driver.requests:  # it goes on from an earlier example
-            self._prompts = [request.submitted for request in self.driver.requests.values()][-3:]
-            yield from self._run_with_faults()
-        for _ in range(self.pick((1, 1, 1, 2, 2)) - bool(self.driver.requests)):
-            count = self.pick((1, 2, 2, 3))
-            if not self.driver.held or self.chance(2):
-                yield from self._prepare(count)
-            self._events.take()
-            if self._stops_per_event:
-                yield from self._act_at("idle")
-            if self.chance(2) and (holds := self.candidates(Hold.name)):
-                yield self.pick(holds)
-            for number in range(count + self.chance(3)):
-                yield self._related_request(self._prompts[~number % len(self._prompts)], count)
-                yield from [Step()] if self.chance(4) else ()
-            yield from self._run_with_faults()
+        self._stops_per_event, self._loads_before = self.pick(self.stops_per_event), 0
+        # It may go on from an earlier example.
+        self._prompts = [request.submitted for request in self.driver.requests.values()][-3:]
+        yield from self._run_with_faults() if self._prompts else self._round()
+        for _ in range(_MOST_ROUNDS - 1):
+            # A burst that loaded nothing has at least stored prompts for another.
+            if not self.chance(4 if self.driver.stats["loads"] > self._loads_before else 2):
+                return
+            yield from self._round()
 
 
 class StoresGenerator(LifecycleGenerator):
     """Long prompts in chunked prefill, with room for everything, to see which pages get stored."""
 
     suite = "stores"
-    stops_per_event = (0, 0.2, 0.4)
+    stops_per_event, one_cold_in = (0, 0.3, 0.6), 2
 
     def sizes(self) -> Keys:
         size = self.pick((16, 8, 4, 16, 32))
         return {
             "groups": [{"block_size": size}],
-            "max_model_len": max(self.pick((64, 96)), 3 * size),
+            "max_model_len": self.pick((64, 96)),
             "host_blocks": 1024,
             "token_budget": self.rng.integer(10, 48),
         }
 
-    @cached_property
-    def _enabled(self) -> list[str]:
-        return [name for name in self.offered if name in ("submit", "abort", "reset", "append")]
+    def candidates(self, name: str) -> list[Action]:
+        """Without the faults that would give the tier a reason to drop what it has stored."""
+        harmless = {"abort", "forced reset", "streams"}
+        return [each for each in super().candidates(name) if each.injected_faults <= harmless]
