@@ -138,3 +138,18 @@ def test_a_program_that_was_left_unfinished_does_not_upset_the_next():
 def test_a_machine_that_never_loads_is_inconclusive():
     with pytest.raises(stateful.Inconclusive, match="never loaded"):
         run(on("planted:never_loads", StoresMachine), max_examples=3)
+
+
+def test_a_machine_steps_until_an_event():
+    state = on("reference", LifecycleMachine)()
+    state.start({})
+    request = state.submit(tokens=9)
+    state.offload()
+    state.hold("load")
+    again = state.submit(tokens=9, prefix=request)
+    state.step_until("granted")
+    assert state.view.loading == [again.name]
+    state.release_one("load")
+    state.step_until("received")
+    assert (state.view.loading, state.view.live) == ([], [again.name])
+    state.teardown()

@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
+from kvconform.cases import files
+from kvconform.cases.signature import departures
 from kvconform.config.settings import Settings
 from kvconform.runner.corpus_file import CorpusFile
 
@@ -52,3 +55,11 @@ def test_a_corpus_that_was_kept_under_a_models_config(user_folder):
     settings = Settings(subject="planted:subject", corpus="corpus", model={"config": "config.json"})
     [stored] = (user_folder / "corpus").iterdir()
     assert len(CorpusFile(settings).read("lifecycle")) == len(stored.read_text().splitlines())
+
+
+def test_a_baseline_from_a_report_without_workloads_lists_all_that_its_case_has(
+    kvconform, user_folder
+):
+    assert kvconform("baseline", "--out=old-out", "--baseline=new.yaml").status == 0
+    [entry] = yaml.safe_load((user_folder / "new.yaml").read_text())["failures"]
+    assert set(entry["conditions"]) == departures(files.load(user_folder / entry["case"])) != set()

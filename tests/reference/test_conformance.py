@@ -1,10 +1,12 @@
 """The reference breaks no rule, and every faulty variant breaks the rule meant for it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvconform.cases import files
+from kvconform.cases.actions import Hold, ReleaseOne, Reset, Step, Submit
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.rules import RULES
@@ -59,3 +61,44 @@ def test_a_rule_that_cannot_see_its_fault_in_a_suite_has_not_held_there(interpre
     outcome = interpreter("reference:shared-event").run(case_of("never-hits"))
     assert outcome.stats["stores"]
     assert VARIANTS["shared-event"].rule not in outcome.exercised
+
+
+def test_a_tail_that_is_stored_again_is_judged_before_the_drain(interpreter):
+    case = case_of("tail-stored-twice")
+    example = interpreter("reference:tail-stored-twice").start(case)
+    for action in (*case.actions, Step(times=40)):
+        example.apply(action)
+    broken = [violation.rule for violation in example.violations]
+    example.abandon()
+    assert "tail-stored-once" in broken
+
+
+def test_held_loads_can_complete_one_at_a_time(interpreter):
+    prompts = [Submit(request=name, tokens=9) for name in "AB"]
+    again = [Submit(request=name * 2, tokens=9, prefix=name) for name in "AB"]
+    example = interpreter().start_empty("lifecycle", {}, ())
+    for action in (*prompts, Step(times=9), Reset(), Hold(role="load"), *again, Step(times=3)):
+        example.apply(action)
+    loading = [list(example.driver.loading)]
+    for _ in again:
+        example.apply(ReleaseOne(role="load"))
+        example.apply(Step(times=3))
+        loading.append(list(example.driver.loading))
+    assert loading == [["AA", "BB"], ["BB"], []]
+    assert example.finish().violations == []
+
+
+@pytest.mark.parametrize(("share", "is_blamed"), [(3 / 4, False), (1 / 4, True)])
+def test_a_tier_is_judged_by_its_measured_size_unless_it_lacks_most_of_it(
+    interpreter, share, is_blamed
+):
+    whole = interpreter()
+
+    def engine(setup, bench):
+        smaller = setup.model_copy(update={"host_blocks": int(setup.host_blocks * share)})
+        return whole.subject.engine(smaller, bench)
+
+    actions = [{"submit": {"request": "A", "tokens": 33}}]
+    case = Case(format=1, suite="stores", setup={"host_blocks": 8}, actions=actions)
+    outcome = replace(whole, subject=replace(whole.subject, engine=engine)).run(case)
+    assert (bool(outcome.violations), bool(outcome.left_out)) == (is_blamed, not is_blamed)

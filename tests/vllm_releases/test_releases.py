@@ -57,7 +57,9 @@ def test_the_bundled_cases_fail_exactly_as_they_say(session, release, subject):
 def test_search_alone_finds_the_original_bugs(
     session, tmp_path, search, release, subject, suite, rule, consequence, fixed_in
 ):
-    run = session(subject=subject, vllm=release, suite=[suite], search=search, examples=50)
+    # Without the features with which 0.29.0 has other bugs, which would each be reduced.
+    budget = {"examples": 50, "leave_out": ["streams", "draft_tokens", "stages", "offload_decode"]}
+    run = session(subject=subject, vllm=release, suite=[suite], search=search, **budget)
     run.search(suite)
     finding = next(finding for finding in run.report.findings if finding.rule == rule)
     assert (finding.consequence, finding.warning) == (consequence, False)

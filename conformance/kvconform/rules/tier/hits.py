@@ -1,4 +1,4 @@
-"""Rules on hits that should have come. They judge the first lookups after an idle moment."""
+"""Rules on hits that should have come."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ class StoresAreReusable(_HitsWhatIsResident):
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         setup, tier = self.known_setup, self.tier
-        if not (setup and tier.is_settled_for(event)) or tier.why_it_may_have_dropped == FULL:
+        is_judged = tier.is_shown_by(event) and not tier.period.admitted
+        if not (setup and is_judged) or tier.why_it_may_have_dropped == FULL:
             return
         if setup.draft_tokens and self._has_a_fork(self.ledger.requests[event.request]):
             self.exempt("with speculative tokens, a fork's last shared page has another key")
@@ -66,7 +67,7 @@ class EvictsLeastRecent(_HitsWhatIsResident):
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         setup, tier = self.known_setup, self.tier
-        is_judged = tier.is_settled_for(event) and tier.why_it_may_have_dropped == FULL
+        is_judged = tier.is_shown_by(event) and tier.why_it_may_have_dropped == FULL
         if setup and is_judged and event.hit_tokens < (due := self._tokens_due(event, setup)):
             message = (
                 f"{event.request} hit {event.hit_tokens} tokens, although its first {due} fit in "
@@ -123,7 +124,10 @@ class MatchesLocalHits(TierChecker):
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self._note_a_local_hit(event.request, event.local_tokens)
-        if not ((setup := self.tier.setup) and self.tier.is_settled_for(event)):
+        if (
+            not ((setup := self.tier.setup) and self.tier.is_shown_by(event))
+            or self.tier.period.admitted
+        ):
             return
         record = self.ledger.requests[event.request]
         for end, key in sorted(self._served, reverse=True):

@@ -1,7 +1,7 @@
 """What a host tier must, may or must not hold, derived from the trace alone.
 
 The model predicts no policy beyond LRU. It divides a run into busy periods, each from a request
-to an idle engine until the next, and draws conclusions only about periods that are over.
+to an idle engine until the next, and relies only on the stores of periods that are over.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Period:
     requests: dict[str, RequestRecord] = field(default_factory=dict)
     found: dict[str, int] = field(default_factory=dict)
     """For each request, the tokens that it hit, as far as the tier must have had them then."""
-    has_run: bool = False
+    admitted: set[str] = field(default_factory=set)
     had_a_hold: bool = False
     had_a_fault: bool = False
 
@@ -113,11 +113,12 @@ class TierModel:
         """Anything that was stored since `trusted_since`."""
         return FAULT if self.had_a_fault else FULL if self.most_blocks_used > self.blocks else None
 
-    def is_settled_for(self, lookup: trace.LookedUp) -> bool:
-        """Whether the tier is as the last period left it, and the answer shows all that it has."""
+    def is_shown_by(self, lookup: trace.LookedUp) -> bool:
+        """Whether the answer shows all that the tier has of a request that has yet to run."""
         record = self.period.requests.get(lookup.request)
         is_plain = record and not record.skips_cache and isinstance(lookup.hit_tokens, int)
-        return bool(self.setup and is_plain and not (self.period.has_run or lookup.local_tokens))
+        has_run = lookup.request in self.period.admitted
+        return bool(self.setup and is_plain and not (has_run or lookup.local_tokens))
 
     def _pages_read(self, end: int) -> Iterator[tuple[CacheLayer, int]]:
         for layer in self._ledger.model.layers:
@@ -144,10 +145,12 @@ class TierModel:
         """How many of its tokens fit in an LRU tier with all that was used beside or after them."""
         assert self.setup
         hashes, most = self._hashes(record, record.prompt_tokens), 0
+        admitted = self.period.admitted if self._uses else ()
+        newest = [self._room_of(name, self.period.requests[name]) for name in admitted]
         for use in self._uses:
             kept: list[int] = []
             for key, own in zip(use.segments, hashes, strict=False):
-                if key != own or len(use.newer.union(kept, [key])) > self.segments:
+                if key != own or len(use.newer.union(kept, [key], *newest)) > self.segments:
                     break
                 kept.append(key)
             most = max(most, len(kept))
@@ -221,16 +224,16 @@ class TierModel:
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         if self.setup and (record := self.period.requests.get(event.request)):
-            kept = 0 if self.period.has_run else self._kept_as_recent(record)
+            kept = 0 if event.request in self.period.admitted else self._kept_as_recent(record)
             self.period.found[event.request] = min(kept, event.local_tokens)
 
     def on_granted(self, event: trace.Granted) -> None:
-        self.period.has_run = True
+        self.on_forwarded(event)
         if self.period.found.get(event.request, 0) >= event.local_tokens:
             self.period.found[event.request] = event.local_tokens + event.external_tokens
 
-    def on_forwarded(self, event: trace.Forwarded) -> None:
-        self.period.has_run = True
+    def on_forwarded(self, event: trace.Forwarded | trace.Granted) -> None:
+        self.period.admitted |= self.period.requests.keys() & {event.request}
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self.period.had_a_hold |= event.holding

@@ -59,6 +59,9 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     suite = "lifecycle"
     stops_per_event: ClassVar[Sequence[float]] = (0, 0.15, 0.3, 0.3, 0.6)
     """One is drawn for each example: how often in it each kind of event gets an action."""
+    feature_counts: ClassVar[Sequence[int]] = (0, 1, 2, 3, 4, 6)
+    """Few leave the rules on a host tier something to judge, and many cover more pairs."""
+    favoured_features: ClassVar[Sequence[str]] = ()
     one_cold_in: ClassVar[int] = 5
     _constant: int | None = None
 
@@ -98,7 +101,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             sizes["head_size"] = max(2, mmap.PAGESIZE // 8 // sizes["groups"][0]["block_size"] * 2)
         fixed = {"groups": sizes["groups"]} if space.model else {}
         draw = FeatureDraw(self, sizes, fixed | dict(space.fixed) | space.pinned_in(EngineSetup))
-        draw.add_features()
+        draw.add_features(self.favoured_features, self.pick(self.feature_counts))
         room = 3 * sizes["groups"][0]["block_size"] * draw.setup.get("blocks_per_chunk", 1)
         draw.adopt(draw.setup | {"max_model_len": max(room, sizes["max_model_len"])}, set())
         if is_as_served:
@@ -322,6 +325,7 @@ class StoresGenerator(LifecycleGenerator):
 
     suite = "stores"
     stops_per_event, one_cold_in = (0, 0.3, 0.6), 2
+    feature_counts, favoured_features = (0, 0, 1, 1, 2, 3), ("window",)
 
     def sizes(self) -> Keys:
         size = self.pick((16, 8, 4, 16, 32))

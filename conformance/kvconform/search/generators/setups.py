@@ -1,5 +1,6 @@
 """Adds features to an engine's set-up, so that a search covers each pair of them alike."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,12 +13,11 @@ from kvconform.core.features import (
     capabilities_for,
     conflicts_in,
     features_of,
+    having,
 )
 from kvconform.core.setups import EngineSetup
 from kvconform.search.generators.generator import Generator
 
-# Few features leave the rules on a host tier something to judge, and many cover more pairs.
-_FEATURE_COUNTS = (0, 1, 2, 3, 4, 6)
 _TRIES_FOR_A_FEATURE = 2
 
 
@@ -74,13 +74,14 @@ class FeatureDraw:
         pairs = self._draw.explored.feature_pairs
         return min(pairs[feature.name, other] for other in (feature.name, *self._present))
 
-    def add_features(self) -> None:
+    def add_features(self, favoured: Sequence[str], wanted: int) -> None:
+        """Half of the `favoured` and of the common ones, and then so many others."""
         draw, available = self._draw, list(filter(self._is_available, FEATURES.values()))
         others = [feature for feature in available if Trait.COMMON not in feature.traits]
-        for feature in available:
-            if Trait.COMMON in feature.traits and draw.chance(2):
+        first = [FEATURES[name] for name in favoured] + having(Trait.COMMON)
+        for feature in first:
+            if self._is_available(feature) and draw.chance(2):
                 self._add(feature)
-        wanted = draw.pick(_FEATURE_COUNTS)
         while wanted and others:
             others.remove(feature := draw.pick_a_rare(others, self._times_covered))
             wanted -= feature.name not in self._present and self._add(feature)
