@@ -231,6 +231,10 @@ class Wait(Action):
             (is_stopped, "a thread or the compute stream is held, and timeouts would fire")
         )
 
+    @property
+    def plainer(self) -> Action:
+        return Step(times=self.seconds)
+
     def is_futile(self, driver: EngineDriver) -> bool:
         return not driver.has_work()
 

@@ -14,10 +14,13 @@ from kvconform.cases.actions import (
     Action,
     FailLoad,
     Hold,
+    Release,
+    ReleaseOne,
     Reset,
     Step,
     Submit,
     nth_name,
+    with_merged_steps,
 )
 from kvconform.cases.format import Case
 from kvconform.cases.signature import injected_faults
@@ -72,7 +75,7 @@ class _Reducer:
     ) -> None:
         self.deadline = time.monotonic() + limits.seconds
         self.retrier, self.failure, self.will_do = retrier, failure, will_do
-        self.tried: set[str] = set()
+        self.tried = {failure.case.content}
         self.max_runs = min(
             limits.runs, _MAX_RUNS_IN_REAL_TIME if failure.outcome.may_vary else MAX_RUNS
         )
@@ -131,6 +134,14 @@ class _Reducer:
                 self.replace(max(0, end - size), end)
                 end = min(end - size, len(self.case.actions))
             size //= 2
+
+    def drop_kinds_of_action(self) -> None:
+        """Most of an example's faults and holds have no part in its failure, so all go at once."""
+        faults = sorted(injected_faults(self.case))
+        holds = {Hold.name, Release.name, ReleaseOne.name}
+        for dropped in ({*faults, *holds}, holds, *({fault} for fault in faults)):
+            left = (a.without(dropped) for a in self.case.actions if a.name not in dropped)
+            self.attempt(actions=with_merged_steps(filter(None, left)))
 
     def drop_pairs(self) -> None:
         """Some actions only make sense together, such as a hold and its release."""
@@ -226,6 +237,7 @@ def reduce(
 
 def _run_passes(reducer: _Reducer) -> tuple[Failure, bool]:
     # First what makes each further run cheaper, and what tells this finding from others.
+    reducer.drop_kinds_of_action()
     reducer.use_plainer_actions()
     reducer.drop_schedule()
     reducer.drop_actions(least=_MANY)

@@ -43,6 +43,7 @@ _ONE_AS_SERVED_IN = 10
 _MOST_ROUNDS, _MOST_STEPS_IN_A_ROUND = 3, 40
 _MOST_LIVE_REQUESTS = 6
 _MOST_FILLERS = 3
+_MOST_BLOCKS_FOR_A_CROWD = 100
 # One name serves as both, since keys that merely join the two would confuse them.
 _TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
 
@@ -293,8 +294,13 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             self._events.take()  # only those of the last action are still to be acted on
             yield action
 
+    @property
+    def _is_long(self) -> bool:
+        """Each request then costs as much as another example."""
+        return self.driver.setup.blocks_for(self._lengths.longest) > _MOST_BLOCKS_FOR_A_CROWD
+
     def _round(self) -> Iterator[Action]:
-        count = self.pick((1, 2, 2, 3))
+        count = 1 if self._is_long else self.pick((1, 2, 2, 3))
         if not (self._prompts and self.driver.held) or self.chance(2):
             yield from self._prepare(count)
         self._events.take()
@@ -313,7 +319,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         # It may go on from an earlier example.
         self._prompts = [request.submitted for request in self.driver.requests.values()][-3:]
         yield from self._run_with_faults() if self._prompts else self._round()
-        for _ in range(_MOST_ROUNDS - 1):
+        for _ in range(0 if self._is_long else _MOST_ROUNDS - 1):
             # A burst that loaded nothing has at least stored prompts for another.
             if not self.chance(4 if self.driver.stats["loads"] > self._loads_before else 2):
                 return
