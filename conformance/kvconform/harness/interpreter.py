@@ -13,9 +13,7 @@ from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
 from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
-from kvconform.core.features import (
-    features_of,
-)
+from kvconform.core.features import features_of
 from kvconform.core.losses import advice
 from kvconform.core.missing import misfit, not_the_subjects_fault
 from kvconform.core.setups import EngineSetup

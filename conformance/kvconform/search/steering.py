@@ -13,6 +13,7 @@ _SHARE_FOR_A_LINE = 1 / 4
 _SHARE_FOR_A_SITUATION = 1 / 8
 _ONE_STEERED_IN = 2
 _CASES_PER_GOAL = 8
+_MOST_ACTIONS = 40  # or variations of variations would grow without end
 
 
 class Steering:
@@ -36,7 +37,8 @@ class Steering:
         self._examples += 1
         self._hits.update(reached.keys())
         for goal, case in reached.items() if is_worth_varying else ():
-            self._cases[goal].append(case)
+            if len(case.actions) <= _MOST_ACTIONS or not self._cases[goal]:
+                self._cases[goal].append(case)
 
     def case_to_go_on_from(self, rng: random.Random) -> Case | None:
         lacking = {

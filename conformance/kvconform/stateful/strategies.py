@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from kvconform.core.setups import EngineSetup
-from kvconform.search.generators.lengths import Lengths
+from kvconform.search.generators.requests import Requests
 from kvconform.trace import Role
 
 Value = TypeVar("Value")
@@ -32,12 +32,12 @@ def _from_machine(draw: st.DrawFn, generate: Callable[[Any], Value]) -> Value:
     return generate(_machine(draw))
 
 
-def _lengths(machine: Any) -> Lengths:
-    return Lengths(machine.generator, machine.setup, None)
+def _requests(machine: Any) -> Requests:
+    return Requests(machine.generator, machine.setup)
 
 
 def _request_options(machine: Any) -> dict[str, Any]:
-    options = machine.generator.request_options(machine.setup)
+    options = _requests(machine).options()
     options["streams"] &= "append" in machine.view.actions
     return {key: value for key, value in options.items() if value}
 
@@ -50,9 +50,9 @@ schedules: st.SearchStrategy[tuple[int, ...]] = _from_machine(lambda m: m.genera
 """Which stream or thread goes next, wherever the simulator has a choice."""
 roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.roles))
 held_roles: st.SearchStrategy[Role] = _from_machine(lambda m: m.generator.pick(m.view.held))
-prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _lengths(m).prompt())
+prompt_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _requests(m).lengths.prompt())
 """Any that fits `max_model_len`, and often one at or next to a boundary."""
-output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _lengths(m).output())
+output_lengths: st.SearchStrategy[int] = _from_machine(lambda m: _requests(m).lengths.output())
 request_options: st.SearchStrategy[dict[str, Any]] = _from_machine(_request_options)
 """A priority, cache salt, LoRA adapter, cache opt-out or stop token; mostly none."""
 
@@ -60,5 +60,5 @@ request_options: st.SearchStrategy[dict[str, Any]] = _from_machine(_request_opti
 @st.composite
 def first_prompt_lengths(draw: st.DrawFn) -> tuple[int, ...]:
     setup, count = EngineSetup(**draw(setups)), draw(st.integers(1, 2))
-    lengths = Lengths(_machine(draw).generator, setup, None)
+    lengths = Requests(_machine(draw).generator, setup).lengths
     return tuple(lengths.prompt(count) for _ in range(count))

@@ -173,9 +173,9 @@ class _Reducer:
                     if Step in map(type, self.case.actions[index + 2 : index + 3]):
                         self.replace(index, index + 2, other, step)
 
-    def drop_features(self) -> None:
+    def drop_features(self, one_by_one: bool) -> None:
         keys = sorted(features_of(self.case.setup) & self.case.setup.keys())
-        for dropped in (keys, *([key] for key in keys)) if keys else ():
+        for dropped in ([key] for key in keys) if one_by_one else [keys]:
             if self.case.setup.keys() & dropped:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
 
@@ -240,8 +240,9 @@ def _run_passes(reducer: _Reducer) -> tuple[Failure, bool]:
     reducer.drop_kinds_of_action()
     reducer.use_plainer_actions()
     reducer.drop_schedule()
+    reducer.drop_features(one_by_one=False)
     reducer.drop_actions(least=_MANY)
-    reducer.drop_features()
+    reducer.drop_features(one_by_one=True)
     previous = None
     while not previous or reducer.case.content != previous.content:
         previous = reducer.case

@@ -80,11 +80,8 @@ class Triage:
             failure = Failure(outcome, violation)
             entry = next((entry for entry in replay.entries if entry.describes(violation)), None)
             standing = self._standing(failure, entry)
-            if (
-                not entry
-                and standing in ("warning", "old warning")
-                and self._was_shown(failure, standing)
-            ):
+            is_a_warning = standing in ("warning", "old warning") and not entry
+            if is_a_warning and self._was_shown(failure, standing):
                 continue
             if replay.reduce:
                 failure, _ = reduce(self._retrier, failure, Limits())
@@ -269,11 +266,8 @@ class Triage:
             return
         self._tally.failing.add(signature.place)
         is_testable = signature.conditions and signature.subsumes(example.signature)
-        if (
-            is_testable
-            and is_worth_testing
-            and not (self._allowance.is_out_of_time or self.must_stop)
-        ):
+        has_time = is_worth_testing and not (self._allowance.is_out_of_time or self.must_stop)
+        if is_testable and has_time:
             # A baseline made from this run must suppress this example, so test that now.
             rest, upheld = self._test_explanations(example)
             if not upheld:

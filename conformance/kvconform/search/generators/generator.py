@@ -89,7 +89,7 @@ class Generator(Generic[SuiteDriver]):
     def chance(self, one_in: int) -> bool:
         return self.rng.integer(1, one_in) == one_in
 
-    def pick_a_rare(self, items: Sequence[Item], count: Callable[[Item], Any]) -> Item:
+    def pick_a_rare(self, items: Sequence[Item], count: Callable[[Item], float]) -> Item:
         """The rarest of a few, so that an item that can never be counted starves no other."""
         return min((self.pick(items) for _ in range(_TRIES_FOR_A_RARE_ONE)), key=count)
 

@@ -29,7 +29,7 @@ from kvconform.core.features import CONDITIONS, Keys, setup_without
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
 from kvconform.core.space import LONGEST_SEARCHED
 from kvconform.search.generators.generator import Generator
-from kvconform.search.generators.lengths import Lengths
+from kvconform.search.generators.requests import Requests
 from kvconform.search.generators.setups import FeatureDraw
 from kvconform.trace import Role
 
@@ -44,13 +44,6 @@ _MOST_ROUNDS, _MOST_STEPS_IN_A_ROUND = 3, 40
 _MOST_LIVE_REQUESTS = 6
 _MOST_FILLERS = 3
 _MOST_BLOCKS_FOR_A_CROWD = 100
-# One name serves as both, since keys that merely join the two would confuse them.
-_TENANTS = ((None, None), ("x", None), ("y", None), (None, "x"), (None, "y"), ("x", "y"))
-
-
-def _variant(action: Action) -> str:
-    """What is counted for each event: an action with the flags that are set."""
-    return " ".join([action.name, *(key for key, value in action if value is True)])
 
 
 class LifecycleGenerator(Generator["EngineDriver"]):
@@ -119,7 +112,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         super().attach(example)
         self._events, self._prompts = example.events, list[Submit]()
         self._applied: set[str] = set()
-        self._lengths = Lengths(self, self.driver.setup, self._constant)
+        self._requests = Requests(self, self.driver.setup, self._constant)
+        self._lengths = self._requests.lengths
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -144,59 +138,11 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def candidates(self, name: str) -> list[Action]:
         if name != Submit.name:
             return super().candidates(name)
-        return [self._related_request()] if len(self.driver.live) < _MOST_LIVE_REQUESTS else []
-
-    @cached_property
-    def _request_options(self) -> list[str]:
-        """Those that this example's requests may have."""
-        return [key for key in ("tenant", "skips_cache", "stops", "streams") if self.chance(4)]
-
-    def request_options(self, setup: EngineSetup) -> Keys:
-        def has(option: str) -> bool:
-            return option in self._request_options and self.chance(2)
-
-        is_a_pair = "prefill-decode" in self.subject.capabilities
-        options: Keys = {
-            "priority": self.rng.integer(0, 2) if setup.priority else 0,
-            "engine": self.rng.integer(0, 1) if setup.engines > 1 else 0,
-            "skips_cache": has("skips_cache") and not is_a_pair,
-            "stops": has("stops"),
-            "streams": has("streams"),
-        }
-        if has("tenant"):
-            options["salt"], options["adapter"] = self.pick(_TENANTS)
-        if setup.multimodal and self.chance(2):
-            options["image"] = self.pick((None, "x", "y"))
-        return options
-
-    def _request(self, tokens: int, like: Submit | None = None, **keys: Any) -> Submit:
-        tokens = min(tokens, self._lengths.longest)
-        keys = {"max_tokens": self._lengths.output(tokens)} | keys
-        if like:
-            keys |= {
-                "prefix": like.request,
-                **like.model_dump(include={"salt", "adapter", "image"}),
-            }
-        plain = Submit(request=self.new_name(), tokens=tokens, **keys)
-        varied = plain.model_copy(update=self.request_options(self.driver.setup))
-        return varied if self.driver.allows(varied) else plain
-
-    def _related_request(self, like: Submit | None = None, side_by_side: int = 1) -> Submit:
-        lengths, earlier = self._lengths, [r.submitted for r in self.driver.requests.values()]
-        like = like or self.pick(self._prompts + earlier[-3:])
-        match self.pick(("same",) * 4 + ("longer", "fork", "fresh", "whole pool")):
-            case "same":
-                return self._request(like.tokens, like)
-            case "longer":
-                added = lengths.up_to(2 * self.driver.setup.alignment)
-                return self._request(like.tokens + self.pick((0, like.max_tokens)) + added, like)
-            case "fork":
-                shared, rejoins = lengths.up_to(like.tokens), self.pick((None, None, None, 1))
-                tokens = self.pick((like.tokens, shared + 1, lengths.prompt()))
-                return self._request(tokens, like, shared=shared, differs_for=rejoins)
-            case "fresh":
-                return self._request(lengths.prompt(side_by_side))
-        return self._request(lengths.longest)
+        if len(self.driver.live) >= _MOST_LIVE_REQUESTS:
+            return []
+        earlier = [request.submitted for request in self.driver.requests.values()]
+        like = self.pick(self._prompts + earlier[-3:])
+        return [self._requests.related_to(like), self._requests.taking_the_whole_pool()]
 
     def _one_at_a_time(self, lengths: Sequence[int]) -> Iterator[Action]:
         for tokens in lengths if len(lengths) <= _MOST_FILLERS else ():
@@ -206,18 +152,19 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         """By a reset, or by other prompts, which is all that makes a lazy tier store."""
         setup = self.driver.setup
         fillers = setup.prompts_that_fill(self._lengths.device_tokens // setup.alignment)
-        by_pressure = self.chance(8) or not (
-            self.driver.stats["stores"] or self.driver.stats["loads"]
-        )
-        if by_pressure and 0 < len(fillers) <= _MOST_FILLERS:
+        has_copied = self.driver.stats["stores"] or self.driver.stats["loads"]
+        if (self.chance(8) or not has_copied) and 0 < len(fillers) <= _MOST_FILLERS:
             yield from self._one_at_a_time(fillers)
-        else:
-            yield Reset()
+        else:  # where a disk tier is behind the host tier, often only the disk keeps the prompts
+            both = Reset(external=True)
+            yield (
+                both if setup.disk_tier and self.chance(2) and self.driver.allows(both) else Reset()
+            )
 
     def _prepare(self, count: int) -> Iterator[Action]:
         """Brings the prompts into a state for the next burst."""
         if not self._prompts or self.chance(4):
-            self._prompts = [self._request(self._lengths.prompt(count)) for _ in range(count)]
+            self._prompts = [self._requests.make(self._lengths.prompt(count)) for _ in range(count)]
             # In a prefill/decode pair even a cold prompt is loaded.
             if self.chance(self.one_cold_in) != ("prefill-decode" in self.subject.capabilities):
                 return
@@ -235,7 +182,10 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         prompt, size = self._prompts[-1], self.driver.setup.alignment
         if (segments := (prompt.tokens - 1) // size) > 1 and self.chance(2):  # split between tiers
             shared = size * self.rng.integer(1, segments - 1)
-            yield from (self._request(shared + 1, prompt, shared=shared, max_tokens=1), UNTIL_IDLE)
+            yield from (
+                self._requests.make(shared + 1, prompt, shared=shared, max_tokens=1),
+                UNTIL_IDLE,
+            )
 
     @cached_property
     def _enabled(self) -> list[str]:
@@ -244,15 +194,20 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         names = [name for name in self.offered if name != Step.name]
         return [name for name in names if name == Submit.name or self.chance(one_in)]
 
+    def _variant(self, action: Action) -> str:
+        """What is counted for each event: an action with the flags that are set."""
+        if isinstance(action, Submit):
+            return action.name + " whole pool" * (action.tokens == self._lengths.longest)
+        return " ".join([action.name, *(key for key, value in action if value is True)])
+
     def _act_at(self, event: str, request: str | None = None) -> Iterator[Action]:
         variants: dict[str, list[Action]] = {}
         for action in (each for name in self._enabled for each in self.candidates(name)):
-            variants.setdefault(_variant(action), []).append(action)
+            variants.setdefault(self._variant(action), []).append(action)
         if variants:
             counts = self.explored.actions_at_events
-            variant = self.pick_a_rare(
-                list(variants), lambda variant: (variant in self._applied, counts[event, variant])
-            )
+            rank = {name: (name in self._applied, counts[event, name]) for name in variants}
+            variant = self.pick([name for name in rank if rank[name] == min(rank.values())])
             self._applied.add(variant)
             counts[event, variant] += 1
             own = [a for a in variants[variant] if getattr(a, "request", None) == request]
@@ -310,7 +265,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         if self.chance(2) and (holds := self.candidates(Hold.name)):
             yield self.pick(holds)
         for number in range(count + self.chance(3)):
-            yield self._related_request(self._prompts[~number % len(self._prompts)], count)
+            yield self._requests.related_to(self._prompts[~number % len(self._prompts)], count)
             yield from [Step()] if self.chance(4) else ()
         yield from self._run_with_faults()
 
