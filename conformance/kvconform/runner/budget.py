@@ -10,7 +10,7 @@ from kvconform.core.flags import DEFAULT_SECONDS
 
 # The suites with the cheapest examples go first.
 _SUITE_SHARES = {"ring": 1, "queue": 1, "stores": 3, "lifecycle": 12}
-_METHOD_SHARES = {"walker": 7, "machine": 1}
+_METHOD_SHARES = {"walker": 3, "machine": 1}
 # A search goes in rounds that double in length, so that a shallow bug in any suite shows early.
 _FIRST_ROUND_SECONDS = 2
 _LONGEST_ROUND_SECONDS = 32
