@@ -98,7 +98,8 @@ def _without_full_attention(setup: Keys, pick: Pick) -> Keys:
 
 
 def _state(setup: Keys, pick: Pick) -> Keys:
-    """A step must be able to reach the end of a block."""
+    """vLLM gives all groups of a Mamba hybrid one block size, whose end a step must reach."""
+    setup = setup | {"groups": [group | {"block_size": _block(setup)} for group in setup["groups"]]}
     budget = max(setup.get("token_budget", _DEFAULTS["token_budget"]), _block(setup) + _MOST_DRAFTS)
     return _with_group(setup, state=True) | {"token_budget": budget}
 

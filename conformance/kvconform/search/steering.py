@@ -49,7 +49,7 @@ class Steering:
         rare = [goal for goal in lacking if lacking[goal] > 0]
         if not rare or rng.randrange(_ONE_STEERED_IN):
             return None
-        [goal] = rng.choices(rare, [lacking[each] for each in rare])
+        [goal] = rng.choices(rare, [lacking[each] ** 2 for each in rare])
         case = min(rng.choices(self._cases[goal], k=2), key=lambda case: len(case.actions))
         if isinstance(goal, str):
             return case
