@@ -2,11 +2,13 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
 
 import pytest
 
+import kvconform
 from kvconform.cases import actions
 from kvconform.core.features import FEATURES, OPTIONS, Trait, capabilities_for, features_of
 from kvconform.core.setups import EngineSetup
@@ -141,3 +143,11 @@ def test_the_search_finds_each_faulty_variant_on_one_of_three_seeds(interpreter,
 
     faulty = interpreter(f"reference:{name}")
     assert any(breaks_it(search(faulty, suite, seed, 700, breaks_it)[1][-1]) for seed in range(3))
+
+
+@pytest.mark.parametrize("key", ["quantised", "head_major", "single_decoder", "retention"])
+def test_a_feature_is_named_only_by_its_key_and_its_row(key):
+    """And by the rules that it bears on."""
+    package = Path(kvconform.__file__).parent
+    files = (path for path in package.rglob("*.py") if "rules" not in path.parts)
+    assert {path.name for path in files if key in path.read_text()} == {"setups.py", "features.py"}
