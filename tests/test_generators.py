@@ -31,7 +31,9 @@ OTHER_VALUES = {"eviction": "arc", "store_trigger": "on_preemption", "blocks_per
 
 def generator_of(explored=None, seed=0, **space):
     options = {key: (None, OTHER_VALUES.get(key, True)) for key in OPTIONS}
-    subject = SimpleNamespace(capabilities=CAPABILITIES, options=options, space=Space(**space))
+    subject = SimpleNamespace(
+        capabilities=CAPABILITIES, vllm_version="0.36.0", options=options, space=Space(**space)
+    )
     return GENERATORS["lifecycle"](SeededSource(seed), subject, explored)
 
 
@@ -145,7 +147,7 @@ def test_the_search_finds_each_faulty_variant_on_one_of_three_seeds(interpreter,
     assert any(breaks_it(search(faulty, suite, seed, 700, breaks_it)[1][-1]) for seed in range(3))
 
 
-@pytest.mark.parametrize("key", ["quantised", "head_major", "single_decoder", "retention"])
+@pytest.mark.parametrize("key", ["quantised", "head_major", "single_decoder", "full_graphs"])
 def test_a_feature_is_named_only_by_its_key_and_its_row(key):
     """And by the rules that it bears on."""
     package = Path(kvconform.__file__).parent

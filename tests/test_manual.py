@@ -17,11 +17,7 @@ def test_the_rule_reference_is_up_to_date():
 def test_the_architecture_page_shows_the_layers_of_the_contract():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
     layers = [layer.split(" | ") for layer in reversed(contracts["contracts"][0]["layers"][1:])]
-    table = (
-        (ROOT / "docs" / "architecture.md")
-        .read_text()
-        .split("| Package | Owns | Must not know |\n")[-1]
-    )
+    table = (ROOT / "docs" / "architecture.md").read_text().split("| Must not know |\n")[-1]
     rows = [line.split("|")[1] for line in table.split("\n\n")[0].splitlines()[1:]]
     assert [re.findall(r"`(\w+)`", row) for row in rows] == layers
 

@@ -30,6 +30,10 @@ def layouts_of_this_release() -> set[Capability]:
     return {layout for layout, is_there in has.items() if is_there}
 
 
+def cache_dtype(setup: EngineSetup) -> str:
+    return "int8_per_token_head" if setup.quantised else "auto"
+
+
 class Cache(NamedTuple):
     number: int
     """Among those of all stages."""

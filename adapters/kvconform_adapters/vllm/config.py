@@ -12,7 +12,7 @@ from vllm import config
 from vllm.model_executor.models.registry import ModelRegistry
 
 from kvconform.core.setups import EngineSetup
-from kvconform_adapters.vllm import compat, images, seams
+from kvconform_adapters.vllm import cache_specs, compat, images, seams
 
 _MODEL_FOLDER = Path(__file__).parent / "model"
 _DRAFTER_FOLDER = Path(__file__).parent / "drafter"
@@ -129,7 +129,7 @@ def vllm_config(
             block_size=setup.largest_block // setup.shards,
             enable_prefix_caching=True,
             num_gpu_blocks_override=setup.device_blocks,
-            cache_dtype="int8_per_token_head" if setup.quantised else "auto",
+            cache_dtype=cache_specs.cache_dtype(setup),
             **compat.cache_options(setup),
         ),
         scheduler_config=config.SchedulerConfig(

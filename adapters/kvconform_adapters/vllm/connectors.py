@@ -27,7 +27,7 @@ from kvconform_adapters.vllm.engine_group import Replicas
 from kvconform_adapters.vllm.prefill_decode import PrefillDecode
 from kvconform_adapters.vllm.profiles import Extra, Profile
 from kvconform_adapters.vllm.transfer_config import EXTRA, TransferConfig, own_packages
-from kvconform_adapters.vllm.worker import Placement
+from kvconform_adapters.vllm.worker import Placement, options_of_this_release
 
 _LEASE_SECONDS = 30
 _MOVED = (
@@ -56,12 +56,7 @@ def connector_subject(
     connector = TransferConfig({"kv_connector": name} | given, profile)
     platform.claim_rocm()
     capabilities = connector.capabilities()
-    options: dict[str, Sequence[Any]] = {"retention": (False, True)} if compat.HAS_RETENTION else {}
-    options["full_graphs"] = (False, True)
-    if compat.LAYS_OUT_BY_HEAD:
-        options["head_major"] = (False, True)
-    if compat.HAS_V1_RUNNER:
-        options["v1_runner"] = (False, True)
+    options: dict[str, Sequence[Any]] = dict.fromkeys(options_of_this_release(), (False, True))
     for part in connector:
         options |= part.options()
     keeps_state = any(part.profile.keeps_state for part in connector)

@@ -10,9 +10,20 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from kvconform import trace
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
-from kvconform_adapters.vllm import cache_specs, ranks, seams
+from kvconform_adapters.vllm import cache_specs, compat, ranks, seams
 
 _KV_TRANSFER_STATE: Any = seams.module_of(get_kv_transfer_group)
+
+
+def options_of_this_release() -> list[str]:
+    """The switches of a set-up that every connector is run with."""
+    has = {
+        "retention": compat.HAS_RETENTION,
+        "full_graphs": True,
+        "head_major": compat.LAYS_OUT_BY_HEAD,
+        "v1_runner": compat.HAS_V1_RUNNER,
+    }
+    return [option for option, is_there in has.items() if is_there]
 
 
 def _config_of_rank(config: Any, rank: int) -> Any:

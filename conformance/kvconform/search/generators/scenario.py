@@ -83,7 +83,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def setup(self, like: Keys | None = None) -> Keys:
         """With `like`, it has the sizes of that set-up and other features."""
         space, options = self.subject.space, self.subject.options
-        is_as_served = not like and "full_graphs" in options and self.chance(_ONE_AS_SERVED_IN)
+        is_as_served = not like and self.subject.vllm_version and self.chance(_ONE_AS_SERVED_IN)
         if is_as_served and not space.block_sizes:
             space = dataclasses.replace(space, block_sizes=(SMALLEST_SERVING_BLOCK,))
         if like:
