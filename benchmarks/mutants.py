@@ -1,10 +1,9 @@
 """The share of machine-made faults in vLLM's offloading code that a plain search catches.
 
-    python benchmarks/mutants.py [--count 60] [--seconds 60] [--seed 0] [--shard I/N] [--only RE]
+    python benchmarks/mutants.py [--count 60] [--seconds 60] [--seed 0] [--only RE]
 
 Mutants are drawn until `--count` of them have changed what the connector does in some example.
-Each of those gets `kvconform run --no-cases --strict --against 0.35.0`, and is caught if that
-fails. Without `--strict`, one that only wastes the tier would get a warning.
+Each of those gets `kvconform run --no-cases -n 2 --against 0.36.0`, and is caught if that fails.
 """
 
 import argparse
@@ -26,13 +25,13 @@ from kvconform.runner.session import Session
 from kvconform_adapters.vllm.releases import import_paths
 from mutations import Mutant, mutants_of
 
-RELEASE = "0.35.0"
+RELEASE = "0.36.0"
 _CONNECTORS = "vllm/distributed/kv_transfer/kv_connector/v1"
 FILES = {
     "vllm:OffloadingConnector": (
         f"{_CONNECTORS}/offloading_connector.py",
         *(f"{_CONNECTORS}/offloading/{name}.py" for name in ("scheduler", "state", "worker")),
-        *(f"vllm/v1/kv_offload/cpu/{n}.py" for n in ("manager", "gpu_worker", "policies/lru")),
+        *(f"vllm/v1/kv_offload/cpu/{n}.py" for n in ("manager", "worker", "policies/lru")),
     ),
     "vllm:SimpleCPUOffloadConnector": tuple(
         f"vllm/v1/simple_kv_offload/{name}.py" for name in ("manager", "worker", "copy_backend")
@@ -43,7 +42,7 @@ FILES = {
 def _verdict(subject: str, tree: Path, seconds: int) -> str:
     """The rule of the first new failure, at which the run is stopped."""
     command = [sys.executable, "-u", "-m", "kvconform", "run", subject, "--no-cases", "--seed=0"]
-    command += ["--vllm", tree, "--against", RELEASE, "--strict"]
+    command += ["--vllm", tree, "--against", RELEASE, "-n", "2"]
     command += [f"--seconds={seconds}", "--out", tree / "out"]
     with subprocess.Popen(command, cwd=tree.parent, stdout=subprocess.PIPE, text=True) as run:
         failure = next((line for line in run.stdout if line.startswith("FAIL ")), None)
@@ -67,14 +66,13 @@ def _tried(mutant: Mutant, subject: str, tree: Path, seconds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=60, help="in this shard")
+    parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shard", default="1/1")
     parser.add_argument("--only", default="", help="a pattern for `file:line kind`")
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])
-    root, (index, shards) = import_paths(RELEASE)[0], Settings(shard=arguments.shard).shard
+    root = import_paths(RELEASE)[0]
     drawn = [
         (subject, mutant)
         for subject, paths in FILES.items()
@@ -86,7 +84,7 @@ def main() -> None:
     results = Counter()
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Supervisor()) as supervisor:
         tree = shutil.copytree(root, Path(folder, "mutated"))
-        for subject, mutant in drawn[index - 1 :: shards]:
+        for subject, mutant in drawn:
             settings = Settings(subject=subject, vllm=RELEASE, worker="fast", out=Path(folder))
             result = Session(settings, supervisor).call(
                 "behaviour:of_a_mutant", [str(root), mutant]

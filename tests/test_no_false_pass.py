@@ -173,7 +173,7 @@ def test_every_key_and_argument_is_a_condition_that_can_be_taken_away():
 
 @pytest.mark.parametrize(("fault", "said"), [("no-hits", "overall"), ("no-hits:priority", "")])
 def test_hits_that_fall_by_a_fifth_fail_the_run(session, fault, said):
-    report = searched(session(fault, on_base="", examples=30))
+    report = searched(session(fault, on_base="", examples=80))
     assert report.verdict == "fail"
     assert any("hits fell by" in line and said in line for line in report.worse_than_base)
     worse = next(finding for finding in report.findings if finding.rule == WORSE)

@@ -66,9 +66,9 @@ def refactored(tmp_path_factory):
     return str(tree.folder)
 
 
-def searched(session, tree, leave_out=()):
+def searched(session, tree, leave_out=(), **settings):
     """Without the features with which this release has bugs of its own."""
-    settings = {"leave_out": [*leave_out, "stages", "circular", "state", "streams", "kill"]}
+    settings["leave_out"] = [*leave_out, "stages", "circular", "streams", "kill"]
     run = session(subject=OFFLOADING, vllm=tree, worker="auto", examples=6, **settings)
     run.run_all(files.load_folder(files.BUNDLED / "founding"))
     return run.report

@@ -101,6 +101,7 @@ class Campaign:
             tally.comparison += comparison
             if comparison.with_fewer_hits.total():  # all are needed to tell by how much, and when
                 self._turns_to_compare = itertools.cycle([True])
+                self._fuzzer(search).steering.note_fewer_hits_than_the_base(outcome.case)
         count(tally, outcome)
         tally.stats["examples"] += 1
         self._seconds += seconds

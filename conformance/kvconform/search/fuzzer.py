@@ -27,7 +27,7 @@ class Fuzzer:
         constants: Constants | None = None,
     ) -> None:
         self.corpus, self.explored = Corpus(), Explored()
-        self._steering, self._constants = Steering(aim or Aim()), constants
+        self.steering, self._constants = Steering(aim or Aim()), constants
         self._interpreter, self._suite = interpreter, suite
         self._rng = SeededSource(seed)
         self._reruns = itertools.cycle([False] * (_ONE_INHERITED_IN - 1) + [True])
@@ -39,9 +39,9 @@ class Fuzzer:
         """Run examples while `take`, given each, returns True. Another call goes on from there."""
         while True:
             case = self.corpus.take_inherited(self._rng) if next(self._reruns) else None
-            beginning = None if case else self._steering.case_to_go_on_from(self._rng)
+            beginning = None if case else self.steering.case_to_go_on_from(self._rng)
             lengths: dict[str, int] = {}
-            with watching(self._steering.aimed_probes) as lines:
+            with watching(self.steering.aimed_probes) as lines:
                 outcome = (
                     self._interpreter.run_once(case) if case else self._generate(beginning, lengths)
                 )
@@ -51,7 +51,7 @@ class Fuzzer:
                 actions = whole.actions[: lengths.get(situation)]
                 reached[situation] = whole.model_copy(update={"actions": actions})
             has_passed = not (outcome.failed or outcome.refusal or outcome.inconclusive)
-            self._steering.note(reached, has_passed)
+            self.steering.note(reached, has_passed)
             outcome.case = whole.model_copy(update={"actions": with_merged_steps(whole.actions)})
             outcome.is_novel = has_passed and self.corpus.offer(outcome.case, outcome.behaviours)
             if not take(outcome):

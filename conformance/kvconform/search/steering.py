@@ -12,6 +12,7 @@ from kvconform.coverage.probes import Line
 _SHARE_FOR_A_LINE = 1 / 4
 _SHARE_FOR_A_SITUATION = 1 / 8
 _ONE_STEERED_IN = 2
+_FEWER_HITS = "fewer hits than the base"
 _CASES_PER_GOAL = 8
 _MOST_ACTIONS = 40  # or variations of variations would grow without end
 
@@ -39,6 +40,11 @@ class Steering:
         for goal, case in reached.items() if is_worth_varying else ():
             if len(case.actions) <= _MOST_ACTIONS or not self._cases[goal]:
                 self._cases[goal].append(case)
+
+    def note_fewer_hits_than_the_base(self, case: Case) -> None:
+        """One such example may be a shift in timing, so it takes more like it to fail a run."""
+        self._hits[_FEWER_HITS] += 1
+        self._cases[_FEWER_HITS].append(case)
 
     def case_to_go_on_from(self, rng: random.Random) -> Case | None:
         lacking = {
