@@ -155,8 +155,9 @@ class Subject:
     space: Space = field(default_factory=Space)
     reset: Callable[[], None] | None = None
     """Called before each example."""
-    read_model: Callable[[str], ServedModel | str] | None = None
-    """Takes a `config.json` or a Hugging Face name. A string says why it is not modelled."""
+    read_model: Callable[[str, int], ServedModel | str] | None = None
+    """Takes a `config.json` or a Hugging Face name, and the number of tensor-parallel ranks. It
+    returns a string to say why the model is not modelled."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
     load_worker: Callable[[WorkerKind, bool], object] | None = None

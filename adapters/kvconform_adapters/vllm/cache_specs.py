@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.utils import get_pp_indices
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvconform.core.setups import SCALE_BYTES, EngineSetup, Group
+from kvconform.core.setups import EngineSetup, Group
 from kvconform.protocols import Capability
 from kvconform_adapters.vllm import compat, seams
 
@@ -25,13 +26,16 @@ def layouts_of_this_release() -> set[Capability]:
         "hybrid-mla": True,
         "circular": HAS_LAYER_CONFIGS,
         "quantised": seams.has(AttentionSpec, "state_content_bytes", ">=0.28"),
-        "kernel-blocks": compat.LAYS_OUT_BY_HEAD,
+        "cache-dtype": True,
+        "small-states": HAS_LAYER_CONFIGS,
+        **dict.fromkeys(("kernel-blocks", "block-major"), compat.LAYS_OUT_BY_HEAD),
+        "unequal-pages": HAS_LAYER_CONFIGS,
     }
     return {layout for layout, is_there in has.items() if is_there}
 
 
 def cache_dtype(setup: EngineSetup) -> str:
-    return "int8_per_token_head" if setup.quantised else "auto"
+    return "int8_per_token_head" if setup.quantised else setup.cache_dtype or "auto"
 
 
 class Cache(NamedTuple):
@@ -76,20 +80,20 @@ def _state_spec(setup: EngineSetup, group: Group, as_in_mamba2: bool) -> Any:
 
 
 def _page_shape(setup: EngineSetup, cache: Cache) -> dict[str, Any]:
-    widening = setup.largest_block // cache.group.block_size
-    shape = {"block_size": cache.group.block_size // setup.shards, "num_kv_heads": setup.kv_heads}
+    heads = setup.heads_of(cache.group)
+    shape = {"block_size": cache.group.block_size // setup.shards, "num_kv_heads": heads.number}
     if cache.is_indexer:
         return shape | {"head_size": setup.indexer_bytes, "dtype": torch.uint8}
-    if not setup.quantised:
-        dtype = getattr(torch, setup.dtype)
-        return shape | {"head_size": setup.cached_head_size * widening, "dtype": dtype}
-    content = setup.head_bytes * widening
-    return shape | {
-        "head_size": (content - SCALE_BYTES) // 2,
-        "dtype": torch.int8,
-        "kv_quant_mode": specs.KVQuantMode.INT8_PER_TOKEN_HEAD,
-        "state_content_bytes": content,
-    }
+    name = cache_dtype(setup)
+    dtype = getattr(torch, setup.dtype) if name == "auto" else STR_DTYPE_TO_TORCH_DTYPE[name]
+    shape |= {"head_size": heads.key_size, "dtype": dtype}
+    if name != "auto":
+        shape["kv_quant_mode"] = seams.get(specs, "get_kv_quant_mode")(name)
+    if heads.value_size not in (0, heads.key_size):
+        shape["head_size_v"] = heads.value_size
+    if heads.bytes_each != (heads.key_size + heads.value_size) * dtype.itemsize:
+        shape["state_content_bytes"] = heads.bytes_each
+    return shape
 
 
 def layer_spec(setup: EngineSetup, cache: Cache, is_of_a_pair: bool) -> Any:
@@ -118,12 +122,12 @@ def layer_spec(setup: EngineSetup, cache: Cache, is_of_a_pair: bool) -> Any:
 def _is_of_kind(group: Any, kind: str) -> bool:
     if HAS_LAYER_CONFIGS:
         return issubclass(group.manager_cls, seams.get(managers, f"{kind}Manager"))
-    return isinstance(specs_in(group)[0], getattr(specs, f"{kind}Spec", ()))
+    return isinstance(_first_spec(group), getattr(specs, f"{kind}Spec", ()))
 
 
-def kind_of(group: Any) -> dict[str, Any] | None:
+def kind_of(group: Any, with_history: bool = True) -> dict[str, Any] | None:
     """The keys of a `Group` that say how one of vLLM's is managed, unless there are none for it."""
-    parameters = group.manager_config.params if HAS_LAYER_CONFIGS else specs_in(group)[0]
+    parameters = group.manager_config.params if HAS_LAYER_CONFIGS else _first_spec(group)
     if _is_of_kind(group, "Mamba"):
         return {"state": True}
     if HAS_LAYER_CONFIGS and _is_of_kind(group, "CircularBuffer"):
@@ -136,33 +140,23 @@ def kind_of(group: Any) -> dict[str, Any] | None:
         # With a multi-module drafter, vLLM allocates and caches some history before the window. A
         # connector that does not load it leaves those blocks to be hit with whatever they held.
         history = seams.optional(parameters, "extra_retained_tokens", ">=0.28", 0)
-        return {"window": parameters.sliding_window + history}
+        return {"window": parameters.sliding_window + history * with_history}
     return None
 
 
-def specs_in(group: Any) -> list[Any]:
-    """One for each of the group's layers."""
+def specs_by_layer(group: Any) -> dict[str, Any]:
     holder = group if HAS_LAYER_CONFIGS else group.kv_cache_spec
     if hasattr(holder, seams.spelling(holder, "kv_cache_specs")):
-        return list(holder.kv_cache_specs.values())
-    return [holder] * max(1, len(group.layer_names))
+        return dict(holder.kv_cache_specs)
+    return dict.fromkeys(group.layer_names or [""], holder)
+
+
+def _first_spec(group: Any) -> Any:
+    return next(iter(specs_by_layer(group).values()))
 
 
 def block_size_of(group: Any) -> int:
     return int((group if HAS_LAYER_CONFIGS else group.kv_cache_spec).block_size)
-
-
-def grouped(config: Any, layers: dict[str, Any]) -> list[Any]:
-    """As the engine does when it starts."""
-    if compat.LAYS_OUT_BY_HEAD:
-        config.cache_config.kv_cache_layout = "LBNHC"
-    if HAS_LAYER_CONFIGS:
-        from vllm.v1.engine.core import get_global_kv_cache_groups
-
-        return list(get_global_kv_cache_groups(config, [layers]))
-    from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
-
-    return list(get_kv_cache_groups(config, layers))
 
 
 def as_pages(cache: Any) -> torch.Tensor:

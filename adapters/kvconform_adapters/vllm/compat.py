@@ -19,6 +19,8 @@ LAYS_OUT_BY_HEAD = seams.has(seams.module_of(AttentionGroup), "allocate_kv_cache
 HAS_RETENTION = seams.has(CacheConfig, "prefix_cache_retention_interval", ">=0.29")
 HAS_MATCH_UNIT = seams.has(CacheConfig, "prefix_match_unit", ">=0.26")
 REPORTS_FAILED_REQUESTS = seams.has(KVConnectorOutput, "failed_recving", ">=0.30")
+_RUNNER_CHOICE = ("use_v2_model_runner", "_validate_v2_model_runner")
+_VLLMS_RUNNER_CHOICE = {k: v for k, v in vars(VllmConfig).items() if k in _RUNNER_CHOICE}
 
 
 def prepare() -> None:
@@ -37,6 +39,11 @@ def choose_runner(v1: bool) -> None:
         )
     elif HAS_V1_RUNNER:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0" if v1 else "1"
+
+
+def let_vllm_choose_the_runner() -> None:
+    """Undoes what `choose_runner` has patched."""
+    seams.patch(VllmConfig, **_VLLMS_RUNNER_CHOICE)
 
 
 def resumed_requests(cached: Any) -> Collection[str]:

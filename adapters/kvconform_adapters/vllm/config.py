@@ -60,7 +60,7 @@ def model_config(setup: EngineSetup) -> Any:
     shape = {
         "num_hidden_layers": setup.layers * len(setup.groups),
         "num_attention_heads": heads,
-        "num_key_value_heads": heads,
+        "num_key_value_heads": max(1, heads // setup.head_replicas),
         "head_dim": setup.head_size,
         "hidden_size": heads * setup.head_size,
     }
@@ -127,17 +127,18 @@ def vllm_config(
         ),
         cache_config=config.CacheConfig(
             block_size=setup.largest_block // setup.shards,
-            enable_prefix_caching=True,
+            enable_prefix_caching=not setup.no_prefix_caching,
+            mamba_block_size=setup.state_block if setup.has_state else None,
             num_gpu_blocks_override=setup.device_blocks,
             cache_dtype=cache_specs.cache_dtype(setup),
             **compat.cache_options(setup),
         ),
         scheduler_config=config.SchedulerConfig(
             max_num_seqs=min(setup.max_running, setup.token_budget),
-            max_num_batched_tokens=setup.token_budget,
+            max_num_batched_tokens=setup.tokens_in_a_step,
             max_model_len=setup.max_model_len,
             long_prefill_token_threshold=setup.chunk_limit or 0,
-            enable_chunked_prefill=True,
+            enable_chunked_prefill=not setup.no_chunked_prefill,
             is_encoder_decoder=False,
             policy="priority" if setup.priority else "fcfs",
             async_scheduling=setup.async_scheduling,

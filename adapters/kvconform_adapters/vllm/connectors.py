@@ -19,7 +19,7 @@ from kvconform.rules import RULES
 from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
 from kvconform_adapters.tap import tap
-from kvconform_adapters.vllm import compat, disk_tier, platform
+from kvconform_adapters.vllm import compat, disk_tier, platform, served
 from kvconform_adapters.vllm.choice_of_worker import describe_engine, load_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
@@ -110,11 +110,11 @@ def connector_subject(
         make = pkgutil.resolve_name(connector.profile.queue)
         return make(one_engine(bench, engine_setup, None, Placement()), bench)
 
-    def read_model(config: str) -> ServedModel | str:
+    def read_model(config: str, ranks: int) -> ServedModel | str:
         with platform.without_triton():
-            from kvconform_adapters.vllm import served_model
+            from kvconform_adapters.vllm.served import layout
 
-            return served_model.read(config, "hybrid" in capabilities)
+        return served.in_a_fork(layout.of_model, config, ranks, "hybrid" in capabilities)
 
     has_queue = connector.profile.queue and options.get("blocks_per_chunk", [1])[0] == 1
     return Subject(

@@ -118,6 +118,17 @@ def offer_triton(is_offered: bool) -> None:
             setattr(module, flag, has_triton)
 
 
+def claim_gpus_and_triton() -> None:
+    """For a config that is only read, and must come out as it does on a server."""
+    from vllm.platforms import current_platform
+
+    type(current_platform).device_count = _answer(1024)
+    seams.patch(_triton_utils(), HAS_TRITON=True)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.config.") and "HAS_TRITON" in vars(module):
+            seams.patch(module, HAS_TRITON=True)
+
+
 @contextlib.contextmanager
 def without_triton() -> Iterator[None]:
     with mock.patch.object(_triton_utils(), seams.spelling(_triton_utils(), "HAS_TRITON"), False):

@@ -20,18 +20,23 @@ def _pairing(prompt: Prompt) -> dict[str, str]:
     return {"transfer_id": prompt.request}
 
 
+def _on_its_ranks(setup: EngineSetup, has_one: bool) -> tuple[EngineSetup, int]:
+    """An engine with one rank holds there the heads of all the ranks of the other engine."""
+    tp_ratio = setup.ranks if has_one and not setup.mla else 1
+    keys = {"ranks": 1 if has_one else setup.ranks, "kv_heads": setup.kv_heads * tp_ratio}
+    return setup.model_copy(update=keys), tp_ratio
+
+
 class PrefillDecode(EngineGroup):
     def __init__(self, make: EngineMaker, setup: EngineSetup, bench: Bench, lease: float) -> None:
         self._bench, self._lease = bench, lease
-        self._prefill = make(setup, "kv_producer", Placement())
-        # One rank that has the heads of all the prefill's ranks, and so reads from each of them.
-        tp_ratio = setup.ranks if setup.single_decoder else 1
-        decoder = {
-            "ranks": setup.ranks // tp_ratio,
-            "kv_heads": setup.kv_heads * (1 if setup.mla else tp_ratio),
-        }
-        placement = Placement(setup.ranks, setup.device_blocks, 1 if setup.mla else tp_ratio)
-        self._decode = make(setup.model_copy(update=decoder), "kv_consumer", placement)
+        changes = setup.prefill_engine.model_dump(exclude_none=True) if setup.prefill_engine else {}
+        prefill, tp_ratio = _on_its_ranks(setup.model_copy(update=changes), setup.single_prefiller)
+        self._prefill = make(prefill, "kv_producer", Placement(tp_ratio=tp_ratio))
+        decode, tp_ratio = _on_its_ranks(setup, setup.single_decoder)
+        self._decode = make(
+            decode, "kv_consumer", Placement(setup.ranks, setup.device_blocks, tp_ratio)
+        )
         self.engines = [self._prefill, self._decode]
         self._prefilling: dict[str, Prompt] = {}
         self._lost: set[str] = set()

@@ -124,11 +124,15 @@ class Group:
         return unmodelled(f"a process group's {name}")  # which a connector may only pass on
 
 
-class Alone:
-    """A group of one, for a model that is only built."""
+class Unconnected:
+    """The first rank's view of a group, for a model that is only built."""
 
-    world_size, rank, rank_in_group, local_rank = 1, 0, 0, 0
-    device_group = property(lambda self: SimpleNamespace(size=lambda: 1, rank=lambda: 0))
+    rank = rank_in_group = local_rank = first_rank = 0
+    is_first_rank = True
+
+    def __init__(self, size: int) -> None:
+        self.world_size, self.is_last_rank, self.device_communicator = size, size == 1, None
+        self.device_group = self.cpu_group = SimpleNamespace(size=lambda: size, rank=lambda: 0)
 
 
 def _cover_collectives() -> None:

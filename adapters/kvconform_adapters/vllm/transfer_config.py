@@ -66,7 +66,7 @@ class TransferConfig:
     def options(self) -> dict[str, Sequence[Any]]:
         options: dict[str, Sequence[Any]] = {key: [v] for key, v in self.profile.always.items()}
         if "prefill-decode" in self.profile.capabilities and compat.LAYS_OUT_BY_HEAD:
-            options["single_decoder"] = (False, True)
+            options |= dict.fromkeys(("single_decoder", "single_prefiller"), (False, True))
         for key, option in self._options.items():
             options[key] = tuple(option.spellings)
             if option.key in self.extra:  # the user's own value stays as it is

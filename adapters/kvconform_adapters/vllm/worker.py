@@ -8,6 +8,7 @@ import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvconform import trace
+from kvconform.core.setups import Group
 from kvconform.model.cache_layer import CacheLayer
 from kvconform.protocols import Bench
 from kvconform_adapters.vllm import cache_specs, compat, ranks, seams
@@ -19,7 +20,7 @@ def options_of_this_release() -> list[str]:
     """The switches of a set-up that every connector is run with."""
     has = {
         "retention": compat.HAS_RETENTION,
-        "full_graphs": True,
+        **dict.fromkeys(("full_graphs", "no_prefix_caching", "no_chunked_prefill"), True),
         "head_major": compat.LAYS_OUT_BY_HEAD,
         "v1_runner": compat.HAS_V1_RUNNER,
     }
@@ -86,22 +87,29 @@ class Worker:
             for name, cache in self.caches.items()
         }
 
+    def _shard_of(self, group: Group) -> int:
+        """Ranks with the same shard hold the same KV, which a connector may store only once."""
+        setup = self.setup
+        if group.state or setup.context_parallel:
+            return self._rank_in_stage
+        replicas = setup.ranks if setup.mla else group.head_replicas or setup.head_replicas
+        return self._rank_in_stage // replicas
+
     def _note_caches(self, kv_cache_config: Any, caches: Mapping[str, torch.Tensor]) -> None:
         groups, setup = enumerate(kv_cache_config.kv_cache_groups), self.setup
         group_of = {name: number for number, group in groups for name in group.layer_names}
-        # MLA's latent is the same on every rank, and connectors may rightly store it once.
-        is_replicated, tp_ratio = setup.mla and not setup.context_parallel, self._placement.tp_ratio
+        tp_ratio = self._placement.tp_ratio
         self.layers = [
             CacheLayer(
                 name,
                 part,
-                number + (0 if is_replicated else self._rank_in_stage + offset) * setup.caches,
+                number + (self._shard_of(group) + offset) * setup.caches,
                 group_of[name],
                 group.block_size,
                 group.window,
                 group.state,
                 self._placement.first_rank + self.rank,
-                setup.shards,
+                1 if group.state else setup.shards,
                 self._placement.first_block,
                 attention_chunk=group.attention_chunk,
                 is_circular=group.circular,
@@ -123,7 +131,8 @@ class Worker:
     def get_supported_kv_cache_layouts(self, *args: Any, **kwargs: Any) -> list[str]:
         """vLLM takes the first, unless the connector asks for another."""
         by_token, by_head = ["LBNHC", "BLNHC"], ["LBHNC", "BLHNC"]
-        return by_head + by_token if self.setup.head_major else by_token + by_head
+        layouts = by_head + by_token if self.setup.head_major else by_token + by_head
+        return [layout for layout in layouts if layout[0] == "B" or not self.setup.block_major]
 
     def determine_available_memory(self, *args: Any, **kwargs: Any) -> int:
         return 1 << 30

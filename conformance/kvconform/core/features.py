@@ -37,6 +37,8 @@ class Trait(enum.Flag):
     """The cache is not all floating-point numbers, so a lossy store cannot be checked."""
     SIMULATOR_ONLY = enum.auto()
     NOT_FOR_A_PAIR = enum.auto()
+    NOT_DRAWN = enum.auto()
+    """Only a deployment, a case or `[setup]` turns it on."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,30 @@ def _state(setup: Keys, pick: Pick) -> Keys:
     return _with_group(setup, state=True) | {"token_budget": budget}
 
 
+def _small_states(setup: Keys, pick: Pick) -> Keys:
+    size = max(1, _block(setup) // 2)
+    return {"groups": [g | {"block_size": size} if g.get("state") else g for g in setup["groups"]]}
+
+
+def _has_small_states(setup: Mapping[str, Any]) -> bool:
+    sizes = [(group.get("state"), group.get("block_size", 4)) for group in setup.get("groups", ())]
+    return any(is_state and size < max(n for _, n in sizes) for is_state, size in sizes)
+
+
+def _context_parallel(setup: Keys, pick: Pick) -> Keys:
+    """Attention blocks are shared out among the ranks, and Mamba states are not."""
+    size = max(1, _block(setup) // setup["ranks"])
+    groups = [g | {"block_size": size} if g.get("state") else g for g in setup["groups"]]
+    return {"context_parallel": True, "groups": groups}
+
+
+def _unequal_pages(setup: Keys, pick: Pick) -> Keys:
+    """A group with smaller heads, whose pages vLLM either packs or pads."""
+    head_size, is_packed = pick(((8, True), (16, False)))
+    smaller = _with_group(setup, window=2 * _block(setup), head_size=head_size)
+    return smaller | {"head_size": 24} | ({"block_major": True} if is_packed else {})
+
+
 def _stages(setup: Keys, pick: Pick) -> Keys:
     """With layers that they cannot share equally."""
     stages = pick((2, 3))
@@ -116,12 +142,21 @@ def _option(name: str, traits: Trait = Trait.NONE, **more: Any) -> Feature:
 
 _LAYOUT = Trait.ARCHITECTURE | Trait.DECLARED
 _OTHER_PAGES = Trait.MODEL_KEY | Trait.DECLARED | Trait.CHANGES_PAGE_SIZE
+_NOT_RESHARDED = (
+    "state",
+    "circular",
+    "kernel_block_size",
+    "head_replicas",
+    "unequal-pages",
+    "block_major",
+)
 _ROWS = (
     # The scheduler.
     Feature("on_load_failure", ["fail"], traits=Trait.PROBED | Trait.COMMON),
     Feature("async_scheduling", traits=Trait.PROBED | Trait.COMMON),
     Feature("priority", traits=Trait.PROBED),
     Feature("chunk_limit", lambda setup, pick: {"chunk_limit": _block(setup) + pick((3, 1, 0))}),
+    Feature("prefill_engine", [{"async_scheduling": True}], "prefill-decode", Trait.NOT_DRAWN),
     # The cache groups.
     Feature("window", _window, traits=Trait.COMMON),
     Feature(
@@ -139,6 +174,14 @@ _ROWS = (
         test=lambda setup: _kinds(setup).isdisjoint({"full", "state"}),
     ),
     Feature("state", _state, "state", Trait.ARCHITECTURE),
+    Feature(
+        "small-states",
+        _small_states,
+        "small-states",
+        Trait.ARCHITECTURE,
+        requires=["state"],
+        test=_has_small_states,
+    ),
     Feature(
         "match_unit",
         lambda setup, pick: {"match_unit": _block(setup) // 2},
@@ -182,6 +225,21 @@ _ROWS = (
         requires=["mla"],
     ),
     Feature("quantised", capability="quantised", traits=_OTHER_PAGES | Trait.HAS_INTEGERS),
+    Feature("cache_dtype", ["fp8"], "cache-dtype", _OTHER_PAGES | Trait.HAS_INTEGERS),
+    Feature(
+        "block_major",
+        capability="block-major",
+        traits=_OTHER_PAGES,
+        excludes=["kernel_block_size", "stages"],
+    ),
+    Feature(
+        "unequal-pages",
+        _unequal_pages,
+        "unequal-pages",
+        _LAYOUT | Trait.CHANGES_PAGE_SIZE,
+        excludes=["kernel_block_size"],
+        test=lambda setup: any(group.get("head_size") for group in setup.get("groups", ())),
+    ),
     Feature(
         "kernel_block_size",
         lambda setup, pick: {
@@ -197,7 +255,12 @@ _ROWS = (
     Feature("multi_module_draft", requires=["draft_tokens"], request={"max_tokens": 12}),
     # Parallelism.
     Feature("ranks", [2], "ranks", Trait.MODEL_KEY | Trait.SIMULATOR_ONLY),
-    Feature("context_parallel", capability="context-parallel", requires=["ranks", "mla"]),
+    Feature(
+        "head_replicas",
+        lambda setup, pick: {"head_replicas": 2, "kv_heads": 1},
+        requires=["ranks"],
+    ),
+    Feature("context_parallel", _context_parallel, "context-parallel", requires=["ranks", "mla"]),
     Feature(
         "stages",
         _stages,
@@ -211,7 +274,9 @@ _ROWS = (
         "thread-switches",
         Trait.SIMULATOR_ONLY | Trait.COMMON,
     ),
-    # Options of the model runner.
+    # Options of vLLM's engine and model runner.
+    _option("no_prefix_caching", Trait.NOT_DRAWN),
+    _option("no_chunked_prefill", Trait.NOT_DRAWN),
     _option("retention", Trait.COMMON),
     _option("full_graphs", Trait.COMMON),
     _option("v1_runner"),
@@ -224,9 +289,8 @@ _ROWS = (
     _option("lazy"),
     _option("sync_load"),
     _option("disk_tier"),
-    _option(
-        "single_decoder", requires=["ranks"], excludes=["state", "circular", "kernel_block_size"]
-    ),
+    _option("single_decoder", requires=["ranks"], excludes=_NOT_RESHARDED),
+    _option("single_prefiller", requires=["ranks"], excludes=[*_NOT_RESHARDED, "single_decoder"]),
 )
 FEATURES = {feature.name: feature for feature in _ROWS}
 CONDITIONS = tuple(feature.name for feature in _ROWS if not feature.test)
@@ -243,6 +307,10 @@ def capabilities_with(trait: Trait) -> set[str]:
 OPTIONS = tuple(feature.name for feature in having(Trait.OPTION))
 
 
+def names_in(setup: Mapping[str, Any]) -> set[str]:
+    return {name for name, feature in FEATURES.items() if feature.is_on(setup)}
+
+
 def features_of(setup: Mapping[str, Any]) -> frozenset[str]:
     """Those that are conditions of a failure."""
     return frozenset(name for name in CONDITIONS if FEATURES[name].is_on(setup))
@@ -255,7 +323,7 @@ def capabilities_for(setup: EngineSetup) -> set[str]:
 
 
 def conflicts_in(setup: EngineSetup) -> Iterator[str]:
-    present = features_of(setup.model_dump())
+    present = names_in(setup.model_dump())
     for name in sorted(present):
         for other in sorted(present.intersection(FEATURES[name].excludes)):
             yield f"{name} does not go with {other}"

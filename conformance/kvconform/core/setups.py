@@ -1,6 +1,6 @@
 """What a case may say about the system before its first action. The keys name no subject."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -15,6 +15,8 @@ MAX_CACHE_BYTES = 1 << 31
 MAX_GROUPS = 8
 GROUP_KINDS = ("window", "state", "attention_chunk", "circular")
 SCALE_BYTES = 8  # a float32 for the key and one for the value
+FINGERPRINT_BYTES = 8
+_MAX_HEAD_SIZE = 4096
 
 DType = Literal["float16", "bfloat16", "float32"]
 StoreTrigger = Literal["on_compute", "on_preemption"]
@@ -39,17 +41,49 @@ class Group(Strict):
     circular: bool = False
     """A request's one block holds the tokens since the last block's end, and is never cached."""
 
+    # For attention layers whose pages differ from those that the set-up describes.
+    kv_heads: int | None = Field(default=None, ge=1, le=128)
+    head_size: int | None = Field(default=None, ge=2, le=_MAX_HEAD_SIZE)
+    value_head_size: int | None = Field(default=None, ge=2, le=_MAX_HEAD_SIZE)
+    head_bytes: int | None = Field(default=None, ge=8, le=1 << 15, multiple_of=FINGERPRINT_BYTES)
+    """What a head takes for one token, if its format is packed or has scales."""
+    head_replicas: int | None = Field(default=None, ge=1, le=MAX_RANKS)
+
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         if len(kinds := [kind for kind in GROUP_KINDS if getattr(self, kind)]) > 1:
             raise ValueError(f"a group cannot have both {kinds[0]} and {kinds[1]}")
         if self.attention_chunk and self.attention_chunk % self.block_size:
             raise ValueError("attention_chunk must be a multiple of block_size")
+        if (self.kv_heads or self.value_head_size or self.head_bytes) and not self.head_size:
+            raise ValueError("a group whose pages have a shape of their own needs a head_size")
+        if self.state and (self.head_size or self.head_replicas):
+            raise ValueError("a group of Mamba states has no heads")
         return self
 
     @property
     def kind(self) -> str:
         return next((kind for kind in GROUP_KINDS if getattr(self, kind)), "full")
+
+
+class Heads(NamedTuple):
+    """What one token takes in an attention layer's page, on one rank."""
+
+    number: int
+    key_size: int
+    value_size: int
+    """0 for MLA, whose head is a single vector."""
+    bytes_each: int
+
+
+class PrefillEngine(Strict):
+    """The keys in which the prefill engine of a P/D pair differs from the decode engine."""
+
+    async_scheduling: bool | None = None
+    priority: bool | None = None
+    no_prefix_caching: bool | None = None
+    retention: bool | None = None
+    full_graphs: bool | None = None
 
 
 class EngineSetup(Strict):
@@ -65,6 +99,10 @@ class EngineSetup(Strict):
     async_scheduling: bool = False
     priority: bool = False
     on_load_failure: Literal["recompute", "fail"] = "recompute"
+    no_prefix_caching: bool = False
+    no_chunked_prefill: bool = False
+    """A step then has room for the longest prompt, whatever `token_budget` says."""
+    prefill_engine: PrefillEngine | None = None
 
     engines: int = Field(default=1, ge=1, le=2)
     """Each with a connector of its own, over one store."""
@@ -85,6 +123,12 @@ class EngineSetup(Strict):
     """For each token, in a second cache that each MLA layer has in the same group."""
     quantised: bool = False
     """The KV is int8, and each head of each token has its scales beside it."""
+    cache_dtype: str | None = Field(default=None, pattern=r"^[a-z][a-z0-9_]*$")
+    """A `--kv-cache-dtype` that vLLM stores as bytes, such as `fp8`."""
+    head_replicas: int = Field(default=1, ge=1, le=MAX_RANKS)
+    """So many ranks in a row hold the same KV head, as when there are more ranks than heads."""
+    block_major: bool = False
+    """A block's pages lie side by side for all layers, so groups can keep unequal pages."""
     kernel_block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
     """The attention caches' tensors have blocks of this size, several to one of the scheduler's."""
     multimodal: bool = False
@@ -108,6 +152,7 @@ class EngineSetup(Strict):
     disk_tier: bool = False
     v1_runner: bool = False
     single_decoder: bool = False
+    single_prefiller: bool = False
     full_graphs: bool = False
     head_major: bool = False
 
@@ -117,8 +162,10 @@ class EngineSetup(Strict):
             raise ValueError("each group's block_size must divide the largest")
         if self.mla and (self.kv_heads > 1 or self.quantised):
             raise ValueError("an MLA model has one KV head, and no scales beside it")
-        if any(g.state and g.block_size != self.largest_block for g in self.groups):
-            raise ValueError("a group of states has the largest block size")
+        if self.has_state and max(g.block_size for g in self.groups if g.state) > self.state_block:
+            raise ValueError("all groups of Mamba states have one block size")
+        if self.has_state and self.no_prefix_caching:
+            raise ValueError("Mamba states are modelled only with prefix caching")
         if self.has_state and self.longest_chunk < self.largest_block + self.draft_tokens:
             raise ValueError("with states, a step must have room for a block and the drafts")
         if self.kinds <= {"state", "circular"}:
@@ -132,8 +179,10 @@ class EngineSetup(Strict):
     @model_validator(mode="after")
     def _layout_is_modelled(self) -> Self:
         sizes = {group.block_size for group in self.groups}
-        if self.context_parallel and self.kinds != {"full"}:
-            raise ValueError("context_parallel needs full attention in every group")
+        if self.context_parallel and self.kinds - {"full", "state"}:
+            raise ValueError("context_parallel needs full attention in every attention group")
+        if self.has_state and self.state_block > self.largest_block // self.shards:
+            raise ValueError("with context_parallel, a state's block is one rank's part of a block")
         if self.indexer_bytes and not (self.mla and len(self.groups) == 1):
             raise ValueError("indexer_bytes needs mla, and a single group")
         if "attention_chunk" in self.kinds and (len(sizes) > 1 or self.match_unit):
@@ -145,6 +194,26 @@ class EngineSetup(Strict):
             raise ValueError("kernel_block_size must divide each block, without context_parallel")
         if self.stages > 1 and (self.draft_tokens or self.stages > self.layers):
             raise ValueError("a pipeline has no drafts, and at most as many stages as `layers`")
+        return self
+
+    @model_validator(mode="after")
+    def _heads_are_modelled(self) -> Self:
+        if self.quantised and self.cache_dtype:
+            raise ValueError("give either quantised or cache_dtype")
+        attention = [group for group in self.groups if not group.state]
+        if max(group.block_size for group in attention) < self.largest_block:
+            raise ValueError("a group of Mamba states has no larger blocks than attention has")
+        for group in attention:
+            replicas, heads = group.head_replicas or self.head_replicas, self.heads_of(group)
+            if replicas > 1 and (self.ranks % replicas or heads.number > 1 or self.mla):
+                raise ValueError("head_replicas must divide ranks, with one KV head and no mla")
+        smaller = {self.page_bytes_of(group) for group in attention} - {self.page_bytes}
+        is_regrouped = any(self.mla or not self.page_bytes % size for size in smaller)
+        if is_regrouped and not (self.block_major or self.is_one_group_in_vllm):
+            raise ValueError("without block_major, vLLM would regroup these unequal pages")
+        widest = {g.kind for g in attention if self.page_bytes_of(g) == self.page_bytes}
+        if smaller and self.block_major and "full" in self.kinds - widest:
+            raise ValueError("with block_major, full attention has the largest pages")
         return self
 
     @model_validator(mode="after")
@@ -165,6 +234,16 @@ class EngineSetup(Strict):
     @property
     def has_state(self) -> bool:
         return any(group.state for group in self.groups)
+
+    @property
+    def state_block(self) -> int:
+        return min(group.block_size for group in self.groups if group.state)
+
+    @property
+    def is_one_group_in_vllm(self) -> bool:
+        """Layers that are managed alike share one block table, whatever their pages hold."""
+        managed_by = {"block_size", *GROUP_KINDS}
+        return len({group.model_dump_json(include=managed_by) for group in self.groups}) == 1
 
     @property
     def kinds(self) -> set[str]:
@@ -192,7 +271,11 @@ class EngineSetup(Strict):
 
     @property
     def longest_chunk(self) -> int:
-        return min(self.token_budget, self.chunk_limit or MAX_TOKENS)
+        return min(self.tokens_in_a_step, self.chunk_limit or MAX_TOKENS)
+
+    @property
+    def tokens_in_a_step(self) -> int:
+        return max(self.token_budget, self.max_model_len * self.no_chunked_prefill)
 
     @property
     def shards(self) -> int:
@@ -200,25 +283,42 @@ class EngineSetup(Strict):
 
     @property
     def hit_unit(self) -> int:
-        return self.match_unit or self.largest_block
+        hits_any_state = self.context_parallel and self.has_state
+        return self.match_unit or (self.state_block if hits_any_state else self.largest_block)
+
+    @property
+    def _number_bytes(self) -> int:
+        return 1 if self.quantised or self.cache_dtype else 4 if self.dtype == "float32" else 2
 
     @property
     def cached_head_size(self) -> int:
-        """An MLA head is a single vector and a quantised one has half the bytes, yet each must
-        hold whole 8-byte fingerprints."""
-        return -(-self.head_size // 4) * 4 if self.mla or self.quantised else self.head_size
+        """`head_size`, rounded up until a head holds whole fingerprints."""
+        unit = FINGERPRINT_BYTES // min(2, self._number_bytes) // (1 if self.mla else 2)
+        return -(-self.head_size // unit) * unit
 
-    @property
-    def head_bytes(self) -> int:
-        """For one token, in the group with the largest blocks."""
-        numbers = self.cached_head_size * (1 if self.mla else 2)
-        if self.quantised:
-            return numbers + SCALE_BYTES
-        return numbers * (4 if self.dtype == "float32" else 2)
+    def heads_of(self, group: Group) -> Heads:
+        """Unless a group has a shape of its own, its heads are widened until pages are equal."""
+        widening = 1 if group.head_size else self.largest_block // group.block_size
+        keys = group.head_size or self.cached_head_size
+        values = 0 if self.mla else group.value_head_size or keys
+        content = ((keys + values) * self._number_bytes + SCALE_BYTES * self.quantised) * widening
+        content = group.head_bytes or -(-content // FINGERPRINT_BYTES) * FINGERPRINT_BYTES
+        more = SCALE_BYTES * self.quantised * (widening - 1) // 2  # a wider head has no more scales
+        sizes = (size and size * widening + more for size in (keys, values))
+        return Heads(group.kv_heads or self.kv_heads, next(sizes), next(sizes), content)
+
+    def page_bytes_of(self, group: Group) -> int:
+        heads = self.heads_of(group)
+        return group.block_size // self.shards * heads.number * heads.bytes_each
 
     @property
     def page_bytes(self) -> int:
-        return self.largest_block // self.shards * self.kv_heads * self.head_bytes
+        """Of the largest attention page, and of each Mamba state."""
+        return max(self.page_bytes_of(group) for group in self.groups if not group.state)
+
+    @property
+    def has_unequal_pages(self) -> bool:
+        return any(self.page_bytes_of(g) != self.page_bytes for g in self.groups if not g.state)
 
     @property
     def block_bytes(self) -> int:

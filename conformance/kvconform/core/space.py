@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
-from kvconform.core.features import OPTIONS
+from kvconform.core.features import FEATURES, OPTIONS, Keys, Pick
 from kvconform.core.setups import VLLM_DEFAULTS, EngineSetup, Group, Strict
 
 _USUAL_BLOCK = 4
@@ -23,17 +24,20 @@ class ServedModel:
     """A line for each group."""
 
     def has_the_groups_of(self, setup: EngineSetup) -> bool:
-        return sorted(g.kind for g in self.groups) == sorted(g.kind for g in setup.groups)
+        return {group.kind for group in self.groups} == setup.kinds
 
     def shrunk(self, block_size: int, blocks: int = 2) -> list[dict[str, Any]]:
-        """Its groups, with windows and chunks of so many blocks, which short prompts get past."""
-        groups = []
+        """Its groups with `block_size` for the smallest block, and with windows and chunks of so
+        many blocks, which short prompts get past."""
+        groups, smallest = [], min(group.block_size for group in self.groups)
         for group in self.groups:
-            keys = group.model_dump(exclude_defaults=True) | {"block_size": block_size}
-            if group.window:  # it may end within a block
-                keys["window"] = max(2, blocks * block_size - bool(group.window % group.block_size))
+            size = group.block_size // smallest * block_size
+            keys = group.model_dump(exclude_defaults=True) | {"block_size": size}
+            if group.window:  # it ends with a block, one token past a block, or within one
+                past = group.window % group.block_size
+                keys["window"] = max(2, blocks * size + (past if past <= 1 else -1))
             if group.attention_chunk:
-                keys["attention_chunk"] = blocks * block_size
+                keys["attention_chunk"] = blocks * size
             groups.append(keys)
         return groups
 
@@ -47,7 +51,11 @@ class Space:
     span: int = 0
     """It loads nothing for a prefix of fewer tokens."""
     left_out: frozenset[str] = frozenset()
-    """The features and faults that the settings leave out."""
+    """The features and faults that the settings leave out, or that a deployment does not have."""
+    off: frozenset[str] = frozenset()
+    """Those that a deployment does not have."""
+    always: frozenset[str] = frozenset()
+    """The features that a deployment has, and whose values scale with the block size."""
     model: ServedModel | None = None
     """The only one that is searched, if the settings name one."""
     pinned: Mapping[str, Any] = field(default_factory=dict)
@@ -64,12 +72,22 @@ class Space:
         return self.model.shrunk(block_size) if self.model else [{"block_size": block_size}]
 
     def defaults(self) -> dict[str, Any]:
-        if not (self.block_sizes or self.model):
+        if not (self.block_sizes or self.model or self.always):
             return dict(self.fixed)
-        size = self.block_sizes[0] if self.block_sizes else _USUAL_BLOCK
-        has_states = self.model and any(group.state for group in self.model.groups)
-        room = {"token_budget": 8 * size} if has_states else {}  # a step must reach a block's end
-        return {"groups": self.groups_with(size), **room, **self.fixed}
+        groups = self.groups_with(self.block_sizes[0] if self.block_sizes else _USUAL_BLOCK)
+        largest = max(group["block_size"] for group in groups)
+        room = {"token_budget": 8 * largest} if any("state" in group for group in groups) else {}
+        return self.with_what_is_always_on({"groups": groups, **room, **self.fixed})
+
+    def with_what_is_always_on(self, setup: Keys, pick: Pick = itemgetter(0)) -> Keys:
+        for feature in (FEATURES[name] for name in sorted(self.always)):
+            setup = setup if feature.is_on(setup) else feature.added_to(setup, pick, {})
+        return setup
+
+    def why_left_out(self, feature: str) -> str:
+        if feature in self.off:
+            return f"it needs {feature}, which the deployment does not have"
+        return f"the settings leave out {feature}"
 
     def vllms_defaults(self, options: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """Those that a subject with these options can take."""
@@ -96,6 +114,9 @@ class Space:
             lengths["spare_blocks"] = setup["spare_blocks"] * stretch * _USUAL_BLOCK // smallest
         if self.model:
             groups = self.model.shrunk(groups[0]["block_size"], (2, 3, 2, 1)[choice])
+            largest = max(group["block_size"] for group in groups)
+            lengths["max_model_len"] = max(lengths["max_model_len"], 3 * largest)
             if any(group.state for group in self.model.groups):  # a step must reach a block's end
-                lengths["token_budget"] = max(lengths["token_budget"], 2 * groups[0]["block_size"])
+                room = max(2 * largest, largest + self.fixed.get("draft_tokens", 0))
+                lengths["token_budget"] = max(lengths["token_budget"], room)
         return setup | lengths | {"groups": groups}

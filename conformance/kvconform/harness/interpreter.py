@@ -192,7 +192,7 @@ class Example:
 
         self._outcome.refusal = why_not
         for feature in sorted(features_of(case.setup) & self._left_out):
-            self._outcome.refusal = f"the settings leave out {feature}"
+            self._outcome.refusal = subject.space.why_left_out(feature)
         if not self.decided:
             self._attempt(start)
         refusal = self._outcome.refusal

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-WORD_BYTES = 8
+from kvconform.core.setups import FINGERPRINT_BYTES
+
+WORD_BYTES = FINGERPRINT_BYTES
 VOCAB_SIZE = 32000
 
 

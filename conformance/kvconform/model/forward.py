@@ -27,6 +27,8 @@ class Work(NamedTuple):
     """How many of those are wrong."""
     state_offset: int = 0
     """How far beyond the running column the last step left the state that it accepted."""
+    keeps_each_state: bool = True
+    """Whether Mamba layers keep the state after each speculative token, or only the last."""
 
     @property
     def valid_end(self) -> int:
@@ -195,9 +197,8 @@ class Model:
             if work.start:
                 block, state = blocks[work.state_offset], layer.state(text, self.epoch, work.start)
                 reads.append(((layer.pages[block], state), block, work))
-            for block, seen in zip(
-                blocks, range(work.end - work.drafts, work.end + 1), strict=False
-            ):
+            first = work.end - work.drafts * work.keeps_each_state
+            for block, seen in zip(blocks, range(first, work.end + 1), strict=False):
                 state = layer.state(text, self.epoch, seen)
                 is_valid = seen <= work.valid_end
                 writes.append((layer.pages[block], state if is_valid else _rejected(len(state))))

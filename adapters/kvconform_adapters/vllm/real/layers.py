@@ -32,7 +32,7 @@ class _Metadata(SimpleNamespace):
 
 
 @seams.stand_in
-class _Builder(AttentionMetadataBuilder):  # type: ignore[misc]
+class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(
         self, spec: Any, layer_names: list[str], config: Any, *args: Any, **kwargs: Any
     ) -> None:
@@ -41,6 +41,9 @@ class _Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Any:
         fields = {name: seams.get(common_attn_metadata, name) for name in _COMMON_FIELDS}
+        # For a Mamba layer, the runner marks with -1 the rows that are not speculative.
+        drafts = more.get("num_decode_draft_tokens_cpu")
+        fields["drafts_in_rows"] = [] if drafts is None else drafts.tolist()
         metadata = _Metadata(block_table=common_attn_metadata.block_table_tensor, **fields)
         for layer in self._layers:  # a replayed graph has no forward context to read it from
             layer.metadata = metadata
@@ -48,10 +51,10 @@ class _Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
 
 @seams.stand_in
-class _Backend(FingerprintBackend):
+class Backend(FingerprintBackend):
     @staticmethod
     def get_builder_cls() -> type:
-        return _Builder
+        return Builder
 
 
 @functools.cache
@@ -61,7 +64,7 @@ def _with_heads_of(elements: int) -> type:
     def shape(blocks: int, block_size: int, heads: int, *args: Any, **kwargs: Any) -> Any:
         return blocks, heads, block_size, elements
 
-    return type(f"Backend{elements}", (_Backend,), {"get_kv_cache_shape": staticmethod(shape)})
+    return type(f"Backend{elements}", (Backend,), {"get_kv_cache_shape": staticmethod(shape)})
 
 
 @seams.stand_in
@@ -72,7 +75,7 @@ class _Implementation:
 @seams.stand_in
 class Attention(AttentionLayer, torch.nn.Module):
     metadata: Any = None
-    backend: type = _Backend
+    backend: type = Backend
     impl = _Implementation()
 
     def __init__(self, spec: Any, setup: EngineSetup) -> None:

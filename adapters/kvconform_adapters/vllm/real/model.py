@@ -45,7 +45,7 @@ class FingerprintModel(torch.nn.Module):
             for name, cache in worker.caches.items()
         }
         worker.config.compilation_config.static_forward_context.update(self.layers)
-        self._hidden = self._activations(worker.setup.token_budget)
+        self._hidden = self._activations(worker.setup.tokens_in_a_step)
         self._runner: Any = None
         self._new_requests: Collection[str] = ()
         self.inputs: Any = None
@@ -117,6 +117,7 @@ class FingerprintModel(torch.nn.Module):
         starts, ends = metadata[0].query_start_loc.tolist(), metadata[0].seq_lens.tolist()
         tokens, counts = inputs.input_ids.tolist(), inputs.num_draft_tokens_per_req
         accepted = self._accepted_tokens()
+        drafts_in_rows = max((own.drafts_in_rows for own in metadata), key=len)
         batch = []
         for row, name in enumerate(inputs.req_ids):
             given, end = tokens[starts[row] : starts[row + 1]], ends[row]
@@ -128,7 +129,8 @@ class FingerprintModel(torch.nn.Module):
                 for table, (_, layer) in zip(tables, groups, strict=True)
             ]
             offset = accepted[row] - 1 if accepted else 0
-            batch.append(Work(name, start, end, blocks, drafts, rejected, offset))
+            keeps_each = not (drafts and drafts_in_rows) or drafts_in_rows[row] >= 0
+            batch.append(Work(name, start, end, blocks, drafts, rejected, offset, keeps_each))
             if self._worker.rank < self._worker.setup.ranks:  # later stages read no tokens
                 self._check_tokens(batch[-1], given)
         for (_, layer), own in zip(groups, metadata, strict=True):

@@ -4,13 +4,28 @@ from typing import Any
 
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 
 from kvconform_adapters.vllm import cache_specs, seams
-from kvconform_adapters.vllm.real.layers import Attention
+from kvconform_adapters.vllm.real.layers import Attention, Backend, Builder
+
+
+@GDNAttentionMetadataBuilder.register
+class _StateBuilder(Builder):
+    """The runner says which rows are speculative only to the builders of Mamba layers."""
+
+
+@seams.stand_in
+class _StateBackend(Backend):
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _StateBuilder
 
 
 @seams.stand_in
 class State(Attention, MambaBase):  # type: ignore[misc]
+    backend: type = _StateBackend
+
     @property
     def _mamba_spec(self) -> Any:
         return self._spec.spec if cache_specs.HAS_LAYER_CONFIGS else self._spec

@@ -41,8 +41,9 @@ def stores_each_block_once(setup: EngineSetup) -> bool:
 def is_modelled(setup: EngineSetup) -> bool:
     is_usual = setup.kinds <= {"full", "window", "state"} and setup.stages == 1
     # vLLM makes one group of them if all are alike, whose blocks are then larger.
-    are_merged = len(setup.groups) > 1 and len(set(setup.groups)) == 1
-    is_usual &= not (setup.has_state and "window" in setup.kinds)
+    are_merged = len(setup.groups) > 1 and setup.is_one_group_in_vllm
+    is_usual &= not (setup.has_state and "window" in setup.kinds) and not setup.has_unequal_pages
+    is_usual &= not (setup.has_state and setup.state_block < setup.largest_block)
     return is_usual and setup.store_trigger == "on_compute" and not (setup.disk_tier or are_merged)
 
 
@@ -71,6 +72,7 @@ class TierModel:
         """`setup` is None if the subject has no host tier. `blocks` is a measured capacity."""
         # On a stage where one group has fewer layers than another, its blocks have unused pages.
         has_gaps = bool(setup and min(setup.stages, len(setup.groups)) > 1)
+        has_gaps |= bool(setup and setup.has_unequal_pages)
         # Beside Mamba states, vLLM hashes by the smallest unit, and a block may be stored in part.
         if setup and setup.has_state:
             has_gaps |= len({setup.hit_unit, *(group.block_size for group in setup.groups)}) > 1

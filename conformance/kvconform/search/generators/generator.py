@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, get
 from pydantic import ValidationError
 
 from kvconform.cases.actions import SUITES, Action, nth_name
-from kvconform.core.features import FEATURES
+from kvconform.core.features import names_in
 from kvconform.coverage.constants import Constants
 from kvconform.protocols import Subject
 from kvconform.results.messages import SubjectInfo
@@ -50,7 +50,7 @@ class Explored:
     actions_at_events: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def count(self, setup: Mapping[str, Any], has_failed: bool) -> None:
-        names = [name for name, feature in FEATURES.items() if feature.is_on(setup)]
+        names = names_in(setup)
         cost = setup.get("ranks", 1) * setup.get("stages", 1)  # each worker takes its own time
         self.examples += 1
         self.feature_pairs.update(dict.fromkeys(itertools.product(names, names), cost))

@@ -14,6 +14,7 @@ from kvconform.core.features import (
     conflicts_in,
     features_of,
     having,
+    names_in,
 )
 from kvconform.core.setups import EngineSetup
 from kvconform.search.generators.generator import Generator
@@ -21,19 +22,17 @@ from kvconform.search.generators.generator import Generator
 _TRIES_FOR_A_FEATURE = 2
 
 
-def _names_in(setup: Keys) -> set[str]:
-    return {name for name, feature in FEATURES.items() if feature.is_on(setup)}
-
-
 class FeatureDraw:
     def __init__(self, generator: Generator[Any], setup: Keys, fixed: Keys) -> None:
         self._draw, self._subject = generator, generator.subject
         self._fixed, self.setup = fixed, setup | fixed
-        self._present = _names_in(self.setup)
+        self._present = names_in(self.setup)
 
     def _is_available(self, feature: Feature) -> bool:
         subject = self._subject
         if feature.name in {*self._present, *self._fixed, *subject.space.left_out}:
+            return False
+        if Trait.NOT_DRAWN in feature.traits:
             return False
         if Trait.OPTION in feature.traits:
             return len(subject.options.get(feature.name, ())) > 1
@@ -56,7 +55,7 @@ class FeatureDraw:
     def adopt(self, keys: Keys, wanted: set[str]) -> bool:
         """Unless the subject, the settings or the features so far rule those keys out."""
         keys = keys | self._fixed
-        if wanted <= (present := _names_in(keys)) and self._is_supported(keys):
+        if wanted <= (present := names_in(keys)) and self._is_supported(keys):
             self.setup, self._present = keys, present
         return self.setup is keys
 

@@ -1,0 +1,126 @@
+"""Makes vLLM's own parser and config classes turn the words of a line into a `VllmConfig`."""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.models import registry
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from kvconform.core.errors import UsageError
+from kvconform.core.losses import one_line
+from kvconform.core.validation import read_text
+from kvconform_adapters.vllm import compat, platform, seams
+from kvconform_adapters.vllm.served import missing_packages
+
+
+class NotModelled(Exception):
+    """Says why kvconform cannot test this model."""
+
+
+class Parsed(NamedTuple):
+    arguments: argparse.Namespace
+    given: dict[str, str]
+    """For each argument that is not at its default, the title of its group in `--help`."""
+
+
+def parse(words: list[str]) -> Parsed:
+    """Takes the words that follow `vllm serve`."""
+    from vllm.entrypoints.openai.cli_args import make_arg_parser
+
+    missing_packages.install()
+    parser = FlexibleArgumentParser(prog="vllm")
+    serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
+        try:
+            arguments = parser.parse_args(["serve", *words])
+        except (SystemExit, OSError, ValueError) as error:
+            cause = said.getvalue().partition("error: ")[2].strip() or one_line(error)
+            raise UsageError(f"vLLM does not take this line: {cause}") from None
+    arguments.model = arguments.model_tag or arguments.model
+    defaults = serve.parse_args([])
+    given = {
+        action.dest: str(group.title)
+        for group in serve._action_groups
+        for action in group._group_actions
+        if getattr(arguments, action.dest, None) != getattr(defaults, action.dest, None)
+    }
+    return Parsed(arguments, given)
+
+
+def _require_a_config(name: str) -> None:
+    from transformers.utils import cached_file
+
+    try:
+        path = Path(cached_file(name, "config.json") or "")
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"cannot get the config of the model {name}: {one_line(error)}\n"
+            "Check the name. A gated model needs HF_TOKEN, and with HF_HUB_OFFLINE or no network "
+            "the config must be cached. You can also name a folder that holds its config.json."
+        ) from None
+    _as_json(path)
+
+
+def _as_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}: not valid JSON: {error}") from None
+
+
+def _as_vllm_wants_it(model: str) -> str:
+    """A local config becomes a folder whose config.json is UTF-8 and names an architecture."""
+    from transformers.models.auto import modeling_auto as auto
+
+    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+    if not path.is_file() or path.suffix != ".json":
+        return model
+    config, folder = _as_json(path), Path(tempfile.mkdtemp())
+    names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if isinstance(config, dict) and config.get("model_type") in names:
+        config["architectures"] = config.get("architectures") or [names[config["model_type"]]]
+    for other in path.parent.glob("*.json") if path.name == "config.json" else ():
+        if other != path:  # such as the quantisation's config
+            (folder / other.name).symlink_to(other.resolve())
+    (folder / "config.json").write_text(json.dumps(config), "utf-8")
+    return str(folder)
+
+
+def create(arguments: argparse.Namespace) -> Any:
+    name, changed = arguments.model, argparse.Namespace(**vars(arguments))
+    if "://" in name or name.endswith(".gguf"):
+        raise UsageError(
+            f"vLLM would fetch or open the weights at {name}. In its place, name a folder that "
+            "holds the model's config.json"
+        )
+    changed.model, changed.tokenizer = _as_vllm_wants_it(name), None
+    changed.trust_remote_code, changed.skip_tokenizer_init = False, True
+    changed.load_format, changed.model_loader_extra_config = "dummy", {}
+    changed.distributed_executor_backend, changed.data_parallel_backend = "mp", "mp"
+    changed.reasoning_parser, changed.otlp_traces_endpoint = "", None
+    os.environ["VLLM_USE_MODELSCOPE"] = "0"
+    # The other process would have neither the simulated device nor the missing packages.
+    seams.patch(registry, _run_in_subprocess=lambda inspect: _without_triton(inspect))
+    compat.let_vllm_choose_the_runner()
+    platform.claim_gpus_and_triton()
+    try:
+        engine_arguments = AsyncEngineArgs.from_cli_args(changed)
+        return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except Exception as error:
+        _require_a_config(changed.model)
+        if "trust_remote_code" in str(error):
+            raise NotModelled("its config needs remote code, which kvconform never runs") from None
+        raise
+
+
+def _without_triton(inspect: Any) -> Any:
+    with platform.without_triton():
+        return inspect()
