@@ -158,6 +158,8 @@ class Subject:
     read_model: Callable[[str, int], ServedModel | str] | None = None
     """Takes a `config.json` or a Hugging Face name, and the number of tensor-parallel ranks. It
     returns a string to say why the model is not modelled."""
+    as_serve_line: Callable[[EngineSetup], str] | None = None
+    """The `vllm serve` command that has a set-up's features."""
     fail_loads: Callable[[bool], None] | None = None
     """Turns failing loads on and off, for a subject whose faults the device cannot inject."""
     load_worker: Callable[[WorkerKind, bool], object] | None = None

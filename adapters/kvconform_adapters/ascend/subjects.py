@@ -16,6 +16,20 @@ from kvconform_adapters.vllm.subjects import loaded
 _KV_POOL = "vllm_ascend.distributed.kv_transfer.kv_pool"
 
 
+def _keep_the_plugin_off() -> None:
+    """As a plugin, vllm-ascend would patch vLLM's models and kernels, which needs all of CANN."""
+    os.environ["VLLM_PLUGINS"] = ""
+
+
+@functools.cache
+def register_connectors() -> None:
+    """Some of them take the names of vLLM's own connectors and offloading specs."""
+    _keep_the_plugin_off()
+    from vllm_ascend.distributed.kv_transfer import register_connector
+
+    register_connector()
+
+
 def _prefetch(version: str) -> Subject:
     from vllm_ascend.model_executor.offloader import prefetch
 
@@ -54,6 +68,5 @@ def subject(name: str, kv_transfer_config: object = None) -> Subject:
         raise UsageError(f"ascend:{name} needs --device sim-npu or --device npu")
     if importlib.util.find_spec("vllm_ascend") is None:
         raise UsageError("vllm-ascend is not installed; choose a release with --vllm VERSION")
-    # As a plugin it would patch vLLM's models and kernels too, which needs the whole CANN toolkit.
-    os.environ["VLLM_PLUGINS"] = ""
+    _keep_the_plugin_off()
     return dataclasses.replace(loaded(f"ascend:{name}", makers[name]), name=f"ascend:{name}")

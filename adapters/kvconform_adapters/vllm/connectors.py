@@ -14,7 +14,7 @@ from vllm.plugins import load_general_plugins
 from kvconform.config import environment
 from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.core.space import ServedModel
-from kvconform.protocols import Bench, Capability, Engine, Subject
+from kvconform.protocols import NOT_FOR_A_PAIR, Bench, Capability, Engine, Subject
 from kvconform.rules import RULES
 from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
@@ -26,7 +26,13 @@ from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.engine_group import Replicas
 from kvconform_adapters.vllm.prefill_decode import PrefillDecode
 from kvconform_adapters.vllm.profiles import Extra, Profile
-from kvconform_adapters.vllm.transfer_config import EXTRA, TransferConfig, own_packages
+from kvconform_adapters.vllm.served import flags
+from kvconform_adapters.vllm.transfer_config import (
+    DECODE_ENGINE,
+    EXTRA,
+    TransferConfig,
+    own_packages,
+)
 from kvconform_adapters.vllm.worker import Placement, options_of_this_release
 
 _LEASE_SECONDS = 30
@@ -53,14 +59,20 @@ def connector_subject(
     model_config(EngineSetup())  # its imports are better done outside an example
     platform.offer_triton(True)
     load_general_plugins()  # one may register the connector
-    connector = TransferConfig({"kv_connector": name} | given, profile)
+    given = {"kv_connector": name} | given
+    of_the_decoder = given.pop(DECODE_ENGINE, None)
+    connector = TransferConfig(given, profile)
+    decoder = TransferConfig(of_the_decoder, None) if of_the_decoder else connector
+    parts = list(dict.fromkeys([*connector, *decoder]))
     platform.claim_rocm()
-    capabilities = connector.capabilities()
+    capabilities = connector.capabilities() & decoder.capabilities()
+    if of_the_decoder:
+        capabilities = capabilities - NOT_FOR_A_PAIR | {"prefill-decode"}
     options: dict[str, Sequence[Any]] = dict.fromkeys(options_of_this_release(), (False, True))
-    for part in connector:
+    for part in parts:
         options |= part.options()
-    keeps_state = any(part.profile.keeps_state for part in connector)
-    foreign = connector.modules_outside_vllm()
+    keeps_state = any(part.profile.keeps_state for part in parts)
+    foreign = list(dict.fromkeys(connector.modules_outside_vllm() + decoder.modules_outside_vllm()))
     if own_packages(foreign):
         capabilities.add("thread-switches")
     if keeps_state:  # and so is probed
@@ -69,7 +81,8 @@ def connector_subject(
     def one_engine(
         bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
     ) -> VllmEngine:
-        transfer = connector.config_for(setup, bench.subject.scratch_store)
+        own = decoder if role == "kv_consumer" else connector
+        transfer = own.config_for(setup, bench.subject.scratch_store)
         transfer = environment.fill(transfer, lambda tmp: _folder_of(bench))
         transfer |= {"kv_role": role} if role else {}
         transfer[EXTRA] |= size(setup) if (size := bench.subject.host_tier_size) else {}
@@ -78,11 +91,11 @@ def connector_subject(
             bench.stores.append(bench.kept["disk tier"])
         config = vllm_config(setup, transfer, "hybrid" in capabilities, bench.device.torch_device)
         with contextlib.ExitStack() as scope:
-            for stand_ins in dict.fromkeys(part.profile.stand_ins for part in connector):
+            for stand_ins in dict.fromkeys(part.profile.stand_ins for part in parts):
                 scope.enter_context(stand_ins(bench) if stand_ins else contextlib.nullcontext())
             # Some connectors pass what they know between their roles as statistics.
             engine = VllmEngine(config, setup, bench, placement, collects_stats=keeps_state)
-        if at_shutdown := connector.profile.at_shutdown:
+        if at_shutdown := own.profile.at_shutdown:
             for each in engine.connectors:
                 tap(each, "shutdown", at_shutdown)
         return engine
@@ -92,7 +105,7 @@ def connector_subject(
         if setup.thread_switches and isinstance(bench.device, SimSession):
             bench.device.switch_threads(setup.thread_switches)
         if "prefill-decode" in bench.subject.capabilities:
-            leases = [part.extra.get("kv_lease_duration", 0) for part in connector]
+            leases = [part.extra.get("kv_lease_duration", 0) for part in parts]
             return PrefillDecode(make, setup, bench, max(leases) or _LEASE_SECONDS)
         if setup.engines > 1:
             bench.cleanup.enter_context(process_ids.one_for_each_engine())
@@ -128,17 +141,18 @@ def connector_subject(
         load_worker=load_worker,
         describe_engine=describe_engine,
         read_model=read_model,
+        as_serve_line=lambda setup: flags.serve_line(setup, connector.as_typed(setup)),
         control=lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,
         engine_modules=("vllm.v1.core.", "vllm.v1.engine.core", "vllm.v1.worker."),
-        loaded=[str(part) for part in connector],
+        loaded=list(dict.fromkeys(map(str, parts))),
         notes=[
-            *(note for part in connector for note in part.profile.notes),
-            *(_MOVED.format(key) for part in connector for key in part.endangered),
+            *(note for part in parts for note in part.profile.notes),
+            *(_MOVED.format(key) for part in parts for key in part.endangered),
         ],
-        problems=[problem for part in connector for problem in part.profile.problems],
-        losses=[loss for part in connector for loss in part.losses],
+        problems=[problem for part in parts for problem in part.profile.problems],
+        losses=[loss for part in parts for loss in part.losses],
         vllm_version=version,
     )
 

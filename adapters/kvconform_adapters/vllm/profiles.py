@@ -20,6 +20,7 @@ Extra = Mapping[str, Any]
 """A `kv_connector_extra_config`."""
 
 _QUEUES = "kvconform_adapters.vllm.queues"
+_A_SERVERS_TIER_BYTES = 8 << 30
 _UNSIZED = (
     "vLLM would refuse this config, since cpu_bytes_to_use must be specified; "
     "here each set-up has a size of its own"
@@ -44,6 +45,8 @@ class Profile:
     """Takes the place of a serving-size host tier, which would never fill and might not fit."""
     size_keys: Sequence[str] = ()
     """The keys of the user's config that `sizes` replaces."""
+    at_serving_size: Callable[[EngineSetup], Extra] = lambda setup: {}
+    """What a `vllm serve` line has in place of `sizes`."""
     options: Mapping[str, Option] = field(default_factory=dict)
     capabilities: Sequence[Capability] = ()
     always: Mapping[str, Any] = field(default_factory=dict)
@@ -85,6 +88,7 @@ def _unless_altered(profile: Profile, extra: Extra) -> Profile:
     return Profile(
         profile.sizes,
         profile.size_keys,
+        profile.at_serving_size,
         profile.options,
         lacks=profile.lacks,
         overwrites=profile.overwrites,
@@ -147,10 +151,13 @@ def _offloading_survives_a_failed_load() -> bool:
 def offloading(extra: Extra) -> Profile:
     size_key = _size_key()
 
+    def tiers(setup: EngineSetup, size: int, **disk: Any) -> Extra:
+        secondary = {"secondary_tiers": [{"type": "fs", **disk}]} if setup.disk_tier else {}
+        return {size_key: size, **secondary}
+
     def sizes(setup: EngineSetup) -> Extra:
-        size = {size_key: _offloading_tier_bytes(setup, extra)}
-        disk = {"type": "fs", "root_dir": TMP, "n_read_threads": 1, "n_write_threads": 1}
-        return {**size, "secondary_tiers": [disk]} if setup.disk_tier else size
+        size = _offloading_tier_bytes(setup, extra)
+        return tiers(setup, size, root_dir=TMP, n_read_threads=1, n_write_threads=1)
 
     capabilities: list[Capability] = ["host-tier", "window-only"]
     capabilities += ["load-failure"] if _offloading_survives_a_failed_load() else []
@@ -160,6 +167,7 @@ def offloading(extra: Extra) -> Profile:
     profile = Profile(
         sizes,
         [size_key],
+        lambda setup: tiers(setup, _A_SERVERS_TIER_BYTES, root_dir="FOLDER"),
         _offloading_options(extra),
         capabilities,
         lacks=lacks,
@@ -174,10 +182,15 @@ def offloading(extra: Extra) -> Profile:
 
 def simple(extra: Extra) -> Profile:
     size_key = _size_key()
+
+    def sizes(setup: EngineSetup) -> Extra:
+        size = (1 + setup.host_blocks) * setup.block_bytes  # with a null block
+        is_on_disk = extra.get("kv_offload_backend") == "disk"
+        return {size_key: size} | ({"disk_capacity_bytes": size} if is_on_disk else {})
+
     profile = Profile(
-        # And a null block.
-        sizes=lambda setup: {size_key: (1 + setup.host_blocks) * setup.block_bytes},
-        size_keys=[size_key, "cpu_bytes_to_use_per_rank"],
+        sizes=sizes,
+        size_keys=[size_key, "cpu_bytes_to_use_per_rank", "num_cpu_blocks", "disk_capacity_bytes"],
         options={"lazy": Option("lazy_offload", {False: False, True: True})},
         always={"offload_decode": True},
         overwrites=["disk_path"],

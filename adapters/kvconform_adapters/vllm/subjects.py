@@ -1,10 +1,13 @@
 """The subjects `vllm:prefetch` and `vllm:<ConnectorName>`."""
 
 import dataclasses
+import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from kvconform.config.deployment import Deployment
+from kvconform.config.serve_lines import ServeLine
 from kvconform.core.errors import UsageError
 from kvconform.core.losses import Loss, one_line
 from kvconform.core.missing import misfit
@@ -42,6 +45,25 @@ def loaded(name: str, make: Callable[[str], Subject]) -> Subject:
         )
 
 
+def read_deployment(lines: Sequence[ServeLine]) -> Deployment:
+    loader.install()
+    from kvconform_adapters.vllm import platform
+
+    with platform.refusing_an_older_torch():
+        platform.install()
+        _register_the_devices_connectors()
+        with platform.without_triton():
+            from kvconform_adapters.vllm.served import deployment
+    return deployment.read(lines)
+
+
+def _register_the_devices_connectors() -> None:
+    if hasattr(sys.modules["torch"], "npu") and importlib.util.find_spec("vllm_ascend"):
+        from kvconform_adapters.ascend.subjects import register_connectors
+
+        register_connectors()
+
+
 def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
     if not name:
         raise UsageError("name what to test: vllm:<ConnectorName> or vllm:prefetch")
@@ -51,6 +73,7 @@ def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
             from kvconform_adapters.vllm.prefetch import ring
 
             return Subject(name="vllm:prefetch", ring=ring, vllm_version=version)
+        _register_the_devices_connectors()
         from kvconform_adapters.vllm.connectors import connector_subject, reference_subject
 
         if name.partition(":")[0] == "reference":

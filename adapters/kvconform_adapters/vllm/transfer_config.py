@@ -22,13 +22,15 @@ from kvconform_adapters.vllm import cache_specs, compat, profiles, seams
 from kvconform_adapters.vllm.profiles import Extra, Option, Profile
 
 EXTRA = "kv_connector_extra_config"
+DECODE_ENGINE = "decode_engine"
+"""A key of kvconform's own in the config of a P/D pair: the config of its decode engine."""
 
 
 class TransferConfig:
     """One connector's config and class, with those of the connectors within it."""
 
     def __init__(self, given: dict[str, Any], profile: Callable[[Extra], Profile] | None) -> None:
-        self.transfer = {"kv_role": "kv_both"} | given
+        self.transfer: dict[str, Any] = {"kv_role": "kv_both"} | given
         source.own_packages.update(own_packages(_modules_named_in(given)))  # before it is imported
         name = str(given.get("kv_connector"))
         try:
@@ -115,6 +117,18 @@ class TransferConfig:
         if profile.children:
             extra[profile.children] = [c.config_for(setup, scratch_store) for c in self.children]
         return self.transfer | {EXTRA: extra}
+
+    def as_typed(self, setup: EngineSetup) -> dict[str, Any]:
+        """The user's config, with the options in which the set-up departs from the defaults."""
+        extra = dict(self.transfer.get(EXTRA) or {})
+        for key, option in self._options.items():
+            value = getattr(setup, key)
+            if value != next(iter(option.spellings)) and option.applies_to(setup):
+                extra.setdefault(option.key, option.spellings.get(value, value))
+        extra = dict(self.profile.at_serving_size(setup)) | extra
+        if self.profile.children:
+            extra[self.profile.children] = [child.as_typed(setup) for child in self.children]
+        return self.transfer | ({EXTRA: extra} if extra else {})
 
     def modules_outside_vllm(self) -> list[str]:
         modules = [*(part.cls.__module__ for part in self), *_modules_named_in(self.transfer)]

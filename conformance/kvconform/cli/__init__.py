@@ -2,21 +2,24 @@
 
 import argparse
 import os
+import re
+import shlex
 import signal
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 
 from kvconform.core.errors import UsageError
 from kvconform.core.flags import FLAGS, SUBJECT_HELP
 
 _MAX_WORKERS = 256
-_INIT_FLAGS = ("kv-transfer-config", "vllm")
+_INIT_FLAGS = ("kv-transfer-config", "serve", "vllm")
 _WRITE_A_VERDICT = ("run", "replay", "merge", "matrix")
 _FETCH_FLAGS = (*_INIT_FLAGS, "against")
-_REPLAY_FLAGS = ("kv-transfer-config", "vllm", "device", "worker", "out", "strict", "watchdog")
+_REPLAY_FLAGS = (*_INIT_FLAGS, "device", "worker", "out", "strict", "watchdog")
 
 
 def _workers(text: str) -> int:
@@ -73,9 +76,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_serve_flags(argv: Sequence[str]) -> list[str]:
+    """Each `vllm serve` command that follows a `--` becomes a `--serve`."""
+    own, *commands = (list(words) for is_it, words in groupby(argv, "--".__eq__) if not is_it)
+    if not any(re.search(r"vllm( serve|\.entrypoints)", " ".join(words)) for words in commands):
+        return list(argv)
+    return [*own, *(f"--serve={_as_a_script(words)}" for words in commands)]
+
+
+def _as_a_script(words: list[str]) -> str:
+    """A single word is a whole command in quotes. Of an assignment, only the value is quoted."""
+    parts = (re.match(r"(\w+=)?(.*)", word, re.DOTALL).groups("") for word in words)  # type: ignore[union-attr]
+    return words[0] if len(words) == 1 else " ".join(a + shlex.quote(b) for a, b in parts)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        return _parser().parse_args(argv)
+        parser = _parser()
+        arguments, unknown = parser.parse_known_args(_with_serve_flags(argv) if argv[1:] else argv)
+        if unknown:
+            hint = "\nFlags of `vllm serve` go in its command: ... -- vllm serve MODEL FLAGS"
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return arguments
     except SystemExit as refusal:
         if refusal.code and argv and argv[0] in _WRITE_A_VERDICT:
             from kvconform.cli import commands

@@ -139,7 +139,9 @@ def fetch(arguments: Namespace, console: Console) -> int:
     releases = [settings.vllm]
     releases += [settings.against] if settings.against and is_version(settings.against) else []
     name = "vllm" if settings.family == "reference" else settings.subject_name
-    paths = [path for release in releases for path in plugins.import_paths(name, release)]
+    paths = [
+        path for release in releases for path in plugins.import_paths(name, release, settings.stack)
+    ]
     if not paths:
         raise UsageError("there is nothing to fetch; name a release with --vllm")
     for path in dict.fromkeys(paths):
@@ -148,8 +150,10 @@ def fetch(arguments: Namespace, console: Console) -> int:
 
 
 def init(arguments: Namespace, console: Console) -> int:
-    path = write_settings(Path.cwd(), settings_module.from_flags(vars(arguments)), arguments.force)
-    console.say(f"Wrote {path.name}. Next: `kvconform doctor`, then `pytest --kvconform`.")
+    flags = settings_module.from_flags(vars(arguments))
+    path = write_settings(Path.cwd(), flags, arguments.force)
+    then = "kvconform run" if flags.serve else "pytest --kvconform"
+    console.say(f"Wrote {path.name}. Next: `kvconform doctor`, then `{then}`.")
     return 0
 
 

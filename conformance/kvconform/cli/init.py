@@ -57,13 +57,18 @@ def _connectors_in(folder: Path) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _string(text: str) -> str:
+def _string(text: str, as_a_block: bool = False) -> str:
     # JSON's escapes are also TOML's, and its own text is easier to edit without them.
-    can_be_literal = "\n" in text and "'''" not in text and "\x7f" not in text
+    can_be_literal = (as_a_block or "\n" in text) and "'''" not in text and "\x7f" not in text
     return f"'''\n{text}\n'''" if can_be_literal else json.dumps(text, ensure_ascii=False)
 
 
 def _subject_lines(folder: Path, flags: Settings) -> str:
+    if flags.serve:
+        lines = "\n".join(line.without_secrets() for line in flags.serve)
+        return (
+            f"# As it stands in your script; two for a P/D pair.\nserve = {_string(lines, True)}\n"
+        )
     if flags.kv_transfer_config is None and flags.subject:
         preset = preset_of(flags)
         if preset:

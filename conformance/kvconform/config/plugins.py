@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from kvconform.cases.signature import REMOVABLE
 from kvconform.config.capabilities import Capabilities, require_that_it_can_be_judged
+from kvconform.config.deployment import Deployment
 from kvconform.config.model_shape import ModelShape
 from kvconform.core.errors import UsageError, describe
 from kvconform.core.features import Trait, capabilities_with
@@ -25,10 +26,10 @@ def installed(kind: str) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"kvconform.{kind}")}
 
 
-def import_paths(subject: str, release: str | None) -> list[Path]:
+def import_paths(subject: str, release: str | None, stack: str = "") -> list[Path]:
     """Fetches what is not in the cache."""
     releases = installed("releases")
-    find = releases.get(subject.partition(":")[0], releases["vllm"]).load()
+    find = releases.get(stack or subject.partition(":")[0], releases["vllm"]).load()
     return list(find(release, subject))
 
 
@@ -73,6 +74,7 @@ class SubjectChoice(BaseModel):
     reset_hook: str | None = None
     fault_hook: str | None = None
     model: ModelShape = ModelShape()
+    deployment: Deployment | None = None
     has_services: bool = False
     own_ports: tuple[int, ...] = ()
     """Those that the run chose, or on which a service of its own is ready."""
@@ -87,7 +89,8 @@ class SubjectChoice(BaseModel):
     def load(self) -> Subject:
         RENAMED.update(self.renamed)
         subject = load_subject(self.name, self.kv_transfer_config)
-        subject = self.model.applied_to(self.capabilities.added_to(subject, resolve))
+        subject = self.capabilities.added_to(subject, resolve)
+        subject = (self.deployment or self.model).applied_to(subject)
         for claim in self.claims:
             require_that_it_can_be_judged(claim, subject)
         checks = {check.__name__: check for check in subject.checks}
@@ -113,8 +116,8 @@ class SubjectChoice(BaseModel):
         changes["space"] = dataclasses.replace(
             subject.space,
             fixed={**shape, **subject.space.fixed},
-            left_out=frozenset(self.leave_out),
-            pinned=self.pinned,
+            left_out=subject.space.off.union(self.leave_out),
+            pinned={**subject.space.pinned, **self.pinned},
         )
         if "queue" in self.leave_out:
             changes["queue"] = None

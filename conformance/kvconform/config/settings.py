@@ -13,10 +13,12 @@ from pydantic import Field, PrivateAttr, WithJsonSchema, field_validator, model_
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import RuleName, SuiteName
 from kvconform.cases.signature import REMOVABLE, feature_of
-from kvconform.config import plugins
+from kvconform.config import plugins, serve_lines
 from kvconform.config.capabilities import Capabilities, Hook, HostTier
+from kvconform.config.deployment import Deployment
 from kvconform.config.environment import Environment, Readiness, Service
 from kvconform.config.model_shape import ModelShape
+from kvconform.config.serve_lines import ServeLine
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import Group, Strict
 from kvconform.core.space import Space
@@ -55,6 +57,9 @@ _OF_THE_SUBJECT = (
     "setup",
     "target",
 )
+_NAME_THE_SUBJECT = ("subject", "kv_transfer_config", "serve")
+_NOT_YET_READ = "vllm:serve"
+_ONE_OR_MANY_TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
 _HUGGING_FACE_NAME = r"\w[\w.-]*/[\w.-]+(?<!\.json)"
 _TABLES: dict[str, type[Strict]] = {
     "model": ModelShape,
@@ -71,10 +76,12 @@ def _last_key(location: Location) -> str:
 
 class Settings(Environment):
     _home: Path = PrivateAttr(default_factory=Path.cwd)
+    _deployment: Deployment | None = PrivateAttr(default=None)
 
     format: FormatOne = 1
     subject: str | None = None
     kv_transfer_config: dict[str, Any] | None = None
+    serve: Annotated[tuple[ServeLine, ...], WithJsonSchema(_ONE_OR_MANY_TEXTS)] = ()
     vllm: QuotedVersion | None = None
     against: QuotedVersion | None = None
     device: str | None = None
@@ -116,6 +123,17 @@ class Settings(Environment):
             return json.loads(read_text(expanded(value[1:])) if value.startswith("@") else value)
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"not valid JSON: {error}") from None
+
+    @field_validator("serve", mode="before")
+    @classmethod
+    def _parse_lines(cls, texts: Any) -> list[ServeLine]:
+        texts = [texts] if isinstance(texts, str) else texts
+        if not (isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)):
+            raise ValueError("expected a `vllm serve` command, or a list of two")
+        lines = [line for text in texts for line in serve_lines.parse(text)]
+        if len(lines) > serve_lines.MAX_LINES:
+            raise ValueError("give one `vllm serve` command, or two for a P/D pair")
+        return lines
 
     @field_validator("out", "cases", "corpus", "baseline")
     @classmethod
@@ -181,9 +199,12 @@ class Settings(Environment):
         return name
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _keys_go_together(self) -> Self:
         if self.seconds is not None and self.examples is not None:
             raise ValueError("give either seconds or examples, not both")
+        for key in ("subject", "kv_transfer_config", "model") if self.serve else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"a `vllm serve` line says what is tested, so leave out {key}")
         return self
 
     def given(self) -> dict[str, Any]:
@@ -192,22 +213,35 @@ class Settings(Environment):
     def overridden_by(self, other: "Settings") -> "Settings":
         changes = other.given()
         # These go together: half of one pair from each side would mean something else.
-        for pair in (("seconds", "examples"), ("subject", "kv_transfer_config")):
-            if changes.keys() & pair and not self._only_restates_subject(changes, pair):
-                changes = dict.fromkeys(pair) | changes
+        for keys in (("seconds", "examples"), _NAME_THE_SUBJECT):
+            if changes.keys() & keys and not self._only_restates_subject(changes, keys):
+                changes = {key: Settings.model_fields[key].default for key in keys} | changes
         merged = self.model_copy(update=changes)
-        if (self.subject or self.kv_transfer_config) and merged.subject_name != self.subject_name:
+        names_one = any(getattr(self, key) for key in _NAME_THE_SUBJECT)
+        if names_one and merged.subject_name != self.subject_name:
             defaults = Settings()
             unset = {key: getattr(defaults, key) for key in _OF_THE_SUBJECT if key not in changes}
             merged = merged.model_copy(update=unset)
             merged.model_fields_set.difference_update(unset)
         names_another_store = self.kv_transfer_config not in (None, merged.kv_transfer_config)
+        names_another_store |= bool(self.serve) and self.serve != merged.serve
         if names_another_store and "scratch_store" not in changes:
             merged = merged.model_copy(update={"scratch_store": False})
         return merged
 
-    def _only_restates_subject(self, changes: Mapping[str, Any], pair: tuple[str, str]) -> bool:
-        return "subject" in pair and changes.get("subject") == self.subject_name
+    def _only_restates_subject(self, changes: Mapping[str, Any], keys: tuple[str, ...]) -> bool:
+        return "subject" in keys and changes.get("subject") == self.subject_name
+
+    def deployed_as(self, deployment: Deployment) -> "Settings":
+        """With what vLLM has made of the lines under `serve`."""
+        changes = deployment.model_dump(include={"subject", "kv_transfer_config"})
+        settings = self.model_copy(update=changes | {"env": deployment.env | self.env})
+        settings._deployment = deployment
+        return settings
+
+    @property
+    def deployment(self) -> Deployment | None:
+        return self._deployment
 
     @property
     def home(self) -> Path:
@@ -228,9 +262,15 @@ class Settings(Environment):
         return self.subject_name.partition(":")[0]
 
     @property
+    def stack(self) -> str:
+        """Whose releases are fetched. On an NPU, a user's config means vllm-ascend's connectors."""
+        is_for_ascend = "npu" in self.device_name and (self.kv_transfer_config or self.serve)
+        return "ascend" if is_for_ascend else self.family
+
+    @property
     def subject_name(self) -> str:
         if self.kv_transfer_config is None:
-            return self.subject or "reference"
+            return self.subject or (_NOT_YET_READ if self.serve else "reference")
         connector = self.kv_transfer_config.get("kv_connector")
         if self.subject is None and not connector:
             raise UsageError("--kv-transfer-config: kv_connector is missing")
@@ -318,6 +358,8 @@ def _read(path: Path) -> Settings | None:
     settings = _validate(data, lambda at: in_file(f"{path}:{_line_of(text, (*table, *at))}", at))
     # Paths are relative to the file, wherever the command is run from.
     anchored: dict[str, Any] = {key: folder / getattr(settings, key) for key in ("out", "baseline")}
+    if settings.serve:
+        anchored["serve"] = tuple(s.model_copy(update={"folder": folder}) for s in settings.serve)
     if settings.corpus:
         anchored["corpus"] = folder / settings.corpus
     if tracebacks := {name: folder / name for name in settings.target if (folder / name).is_file()}:

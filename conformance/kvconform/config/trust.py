@@ -33,6 +33,8 @@ def untrusted_parts(case: Case) -> dict[str, Any]:
 def replay_settings(path: Path, case: Case, from_file: Settings, flags: Settings) -> Settings:
     """Flags come first, then what the case remembers, then the settings file."""
     remembered = {key: getattr(case, key) for key in ("subject", "kv_transfer_config", "vllm")}
+    if from_file.serve:  # which says what is tested, and has the variables that it needs
+        remembered = {"vllm": case.vllm}
     remembered = {key: value for key, value in remembered.items() if value is not None}
     settings = from_file.overridden_by(Settings(**remembered)).overridden_by(flags)
     for key, value in untrusted_parts(case).items():

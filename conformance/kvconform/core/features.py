@@ -106,6 +106,12 @@ def _state(setup: Keys, pick: Pick) -> Keys:
     return _with_group(setup, state=True) | {"token_budget": budget}
 
 
+def _chunk_limit(setup: Keys, pick: Pick) -> Keys:
+    """With Mamba states, a chunk must have room for a block and the speculative tokens."""
+    least = setup.get("draft_tokens", 0) if "state" in _kinds(setup) else 0
+    return {"chunk_limit": _block(setup) + max(least, pick((3, 1, 0)))}
+
+
 def _small_states(setup: Keys, pick: Pick) -> Keys:
     size = max(1, _block(setup) // 2)
     return {"groups": [g | {"block_size": size} if g.get("state") else g for g in setup["groups"]]}
@@ -155,7 +161,7 @@ _ROWS = (
     Feature("on_load_failure", ["fail"], traits=Trait.PROBED | Trait.COMMON),
     Feature("async_scheduling", traits=Trait.PROBED | Trait.COMMON),
     Feature("priority", traits=Trait.PROBED),
-    Feature("chunk_limit", lambda setup, pick: {"chunk_limit": _block(setup) + pick((3, 1, 0))}),
+    Feature("chunk_limit", _chunk_limit),
     Feature("prefill_engine", [{"async_scheduling": True}], "prefill-decode", Trait.NOT_DRAWN),
     # The cache groups.
     Feature("window", _window, traits=Trait.COMMON),

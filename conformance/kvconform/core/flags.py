@@ -16,6 +16,12 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "JSON|@FILE",
         "help": "what you give `vllm serve`; implies a vLLM subject",
     },
+    "serve": {
+        "action": "append",
+        "metavar": "LINE",
+        "help": "a `vllm serve` command to test, which may also follow `--`; give two for a "
+        "prefill and a decode engine",
+    },
     "vllm": {
         "metavar": "VERSION|PATH",
         "help": "a release or `latest`, fetched once, or a folder that holds the vllm package "

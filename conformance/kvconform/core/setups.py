@@ -16,6 +16,7 @@ MAX_GROUPS = 8
 GROUP_KINDS = ("window", "state", "attention_chunk", "circular")
 SCALE_BYTES = 8  # a float32 for the key and one for the value
 FINGERPRINT_BYTES = 8
+LOSSY_NUMBERS = 8 * FINGERPRINT_BYTES  # for a lossy store, a number holds one bit of a fingerprint
 _MAX_HEAD_SIZE = 4096
 
 DType = Literal["float16", "bfloat16", "float32"]

@@ -94,7 +94,7 @@ class Space:
         return {
             key: value
             for key, value in VLLM_DEFAULTS.items()
-            if key not in {*self.fixed, *self.left_out}
+            if key not in {*self.fixed, *self.left_out, *self.always}
             and (key not in OPTIONS or value in options.get(key, ()))
         }
 

@@ -16,8 +16,7 @@ from kvconform.core.features import (
     capabilities_with,
     conflicts_in,
 )
-from kvconform.core.setups import EngineSetup, Strict
-from kvconform.model import lossy
+from kvconform.core.setups import LOSSY_NUMBERS, EngineSetup, Strict
 from kvconform.protocols import Subject
 
 
@@ -41,8 +40,8 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
         return "lossy needs a cache of floating-point numbers"
     if (model := subject.space.model) and not model.has_the_groups_of(setup):
         return "the settings' model has other cache groups"
-    if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % lossy.ELEMENTS:
-        return f"lossy needs a multiple of {lossy.ELEMENTS} numbers for a head's key and value"
+    if subject.is_lossy and setup.cached_head_size * (1 if setup.mla else 2) % LOSSY_NUMBERS:
+        return f"lossy needs a multiple of {LOSSY_NUMBERS} numbers for a head's key and value"
     for key in OPTIONS:
         values = subject.options.get(key, [EngineSetup.model_fields[key].default])
         if len(values) == 1 and getattr(setup, key) != values[0]:

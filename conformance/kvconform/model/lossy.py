@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvconform.core.setups import LOSSY_NUMBERS
 from kvconform.model.fingerprints import WORD_BYTES
 from kvconform.protocols import DeviceSession, Mismatch, Run
 
-ELEMENTS = 8 * WORD_BYTES
-"""A slot must have a multiple of so many."""
 # More than the error of two bits of mantissa, or of four bits under a scale for the whole page.
 _TOLERANCE = 0.3
 
@@ -40,7 +39,7 @@ class SignCoded:
 
     def __init__(self, device: DeviceSession, dtype: str) -> None:
         self._device, self._dtype = device, dtype
-        self._unit_bytes = ELEMENTS * getattr(torch, dtype).itemsize
+        self._unit_bytes = LOSSY_NUMBERS * getattr(torch, dtype).itemsize
         self.expose = device.expose
 
     @staticmethod
@@ -55,7 +54,7 @@ class SignCoded:
 
     def _decode(self, data: bytes) -> bytes:
         """What is no fingerprint stays as it is."""
-        values = _as_floats(data, self._dtype).reshape(-1, ELEMENTS)
+        values = _as_floats(data, self._dtype).reshape(-1, LOSSY_NUMBERS)
         bits = np.signbit(values)
         with np.errstate(invalid="ignore"):
             is_word = (np.abs(values / self._values(bits) - 1) <= _TOLERANCE).all(axis=1)

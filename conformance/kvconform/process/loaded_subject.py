@@ -11,7 +11,7 @@ from kvconform.cases.signature import REMOVABLE, feature_of, removable_in
 from kvconform.config.environment import variables_set_by_user
 from kvconform.config.plugins import SubjectChoice, resolve
 from kvconform.core.errors import UsageError
-from kvconform.core.features import Trait, capabilities_with, features_of
+from kvconform.core.features import Trait, capabilities_with, features_of, names_in
 from kvconform.core.garbage import long_lived
 from kvconform.core.losses import Loss, one_line
 from kvconform.harness.interpreter import Interpreter, Journal
@@ -184,6 +184,7 @@ class LoadedSubject:
             capabilities=sorted(subject.capabilities),
             options={key: list(values) for key, values in subject.options.items()},
             space=subject.space,
+            always_on=sorted(names_in(resolve_setup(subject, "lifecycle", {}).model_dump())),
             keeps_state=subject.keeps_state,
             claims=sorted(subject.claims),
             checks=[check.name for check in subject.checks],

@@ -6,6 +6,8 @@ import pkgutil
 from collections.abc import Callable
 
 from kvconform.cases.format import Case
+from kvconform.config import plugins
+from kvconform.core.garbage import long_lived
 from kvconform.coverage import probes
 from kvconform.coverage.aim import Aim
 from kvconform.harness import debugger, logged_errors
@@ -24,6 +26,7 @@ from kvconform.results.messages import (
     NewCoverage,
     Prove,
     QuestionForBase,
+    ReadLines,
     Replay,
     Returned,
     Search,
@@ -110,6 +113,11 @@ class Server:
         return can_run
 
     def _serve(self, job: Job) -> None:
+        if isinstance(job.work, ReadLines):
+            with long_lived():
+                deployment = plugins.installed("deployments")["vllm"].load()(job.work.lines)
+            self._send(Returned(value=deployment.model_dump(mode="json")))
+            return
         loaded = self._subject_for(job)
         self._send(loaded.describe())
         match job.work:

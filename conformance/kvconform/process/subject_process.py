@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvconform.config import plugins
+from kvconform.config.deployment import Deployment
 from kvconform.config.environment import Environment
 from kvconform.config.settings import Settings, with_preset
 from kvconform.core.errors import UsageError
@@ -22,12 +23,14 @@ from kvconform.results.messages import (
     Job,
     Message,
     QuestionForBase,
+    ReadLines,
     Reducing,
     Replay,
     Scaled,
     SubjectInfo,
     Work,
     WrongUsage,
+    returned_in,
 )
 
 
@@ -64,8 +67,9 @@ class SubjectProcess:
                 "/proc. Run kvconform in a Linux container, such as python:3.12"
             )
         if settings.family != "reference":
-            paths = plugins.import_paths(settings.subject_name, settings.vllm)
-        is_on_the_hub = settings.model.config and not settings.model.config.is_absolute()
+            paths = plugins.import_paths(settings.subject_name, settings.vllm, settings.stack)
+        config = settings.model.config
+        is_on_the_hub = settings.serve or (config and not config.is_absolute())
         env = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")} if is_on_the_hub else {}
         around = Environment(env=env | settings.env, files=settings.files, service=settings.service)
         logs = settings.out.absolute() / "logs"
@@ -87,6 +91,7 @@ class SubjectProcess:
             reset_hook=settings.reset_hook,
             fault_hook=settings.fault_hook,
             model=settings.model,
+            deployment=settings.deployment,
             has_services=bool(settings.service),
             capabilities=settings.capabilities,
             lossy=settings.lossy,
@@ -154,3 +159,16 @@ class SubjectProcess:
         if isinstance(messages[-1], HarnessError):
             raise UsageError(f"{cannot}: an error in the harness:\n{messages[-1].text}")
         return [message for message in messages if isinstance(message, SubjectInfo)][-1]
+
+
+def with_the_lines_read(settings: Settings, supervisor: Supervisor) -> Settings:
+    """The settings with the subject that their `vllm serve` lines come to on their release."""
+    if not settings.serve or settings.deployment:
+        return settings
+    try:
+        messages = list(SubjectProcess(settings, supervisor)._ask(ReadLines(lines=settings.serve)))
+    except ChildLost as lost:
+        raise UsageError(f"cannot read the `vllm serve` line: {lost}") from None
+    if isinstance(error := messages[-1], HarnessError):
+        raise RuntimeError(f"an error while reading the `vllm serve` line:\n{error.text}")
+    return settings.deployed_as(Deployment(**returned_in(messages)))

@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from kvconform.cases import files
+from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
+from kvconform.cases.known_causes import conditions_in, known_causes
 from kvconform.cases.signature import kind_of
 from kvconform.config.settings import Settings
 from kvconform.config.trust import untrusted_parts
+from kvconform.core.features import CONDITIONS, names_in
+from kvconform.core.setups import EngineSetup
 from kvconform.core.validation import expanded, is_version
 from kvconform.results.messages import Found, SubjectInfo
-from kvconform.results.report import Finding
+from kvconform.results.report import Cause, Finding
 from kvconform.results.standing import ALREADY_KNOWN
 from kvconform.rules import RULES
 from kvconform.rules.comparison import NoWorseThanTheBase
@@ -41,7 +45,10 @@ def as_typed(path: Path) -> str:
 
 def _replay_command(case: Case, path: Path, settings: Settings, needs_the_base: bool) -> str:
     words = ["kvconform", "replay", as_typed(path)]
+    words += [f"--serve={line.without_secrets()}" for line in settings.serve if not line.folder]
     for key, value in untrusted_parts(case).items():
+        if settings.serve and key != "vllm":
+            continue
         text = value if isinstance(value, str) else json.dumps(value)
         words += [f"--{key.replace('_', '-')}", text]
     if needs_the_base and settings.against:
@@ -63,6 +70,32 @@ def replay_command_from(folder: str, finding: Finding) -> str:
     return shlex.join([command, verb, case, *options, "--out", out])
 
 
+def _in_full(case: Case, subject: SubjectInfo) -> dict[str, Any]:
+    if SUITES[case.suite].setup is not EngineSetup:
+        return case.setup
+    options = {key: values[0] for key, values in subject.options.items()}
+    setup = EngineSetup(**options | subject.space.defaults() | case.setup)
+    return setup.model_dump(mode="json", exclude_defaults=True)
+
+
+def _cause_of(found: Found, case: Case, subject: SubjectInfo) -> Cause | None:
+    """The known cause with the most conditions that fits. One whose own case this is comes first."""
+    present = {*subject.always_on, *names_in(case.setup), *conditions_in(case.kv_transfer_config)}
+    # What every example has may be needed too, although no test could take it away.
+    needed = {*found.signature.conditions, *subject.always_on, *present.difference(CONDITIONS)}
+    causes = [
+        cause
+        for cause in known_causes()
+        if cause.is_in(subject.name, subject.vllm_version)
+        and cause.shows_as(found.violation.rule, found.violation.where)
+        and not cause.first_unmet(needed, present)
+    ]
+    if not causes:
+        return None
+    cause = max(causes, key=lambda c: (c.has_a_case_titled(case.title), len(c.conditions)))
+    return Cause(**cause.model_dump(include={*Cause.model_fields}), fixed_in=cause.fixed_in)
+
+
 def describe(
     found: Found,
     replayed: Case | None,
@@ -74,6 +107,8 @@ def describe(
     violation = found.violation
     case = replayed or Case.model_validate(found.case | {"title": violation.message})
     case = case.model_copy(update=_remembered(settings))
+    if settings.deployment:  # so that the case means the same without the line
+        case = case.model_copy(update={"setup": _in_full(case, subject)})
     digest = hashlib.sha256(files.dumps(case).encode()).hexdigest()[:6]
     path = Path("cases", f"{violation.rule}-{digest}.yaml")
     known = [f.rule for f in case.known_failures if f.covers(subject.name, subject.vllm_version)]
@@ -89,6 +124,8 @@ def describe(
         baselined=found.standing in ("base", "baseline"),
         new=bool(settings.against) and found.standing not in ALREADY_KNOWN,
         link=found.entry.link if found.entry else None,
+        cause=_cause_of(found, case, subject),
+        serve_line=found.serve_line,
         subject=title,
         case=str(path),
         trace=f"traces/{path.stem}.json" if found.timeline else None,

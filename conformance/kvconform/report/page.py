@@ -44,4 +44,5 @@ def render(report: Report, timelines: Mapping[str, Timeline]) -> str:
         suspects=text.SUSPECTS,
         setup_of=text.setup_of,
         at_scale=text.at_scale,
+        about_the_cause=text.about_the_cause,
     )

@@ -46,6 +46,21 @@ def at_scale(finding: Finding) -> str:
     return f"of the departures from vLLM's sizes and defaults, this case needs {needs}"
 
 
+def about_the_cause(finding: Finding) -> dict[str, str]:
+    """By heading, what is known of the cause that the finding matches."""
+    if not (cause := finding.cause):
+        return {}
+    workaround = cause.workaround and f"add {cause.workaround}"
+    texts = {
+        "Known cause": f"{cause.title}. {cause.consequence}",
+        "Fixed in": f"vLLM {cause.fixed_in}" if cause.fixed_in else "no release yet",
+        "Workaround": workaround or "none is known among the flags of `vllm serve`",
+        "Its cost": cause.workaround_cost,
+        "Upstream": cause.upstream,
+    }
+    return {heading: text for heading, text in texts.items() if text}
+
+
 def describe_finding(finding: Finding) -> str:
     known = "  (a known failure)" if finding.known and not finding.baselined else ""
     known = "  (pre-existing)" if finding.preexisting else known
@@ -55,8 +70,10 @@ def describe_finding(finding: Finding) -> str:
         evidence[_EVIDENCE_LINES:] = [f"[{count(left_out, 'more line')} in the report]"]
     body = [
         *finding.message.splitlines(),
+        *(f"{heading.lower()}: {text}" for heading, text in about_the_cause(finding).items()),
         f"case: {finding.title}" if finding.title else "",
         f"setup: {setup_of(finding)}" if finding.setup else "",
+        f"as a server: {finding.serve_line}" if finding.serve_line else "",
         *_steps(finding),
         *evidence,
         *map(str, finding.lines),

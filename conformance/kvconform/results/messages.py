@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.signature import Signature
 from kvconform.config.plugins import SubjectChoice
+from kvconform.config.serve_lines import ServeLine
 from kvconform.core.losses import Loss
 from kvconform.core.space import Space
 from kvconform.core.validation import FormatOne
@@ -128,7 +129,13 @@ class Prove(BaseModel):
     suites: tuple[str, ...]
 
 
-Work = Replay | Search | Call | Prove
+class ReadLines(BaseModel):
+    """Returns the `Deployment`. No subject is loaded, since the lines have yet to name it."""
+
+    lines: tuple[ServeLine, ...]
+
+
+Work = Replay | Search | Call | Prove | ReadLines
 
 
 class Job(BaseModel):
@@ -151,6 +158,8 @@ class SubjectInfo(BaseModel):
     capabilities: list[str]
     options: dict[str, list[Any]]
     space: Space
+    always_on: list[str] = []
+    """The features of every example of an engine."""
     keeps_state: bool
     claims: list[str]
     checks: list[str]
@@ -198,6 +207,7 @@ class Found(BaseModel):
     suspect: Suspect | None = None
     rate: str | None = None
     scaled: Scaled | None = None
+    serve_line: str | None = None
 
 
 class ForcedRace(BaseModel):

@@ -48,6 +48,17 @@ class Line(BaseModel):
         return f"{self.role}: {self.site} in {' < '.join(self.functions)}"
 
 
+class Cause(BaseModel):
+    """The known cause that a finding matches."""
+
+    title: str
+    consequence: str
+    fixed_in: str | None = None
+    upstream: str | None = None
+    workaround: str | None = None
+    workaround_cost: str | None = None
+
+
 class Finding(BaseModel):
     rule: str
     consequence: Consequence
@@ -84,6 +95,8 @@ class Finding(BaseModel):
     preexisting: bool = False
     new: bool = False
     link: str | None = None
+    cause: Cause | None = None
+    serve_line: str | None = None
     others: list["Finding"] = Field(default_factory=list)
     """Further findings of the same cause. Only `by_cause` fills it."""
 
@@ -147,7 +160,7 @@ class Finding(BaseModel):
     def seems_to_cause(self, other: "Finding") -> bool:
         """Whether `other` is in the same place, and takes at least the same faults and features.
         One missing wait races with several kernels, so a corruption's detail does not count."""
-        if not self._is_beside(other):
+        if not self._is_beside(other) or self.cause != other.cause:
             return False
         if self.consequence == "crash" and kind_of(self.detail) != self.detail:
             return self.detail == other.detail  # one statement raises one error

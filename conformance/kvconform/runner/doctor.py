@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvconform.cases.format import Case
+from kvconform.core.features import OPTIONS
 from kvconform.report.text import describe_finding
 from kvconform.results.report import EXIT_STATUS, unexcused
 from kvconform.runner.session import Session
@@ -26,6 +27,16 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"ok       loaded {loaded}")
     for line in subject.space.model.description if subject.space.model else ():
         say(f"model    {line}")
+    if deployment := session.settings.deployment:
+        options = (
+            key for key in subject.always_on if key in OPTIONS and key not in deployment.keys
+        )
+        fixed = {**dict.fromkeys([*options, *deployment.always], True), **deployment.keys}
+        kept = (key if value is True else f"{key} {value}" for key, value in fixed.items())
+        say(f"kept     {', '.join([subject.name, *deployment.kept, *kept])}")
+        for line in deployment.shrunk:
+            say(f"shrunk   {line}")
+        say(f"off      {', '.join(sorted(subject.space.off)) or 'nothing'}")
     for service in session.settings.service:
         say(f"ok       service {service.label} is ready")
     for note in subject.notes:

@@ -101,8 +101,11 @@ class Matrix(BaseModel):
     def _session(self, settings: Settings, release: str) -> Iterator[Session | None]:
         out = settings.out / re.sub(r"[^\w.]+", "-", f"vllm-{release}")
         with contextlib.closing(Supervisor()) as supervisor:
-            session = Session(settings.model_copy(update={"vllm": release, "out": out}), supervisor)
             try:
+                session = Session(
+                    settings.model_copy(update={"vllm": release, "out": out}), supervisor
+                )
+                self.subject = session.settings.subject_name
                 session.suites  # noqa: B018 (fetches the release and loads the subject)
             except UsageError as error:
                 folder.take_back(out)

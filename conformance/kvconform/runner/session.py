@@ -17,6 +17,7 @@ from kvconform.core.errors import UsageError
 from kvconform.process.supervisor import Supervisor
 from kvconform.results.messages import Call, Search, SubjectInfo, Tally, returned_in
 from kvconform.results.report import CaseResult, Finding, Report
+from kvconform.runner.advisory import Advisory
 from kvconform.runner.budget import Budget, Part
 from kvconform.runner.corpus_file import CorpusFile
 from kvconform.runner.forced_races import RaceForcer
@@ -48,9 +49,9 @@ class Session:
         known_failures: Sequence[tuple[Entry, Case]] = (),
         debug: bool = False,
     ) -> None:
-        self.settings = settings
         self.on_progress: Callable[[Report, str], None] = lambda report, budget_left: None
         self._collector = Collector(settings, supervisor, on_finding, known_failures, debug)
+        self.settings = settings = self._collector.settings
         self.controls = Controls(self._collector)
         self._race_forcer = RaceForcer(self._collector)
         self._corpus_file = CorpusFile(settings)
@@ -100,17 +101,26 @@ class Session:
                 self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
         if not self._has_stopped():
             self.search(*self.suites)
+        self.report.notes += self._advisory.notes(self.report)
         self.report.require_some_work()
+
+    @cached_property
+    def _advisory(self) -> Advisory:
+        return Advisory(self.settings, self.subject)
 
     def run_case(self, path: Path, case: Case, optional: bool, reduce: bool = False) -> CaseResult:
         """An `optional` case is skipped if it does not fit the subject, not held against it."""
         result = CaseResult(file=str(path), verdict="skipped")
-        if optional and (reason := self._collector.why_not_run(case.suite)):
+        reason = self._collector.why_not_run(case.suite) if optional else None
+        if optional and (reason := reason or self._advisory.why_not_run(path, case)):
             result.reason = reason
         else:
             self.controls.check()
-            replayed = self._collector.replay(case, reduce)
-            tally, findings = replayed.tally, replayed.findings
+            for form in self._advisory.forms_of(case) if optional else [case]:
+                replayed = self._collector.replay(form, reduce)
+                if any(not finding.is_minor for finding in replayed.findings):
+                    break
+            case, tally, findings = form, replayed.tally, replayed.findings
             if not (tally.refusals or tally.inconclusive or any(f.is_corruption for f in findings)):
                 findings += self._race_forcer.force(path, case, tally)
             misfits = [

@@ -27,7 +27,7 @@ from kvconform.results.standing import ALREADY_KNOWN, Policy, Standing
 from kvconform.rules.checker import Place, Violation
 from kvconform.triage.allowance import Allowance
 from kvconform.triage.explain.blame import suspect
-from kvconform.triage.explain.examination import as_found, at_serving_sizes, examine
+from kvconform.triage.explain.examination import as_found, at_serving_sizes, examine, serve_line
 from kvconform.triage.failure import Failure, Retrier
 from kvconform.triage.reducer import Limits, reduce
 
@@ -188,6 +188,7 @@ class Triage:
     ) -> Found:
         """What is known already gets no timeline and no suspect."""
         found, standing = as_found(failure, signature), self._standing(failure, entry)
+        found.serve_line = serve_line(self._interpreter.subject, case or failure.case)
         if standing not in ALREADY_KNOWN:
             examine(self._interpreter, case or failure.case, failure, found)
         if standing == "fails" and found.suspect == "engine":

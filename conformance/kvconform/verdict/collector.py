@@ -14,7 +14,7 @@ from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.core.errors import UsageError
 from kvconform.coverage.aim import Aim, Target
-from kvconform.process.subject_process import SubjectProcess
+from kvconform.process.subject_process import SubjectProcess, with_the_lines_read
 from kvconform.process.supervisor import ChildLost, Supervisor
 from kvconform.report import folder, perfetto
 from kvconform.report.findings import describe
@@ -81,6 +81,8 @@ class Collector:
         known_failures: Sequence[tuple[Entry, Case]] = (),
         debug: bool = False,
     ) -> None:
+        folder.make(settings.out)
+        settings = with_the_lines_read(settings, supervisor)
         self.settings, self.supervisor = settings, supervisor
         self.report = self._blank_report()
         self.losses: Counter[str] = Counter()
@@ -96,7 +98,6 @@ class Collector:
         self._has_begun = False
         self._replayed_probes: set[str] = set()
         self._searched_seconds = 0.0
-        folder.make(settings.out)
 
     def _blank_report(self) -> Report:
         settings = self.settings

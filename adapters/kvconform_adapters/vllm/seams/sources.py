@@ -31,6 +31,12 @@ def connectors_mention(key: str, within: str = "") -> bool:
     return any(f'"{key}"' in text_of(module) for module in modules)
 
 
+def connectors_use(variable: str) -> bool:
+    """Whether a module of vLLM's connectors reads this environment variable."""
+    modules = (name for name in _files() if _CONNECTORS.search(name))
+    return any(re.search(rf"\b{variable}\b", text_of(module)) for module in modules)
+
+
 def new_home_of(name: str, old_module: str) -> str | None:
     """The module that defines `name`, if only one does, or only one with the old file's name."""
     definition = re.compile(rf"^(?:(?:class|def) {name}\b|{name}(?::.*)? = )", re.MULTILINE)

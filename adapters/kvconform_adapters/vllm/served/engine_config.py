@@ -33,7 +33,7 @@ class Parsed(NamedTuple):
 
 def parse(words: list[str]) -> Parsed:
     """Takes the words that follow `vllm serve`."""
-    from vllm.entrypoints.openai.cli_args import make_arg_parser
+    from vllm.entrypoints.common.cli_args import make_arg_parser
 
     missing_packages.install()
     parser = FlexibleArgumentParser(prog="vllm")

@@ -93,10 +93,12 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             sizes = self._with_room_for_a_constant(space.fit(self.sizes(), self.rng.integer(0, 3)))
         if self.chance(12):  # host tiers are allocated in pages of memory
             sizes["head_size"] = max(2, mmap.PAGESIZE // 8 // sizes["groups"][0]["block_size"] * 2)
+        sizes = space.with_what_is_always_on(sizes | dict(space.fixed), self.pick)
         fixed = {"groups": sizes["groups"]} if space.model else {}
         draw = FeatureDraw(self, sizes, fixed | dict(space.fixed) | space.pinned_in(EngineSetup))
         draw.add_features(self.favoured_features, self.pick(self.feature_counts))
-        room = 3 * sizes["groups"][0]["block_size"] * draw.setup.get("blocks_per_chunk", 1)
+        chunk = draw.setup.get("blocks_per_chunk", options.get("blocks_per_chunk", [1])[0])
+        room = 3 * sizes["groups"][0]["block_size"] * chunk
         draw.adopt(draw.setup | {"max_model_len": max(room, sizes["max_model_len"])}, set())
         if is_as_served:
             draw.adopt(draw.setup | space.vllms_defaults(options), set())

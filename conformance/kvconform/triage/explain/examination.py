@@ -3,7 +3,10 @@
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature
+from kvconform.core.setups import EngineSetup
 from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.support import resolve_setup
+from kvconform.protocols import Subject
 from kvconform.results.messages import Found, Scaled
 from kvconform.rules.comparison import NoWorseThanTheBase
 from kvconform.triage.explain.blame import suspect
@@ -32,6 +35,13 @@ def at_serving_sizes(interpreter: Interpreter, failure: Failure) -> Scaled | Non
     if not interpreter.subject.load_worker or SUITES[failure.case.suite].drives != "engine":
         return None
     return scale_up(Retrier(interpreter), failure)
+
+
+def serve_line(subject: Subject, case: Case) -> str | None:
+    setup = resolve_setup(subject, case.suite, case.setup)
+    if subject.as_serve_line and isinstance(setup, EngineSetup):
+        return subject.as_serve_line(setup)
+    return None
 
 
 def examine(interpreter: Interpreter, case: Case, failure: Failure, found: Found) -> None:

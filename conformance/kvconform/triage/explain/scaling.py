@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvconform.cases.actions import Action, Append, Step, Submit
+from kvconform.cases.adaptation import with_later_steps
 from kvconform.cases.format import Case
 from kvconform.cases.signature import pressure
 from kvconform.core.setups import SMALLEST_SERVING_BLOCK, EngineSetup
@@ -69,13 +70,9 @@ def _scaled_up(case: Case, scale: _Scale) -> Iterator[Case]:
 
 def _with(case: Case, changes: dict[str, Any]) -> Iterator[Case]:
     setup = {key: value for key, value in (case.setup | changes).items() if value is not None}
-    yield case.model_copy(update={"setup": setup})
-    if changes.get("async_scheduling"):  # which sees a step's output one step later
-        actions = (
-            a.model_copy(update={"times": a.times + 2}) if isinstance(a, Step) else a
-            for a in case.actions
-        )
-        yield case.model_copy(update={"setup": setup, "actions": tuple(actions)})
+    yield (changed := case.model_copy(update={"setup": setup}))
+    if changes.get("async_scheduling"):
+        yield with_later_steps(changed)
 
 
 def scale_up(retrier: Retrier, failure: Failure) -> Scaled:

@@ -1,0 +1,244 @@
+"""Says what the `VllmConfig` of each of a deployment's lines fixes, in kvconform's terms."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from vllm import envs
+from vllm.plugins import load_general_plugins
+
+from kvconform.config.deployment import Deployment
+from kvconform.config.serve_lines import ServeLine
+from kvconform.core.errors import UsageError
+from kvconform.core.features import Keys
+from kvconform.core.losses import one_line
+from kvconform.core.setups import MAX_RANKS, PrefillEngine
+from kvconform.core.space import ServedModel
+from kvconform_adapters.vllm import compat, seams, served
+from kvconform_adapters.vllm.seams import sources
+from kvconform_adapters.vllm.served import engine_config, layout
+from kvconform_adapters.vllm.served.engine_config import NotModelled
+from kvconform_adapters.vllm.transfer_config import DECODE_ENGINE, EXTRA
+
+_MOST_DRAFTS = 8
+# By the names of vLLM's arguments. Any other of the groups below is named as not modelled.
+_SCALES = re.compile(
+    "block_size|memory|num_gpu_blocks|max_num_|max_model_len|offloading_size|encoder_cache_size"
+)
+_FOLLOWED = re.compile(
+    "cache_dtype|enable_prefix_caching|prefix_match_unit|retention_interval|offloading_backend"
+    "|long_prefill_token_threshold$|enable_chunked_prefill|scheduling_policy|async_scheduling$"
+    "|disable_hybrid_kv_cache_manager|(tensor|pipeline|decode_context)_parallel_size"
+    "|stream_interval|hash_algo|mamba_cache_mode|distributed_executor_backend"
+)
+_DECIDE_THE_CACHE = ("CacheConfig", "SchedulerConfig")
+_NEAR_THE_CACHE = re.compile(
+    "data_parallel_size$|context_parallel|interleave|attention|kv_events|ec_transfer|offload"
+    "|dbo$|worker_cls|mamba"
+)
+# They describe the server's machine and network, or name a store that is in service.
+_NOT_FOR_THE_RUN = re.compile(
+    r"(CUDA|NCCL|UCX|GLOO|OMP|HF|LD|ASCEND|HCCL|PYTORCH|TORCH)_.*|PATH|TMPDIR|MOONCAKE_CONFIG_PATH"
+    r"|VLLM_.*(HOST|PORT|IP|LAYOUT|PATH)"
+)
+_SHRUNK = [
+    "the GPU's pool and each tier, in memory or on disk, to a few blocks or a few hundred",
+    "blocks, windows, prompts and steps, to a few tokens or a few hundred",
+    "the model, to two layers in each cache group",
+]
+
+
+def _transfer_config(config: Any) -> dict[str, Any] | None:
+    """Without the defaults, and without the id that each engine gets afresh."""
+    transfer = config.kv_transfer_config
+    if not (transfer and transfer.kv_connector):
+        return None
+    plain = type(transfer)()
+    names = (field.name for field in dataclasses.fields(transfer))
+    names = (name for name in names if name not in ("engine_id", "kv_load_failure_policy"))
+    return {n: getattr(transfer, n) for n in names if getattr(transfer, n) != getattr(plain, n)}
+
+
+def _take_the_disk_tier(transfer: dict[str, Any]) -> Keys:
+    """A plain tier of files is a set-up key, which has a folder of its own and can be damaged."""
+    extra = transfer.get(EXTRA, {})
+    tiers, plain = extra.get("secondary_tiers", []), {"type", "root_dir"}
+    if len(tiers) != 1 or tiers[0].get("type") != "fs" or "spec_module_path" in extra:
+        return {}
+    if any(key not in plain and not key.endswith("_threads") for key in tiers[0]):
+        return {}
+    transfer[EXTRA] = {k: v for k, v in extra.items() if k not in ("secondary_tiers", "spec_name")}
+    return {"disk_tier": True}
+
+
+def _switches(config: Any) -> Keys:
+    scheduler, cache = config.scheduler_config, config.cache_config
+    transfer, layout_name = config.kv_transfer_config, os.environ.get("VLLM_KV_CACHE_LAYOUT", "")
+    retention = seams.optional(cache, "prefix_cache_retention_interval", ">=0.29")
+    return {
+        "async_scheduling": bool(scheduler.async_scheduling),
+        "priority": scheduler.policy == "priority",
+        "on_load_failure": transfer.kv_load_failure_policy,
+        "no_prefix_caching": not cache.enable_prefix_caching,
+        "no_chunked_prefill": not scheduler.enable_chunked_prefill,
+        "retention": retention is not None,
+        "full_graphs": config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
+        "head_major": compat.LAYS_OUT_BY_HEAD and "HN" in layout_name,
+        "v1_runner": compat.HAS_V1_RUNNER and not getattr(config, "use_v2_model_runner", False),
+    }
+
+
+def _speculation(config: Any, into: Deployment) -> Keys:
+    if not (speculative := config.speculative_config):
+        return {}
+    if (lookahead := getattr(config, "num_prefill_lookahead_tokens", None)) is None:
+        lookahead = speculative.use_eagle()
+    if not lookahead:
+        into.unmodelled.append(
+            f"the run is without speculative decoding: the method {speculative.method} is not "
+            "scheduled as MTP and EAGLE are, and only those are modelled"
+        )
+        return {}
+    into.left_out.append("the draft model's own KV cache")
+    tokens = speculative.num_speculative_tokens
+    into.shrunk += [f"the speculative tokens, to {_MOST_DRAFTS}"] * (tokens > _MOST_DRAFTS)
+    return {"draft_tokens": min(tokens, _MOST_DRAFTS), "multi_module_draft": lookahead > 1}
+
+
+def _requests_off(config: Any, is_multimodal: bool) -> list[str]:
+    has_controls = bool(envs.VLLM_SERVER_DEV_MODE)  # which adds the endpoints for resets and sleep
+    model = config.model_config
+    has = {
+        "adapter": config.lora_config,
+        "image": is_multimodal,
+        "streams": getattr(model._model_info, "supports_realtime", False),
+        "sleep": model.enable_sleep_mode,
+        **dict.fromkeys(("pause", "external reset", "forced reset"), has_controls),
+    }
+    return [name for name, is_on in has.items() if not is_on]
+
+
+def _note_other_flags(given: dict[str, str], into: Deployment) -> None:
+    for name, group in given.items():
+        flag = f"--{name.replace('_', '-')}"
+        if _SCALES.search(name) or _FOLLOWED.search(name):
+            continue
+        if group in _DECIDE_THE_CACHE:
+            into.unmodelled.append(f"the run is without {flag}, which kvconform does not model")
+        elif _NEAR_THE_CACHE.search(name) and not into.ring:
+            into.left_out.append(flag)
+
+
+def _of_the_weights(config: Any) -> Deployment:
+    prefetch = getattr(getattr(config, "offload_config", None), "prefetch", None)
+    if not (prefetch and prefetch.offload_group_size):
+        raise UsageError(
+            "this line moves neither KV cache nor weights off the GPU, so there is nothing to "
+            "test. That takes --kv-offloading-size, --kv-transfer-config or --offload-group-size"
+        )
+    names = ("group_size", "num_in_group", "prefetch_step")
+    ring = {name: getattr(prefetch, f"offload_{name}") for name in names}
+    kept = [f"{name} {value}" for name, value in ring.items()]
+    return Deployment(subject="vllm:prefetch", ring=ring, kept=kept, shrunk=["the model's layers"])
+
+
+def _of_the_cache(config: Any, transfer: dict[str, Any], most_ranks: int) -> Deployment:
+    found = Deployment(subject=f"vllm:{transfer['kv_connector']}", kv_transfer_config=transfer)
+    parallel, multimodal = config.parallel_config, config.model_config.multimodal_config
+    ranks, stages = parallel.tensor_parallel_size, min(parallel.pipeline_parallel_size, MAX_RANKS)
+    is_multimodal = bool(multimodal and not getattr(multimodal, "language_model_only", False))
+    keys = _switches(config) | _take_the_disk_tier(transfer) | _speculation(config, found)
+    keys |= {"stages": stages if stages > 1 else None, "multimodal": is_multimodal}
+    found.keys = {key: value for key, value in keys.items() if value}
+    found.requests_off = _requests_off(config, is_multimodal)
+    found.always = ["chunk_limit"] * bool(config.scheduler_config.long_prefill_token_threshold)
+    has_match_unit = seams.optional(config.cache_config, "prefix_match_unit", ">=0.26")
+    found.kept = [f"tensor parallelism of {ranks}"] * (ranks > 1)
+    found.shrunk += _SHRUNK
+    model = layout.of_config(config, min(most_ranks, 2 ** (MAX_RANKS // stages).bit_length() // 2))
+    if isinstance(model, ServedModel):
+        found.model = model
+        found.always += ["match_unit"] * bool(has_match_unit and any(g.state for g in model.groups))
+        found.shrunk += [f"the ranks, to {model.shape['ranks']}"] * (model.shape["ranks"] < ranks)
+    else:
+        found.unmodelled.append(f"the run is not of this model: {model}")
+    return found
+
+
+def _read(line: ServeLine, most_ranks: int) -> tuple[Deployment, int]:
+    """In a fork. Also returns the number of tensor-parallel ranks."""
+    os.chdir(line.folder or ".")
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)
+    os.environ.update({k: v for k, v in line.env.items() if not k.endswith(("_IP", "_STATS"))})
+    sys.path += filter(None, line.env.get("PYTHONPATH", "").split(os.pathsep))
+    load_general_plugins()
+    parsed = engine_config.parse(list(line.words))
+    try:
+        config = engine_config.create(parsed.arguments)
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, NotModelled) else one_line(error)
+        raise UsageError(f"vLLM does not start with this line here: {cause}") from None
+    ranks, transfer = config.parallel_config.tensor_parallel_size, _transfer_config(config)
+    found = _of_the_cache(config, transfer, most_ranks) if transfer else _of_the_weights(config)
+    _note_other_flags(parsed.given, found)
+    found.env = {
+        name: value
+        for name, value in line.env.items()
+        if not _NOT_FOR_THE_RUN.fullmatch(name)
+        and (not name.startswith("VLLM_") or sources.connectors_use(name))
+    }
+    return found, ranks
+
+
+def _role_of(engine: Deployment) -> str:
+    config = engine.kv_transfer_config or {}
+    children = config.get(EXTRA, {}).get("connectors", [])
+    roles = (each.get("kv_role") for each in (config, *children))
+    return next((role for role in roles if role in ("kv_producer", "kv_consumer")), "")
+
+
+def _read_a_pair(lines: Sequence[ServeLine]) -> Deployment:
+    """The first line is the prefill engine, unless the roles say otherwise."""
+    read = [(line, *served.in_a_fork(_read, line, MAX_RANKS)) for line in lines]
+    if _role_of(read[0][1]) == "kv_consumer" or _role_of(read[1][1]) == "kv_producer":
+        read.reverse()
+    (_, prefill, prefill_ranks), (_, decode, decode_ranks) = read
+    if not (prefill.kv_transfer_config and decode.kv_transfer_config):
+        raise UsageError("two lines are a prefill and a decode engine, and each needs a connector")
+    pair, (fewer, more) = decode.model_copy(deep=True), sorted((prefill_ranks, decode_ranks))
+    if fewer < more:  # the engine with fewer ranks gets one, and the other keeps the ratio
+        wider = served.in_a_fork(_read, max(read, key=lambda r: r[2])[0], more // fewer)[0]
+        pair.model, pair.shrunk = wider.model, wider.shrunk
+        pair.keys["single_decoder" if decode_ranks == fewer else "single_prefiller"] = True
+    elif prefill.model != decode.model:
+        pair.unmodelled.append("the engines' caches differ, and both run with the decode engine's")
+    pair.kept = [f"tensor parallelism of {prefill_ranks} for prefill, {decode_ranks} for decode"]
+    differing = {
+        key
+        for key in {*prefill.keys, *decode.keys}
+        if prefill.keys.get(key) != decode.keys.get(key)
+    }
+    if own := sorted(differing.intersection(PrefillEngine.model_fields)):
+        pair.keys["prefill_engine"] = {key: key in prefill.keys for key in own}
+    # A prefill engine loads nothing from its peer, and a decode engine computes no prompt.
+    pair.keys |= {"no_chunked_prefill": True} if "no_chunked_prefill" in prefill.keys else {}
+    for key in sorted(differing - {*own, "on_load_failure", "no_chunked_prefill"}):
+        pair.unmodelled.append(f"the lines differ in {key}, and both run as the decode engine's")
+    pair.subject, pair.env = prefill.subject, decode.env | prefill.env
+    pair.kv_transfer_config = prefill.kv_transfer_config | {
+        DECODE_ENGINE: decode.kv_transfer_config
+    }
+    for name in ("always", "left_out", "unmodelled"):
+        setattr(pair, name, list(dict.fromkeys(getattr(prefill, name) + getattr(pair, name))))
+    return pair
+
+
+def read(lines: Sequence[ServeLine]) -> Deployment:
+    if len(lines) > 1:
+        return _read_a_pair(lines)
+    return served.in_a_fork(_read, lines[0], MAX_RANKS)[0]
