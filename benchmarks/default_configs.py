@@ -50,17 +50,21 @@ def _outline(groups):
 
 
 def _read(path):
-    from kvconform_adapters.vllm.served import layers, layout
+    from kvconform_adapters.vllm.served import layout
 
-    build, real = layers.build, []
-    layers.build = lambda config: real.append(build(config)) or real[0]
-    model = layout.of_model(path, ranks=1, hybrid=True)
-    return model, None if isinstance(model, str) else _outline(real[0].groups)
+    read = layout._Reader.read
+
+    def with_the_real_groups(reader, *arguments):
+        return read(reader, *arguments), _outline(reader._caches.groups)
+
+    layout._Reader.read = with_the_real_groups
+    answer = layout.of_model(path, ranks=1, hybrid=True)
+    return (str(answer), None) if isinstance(answer, str) else answer
 
 
 def judge(interpreter, path):
     with platform.without_triton():
-        import kvconform_adapters.vllm.served.layout  # noqa: F401
+        from kvconform_adapters.vllm.served import engine_config, layout  # noqa: F401
     model, real = served.in_a_fork(_read, path)
     subject = dataclasses.replace(interpreter.subject, read_model=lambda *arguments: model)
     subject = ModelShape(config=Path(path)).applied_to(subject)

@@ -1,7 +1,9 @@
-"""What docs/findings.md says of the newest release stays true."""
+"""What docs/findings.md says stays true."""
 
+import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,35 +13,106 @@ import yaml
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.cases.known_causes import known_causes
+from kvconform.core.setups import EngineSetup
 from kvconform_adapters.vllm.releases import import_paths
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
+EXTRA = "kv_connector_extra_config"
 DOCS = Path(__file__).parents[2] / "docs"
 WHOLE_PAGE = (DOCS / "findings.md").read_text()
-PAGE = WHOLE_PAGE.partition("## vLLM 0.36.0: waste")[0]
-FINDINGS = re.findall(r"^\| \[?`(.+?)`\S* \| `(.+?)` \| `(.+?)` \|", PAGE, re.MULTILINE)
-assert len(FINDINGS) == PAGE.count("`vllm:") == 24
+BUNDLED = {path.stem: path for path in files.BUNDLED.rglob("*.yaml")}
+CHANGES = [(c, name) for c in known_causes() for name in c.passes_with]
+BY_TITLE = {cause.title: cause for cause in known_causes()}
+LAYERS = {
+    "state": {"model_type": "qwen3_next", "num_hidden_layers": 4},
+    "window": {"model_type": "gemma2", "num_hidden_layers": 2},
+    "attention_chunk": {"model_type": "llama4_text", "num_hidden_layers": 4},
+    "full": {"model_type": "llama", "num_hidden_layers": 4},
+}
 
 
-@pytest.mark.parametrize(("name", "subject", "change"), FINDINGS, ids=[f[0] for f in FINDINGS])
-def test_the_case_fails_and_passes_with_the_stated_change(session, name, subject, change):
-    run = session(subject=subject, vllm="0.36.0", worker="real")
-    path = next(files.BUNDLED.rglob(f"{name}.yaml"))
-
-    def errors(case):
-        assert run.run_case(path, case, optional=True).verdict != "inconclusive"
-        report = run.take_report()
-        assert report.stats.steps
-        return [f.rule for f in report.findings if f.fails or f.suspect == "engine"]
-
-    case = files.load(path)
-    assert errors(case) == [f.rule for f in case.known_failures if f.covers(subject, "0.36.0")]
-    changed = case.to_data() | {"setup": case.setup | yaml.safe_load(change)}
-    assert errors(Case.model_validate(changed)) == []
+def subject_with(cause, case, release):
+    """One on which the case is listed as failing, and for which the cause is."""
+    listed = [f.subject for f in case.known_failures if f.covers(f.subject, release)]
+    usual = ["vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:reference"]
+    candidates = [*(s for s in usual if s in listed), *sorted(listed), case.subject]
+    return next((s for s in candidates if s and cause.is_in(s, release)), None)
 
 
-@pytest.mark.parametrize("link", re.findall(r"\((findings/\S+\.yaml)\)", WHOLE_PAGE))
+def errors_in(run, path, case):
+    assert run.run_case(path, case, optional=True).verdict != "inconclusive"
+    report = run.take_report()
+    assert report.stats.steps
+    return [f for f in report.findings if f.fails or f.suspect == "engine"]
+
+
+@pytest.mark.parametrize(("cause", "name"), CHANGES, ids=[name for _, name in CHANGES])
+def test_the_case_names_its_cause_and_passes_with_the_stated_change(session, cause, name):
+    case = files.load(path := BUNDLED[name])
+    run = session(subject=subject_with(cause, case, "0.36.0"), vllm="0.36.0", worker="real")
+    [finding] = errors_in(run, path, case)
+    assert (finding.known, finding.cause.title) == (True, cause.title)
+    changed = case.to_data() | {"setup": case.setup | yaml.safe_load(cause.passes_with[name])}
+    assert errors_in(run, path, Case.model_validate(changed)) == []
+
+
+def dotted(line):
+    """So that a workaround can add a key to the connector's config."""
+    start, _, config = line.partition("  # ")[0].partition(" --kv-transfer-config ")
+    config = json.loads(shlex.split(config)[0])
+    keys = {f"kv_connector_extra_config.{k}": v for k, v in config.pop(EXTRA, {}).items()} | config
+    words = (
+        f"--kv-transfer-config.{k}={v if type(v) is str else json.dumps(v)}"
+        for k, v in keys.items()
+    )
+    return f"{start} {shlex.join(words)}"
+
+
+def with_the_difference(case, before, after):
+    """The case with those keys changed in which two deployments differ."""
+    gone = {*before.keys, *before.always} - {*after.keys, *after.always}
+    setup = {key: value for key, value in case.setup.items() if key not in gone}
+    setup |= {key: value for key, value in after.keys.items() if before.keys.get(key) != value}
+    if {g.kind for g in before.model.groups} != {g.kind for g in after.model.groups}:
+        setup["groups"] = after.model.shrunk(EngineSetup(**case.setup).largest_block)
+    if before.kv_transfer_config != after.kv_transfer_config:  # its options are in its config now
+        setup = {k: v for k, v in setup.items() if k not in ("lazy", "sync_load", "store_trigger")}
+    return case.model_copy(update={"setup": setup})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cause", [c for c in known_causes() if c.workaround], ids=lambda c: c.cases[0]
+)
+def test_a_workaround_makes_the_cases_of_its_cause_pass(session, tmp_path, cause):
+    release = "0.35.0" if cause.fixed_in else "0.36.0"
+    for name in cause.cases:
+        case = files.load(path := BUNDLED.get(name, DOCS / "findings" / f"{name}.yaml"))
+        subject, config = subject_with(cause, case, release), case.kv_transfer_config
+        run = session(subject=subject, kv_transfer_config=config, vllm=release, worker="real")
+        [finding] = errors_in(run, path, case)
+        kind = next(kind for kind in LAYERS if kind in EngineSetup(**case.setup).kinds)
+        (model := tmp_path / "config.json").write_text(json.dumps(LAYERS[kind]))
+        # These small models have no drafter, and the case keeps its own.
+        line = re.sub(r"--speculative-config '.*?' ", "", dotted(finding.serve_line))
+        line = line.replace("MODEL", str(model))
+        if "--kv-transfer-config " in cause.workaround:
+            worked_around = f"{line.partition(' --kv-transfer-config.')[0]} {cause.workaround}"
+        else:
+            worked_around = f"{line} {cause.workaround}"
+        before, after = (
+            session(serve=each, vllm=release).settings.deployment for each in (line, worked_around)
+        )
+        fixed = {"subject": after.subject, "kv_transfer_config": after.kv_transfer_config}
+        if after.kv_transfer_config == before.kv_transfer_config:
+            fixed = {"subject": subject, "kv_transfer_config": config}
+        run = session(**fixed, vllm=release, worker="real")
+        assert errors_in(run, path, with_the_difference(case, before, after)) == [], name
+
+
+@pytest.mark.parametrize("link", sorted({*re.findall(r"\((findings/\S+\.yaml)\)", WHOLE_PAGE)}))
 def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(session, link):
     case = files.load(DOCS / link)
     config = case.kv_transfer_config
@@ -47,7 +120,9 @@ def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(sessi
     run.run_case(DOCS / link, case, optional=False)
     expected = {"crash"} if "uncounted-slot" in link else {"corruption", "hang"}
     assert {f.consequence for f in run.report.findings} & expected
-    assert all(group["block_size"] % 16 == 0 for group in case.setup["groups"])
+    assert any(
+        f.cause and Path(link).stem in BY_TITLE[f.cause.title].cases for f in run.report.findings
+    )
     if case.vllm != "0.36.0":
         fixed = session(subject=case.subject, vllm="0.36.0", worker="real")
         assert fixed.run_case(DOCS / link, case, optional=True).verdict != "fail"

@@ -159,3 +159,24 @@ def test_an_error_in_a_stand_in_is_not_the_subjects(session):
     case = Case(format=1, suite="stores", actions=[{"submit": {"request": "A", "tokens": 9}}])
     assert run.run_case(Path("case.yaml"), case, optional=False).verdict == "inconclusive"
     assert "kv_sharing_target" in run.report.inconclusive[0]
+
+
+@pytest.mark.slow
+def test_a_row_that_the_runner_does_not_mark_as_speculative_spoils_its_state(session, tmp_path):
+    """After a load, the scheduler pads the last prompt token with speculative tokens."""
+    tree = Tree(tmp_path)
+    tree.replace(
+        "prefill_runs_as_decode_np is not",
+        "prefill_runs_as_decode_np is ... is not",
+        "v1/worker/gpu/model_states",
+    )
+    first = {"request": "A", "tokens": 9, "max_tokens": 12}
+    actions = [{"submit": first}, {"step": {"times": 20}}, "reset"]
+    actions += [{"submit": {"request": "C", "tokens": 3, "max_tokens": 30}}, {"step": {"times": 2}}]
+    actions += [{"submit": first | {"request": "B", "prefix": "A"}}]
+    setup = {"groups": [{}, {"state": True}], "draft_tokens": 2}
+    case = Case(format=1, suite="lifecycle", setup=setup, actions=actions)
+    for release, verdict in ((releases.NEWEST_TESTED, "pass"), (str(tree.folder), "fail")):
+        run = session(subject=OFFLOADING, vllm=release, worker="auto")
+        assert run.run_case(tmp_path, case, optional=False).verdict == verdict
+    assert run.report.findings[0].rule in ("loaded-kv-correct", "store-only-valid-kv")

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from kvconform.cases.format import Case
 from kvconform.config.model_shape import shaped
 from kvconform.core.errors import UsageError
-from kvconform.core.features import CONDITIONS, FEATURES, OPTIONS, Keys, features_of
+from kvconform.core.features import CONDITIONS, OPTIONS, Keys, features_of
 from kvconform.core.space import ServedModel
 from kvconform.harness.support import resolve_setup, setup_or_why_not
 from kvconform.protocols import Subject
@@ -56,11 +56,10 @@ class Deployment(BaseModel):
         subject = replace(subject, space=space, options=options)
         present = features_of(resolve_setup(subject, "lifecycle", {}).model_dump())
         off = frozenset({*CONDITIONS, *self.requests_off} - present - _ALWAYS_VARIED)
-        lost = {FEATURES[name].capability for name in off.intersection(FEATURES)}
         return replace(
             subject,
             space=replace(space, off=off),
-            capabilities={*subject.capabilities} - lost,
+            claims=(),  # waste and delay do not make a server unsafe, so they only warn
             unmodelled=[*subject.unmodelled, *unmodelled],
             notes=[*subject.notes, *(f"not modelled: {each}" for each in self.left_out)],
         )

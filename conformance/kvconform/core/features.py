@@ -162,7 +162,7 @@ _ROWS = (
     Feature("async_scheduling", traits=Trait.PROBED | Trait.COMMON),
     Feature("priority", traits=Trait.PROBED),
     Feature("chunk_limit", _chunk_limit),
-    Feature("prefill_engine", [{"async_scheduling": True}], "prefill-decode", Trait.NOT_DRAWN),
+    Feature("prefill_engine", [{"async_scheduling": True}], traits=Trait.NOT_DRAWN),
     # The cache groups.
     Feature("window", _window, traits=Trait.COMMON),
     Feature(

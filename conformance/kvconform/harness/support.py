@@ -36,6 +36,8 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     needs = capabilities_for(setup)
     for capability in sorted(needs - set(subject.capabilities)):
         return f"it lacks the capability {capability}"
+    if setup.prefill_engine and "prefill-decode" not in subject.capabilities:
+        return "it is not a pair of a prefill and a decode engine"
     if subject.is_lossy and needs & capabilities_with(Trait.HAS_INTEGERS):
         return "lossy needs a cache of floating-point numbers"
     if (model := subject.space.model) and not model.has_the_groups_of(setup):

@@ -79,7 +79,7 @@ def _in_full(case: Case, subject: SubjectInfo) -> dict[str, Any]:
 
 
 def _cause_of(found: Found, case: Case, subject: SubjectInfo) -> Cause | None:
-    """The known cause with the most conditions that fits. One whose own case this is comes first."""
+    """Of the known causes that fit, the one whose case this is, or else the most specific."""
     present = {*subject.always_on, *names_in(case.setup), *conditions_in(case.kv_transfer_config)}
     # What every example has may be needed too, although no test could take it away.
     needed = {*found.signature.conditions, *subject.always_on, *present.difference(CONDITIONS)}

@@ -36,7 +36,8 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         say(f"kept     {', '.join([subject.name, *deployment.kept, *kept])}")
         for line in deployment.shrunk:
             say(f"shrunk   {line}")
-        say(f"off      {', '.join(sorted(subject.space.off)) or 'nothing'}")
+        if deployment.requests_off:
+            say(f"off      {', '.join(deployment.requests_off)}: no client of this server has them")
     for service in session.settings.service:
         say(f"ok       service {service.label} is ready")
     for note in subject.notes:

@@ -1,5 +1,6 @@
 """Says what the `VllmConfig` of each of a deployment's lines fixes, in kvconform's terms."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -145,11 +146,13 @@ def _of_the_weights(config: Any) -> Deployment:
     return Deployment(subject="vllm:prefetch", ring=ring, kept=kept, shrunk=["the model's layers"])
 
 
-def _of_the_cache(config: Any, transfer: dict[str, Any], most_ranks: int) -> Deployment:
+def _of_the_cache(
+    config: Any, transfer: dict[str, Any], arguments: Any, most_ranks: int
+) -> Deployment:
     found = Deployment(subject=f"vllm:{transfer['kv_connector']}", kv_transfer_config=transfer)
-    parallel, multimodal = config.parallel_config, config.model_config.multimodal_config
+    parallel = config.parallel_config
     ranks, stages = parallel.tensor_parallel_size, min(parallel.pipeline_parallel_size, MAX_RANKS)
-    is_multimodal = bool(multimodal and not getattr(multimodal, "language_model_only", False))
+    is_multimodal = engine_config.takes_images(config, arguments)
     keys = _switches(config) | _take_the_disk_tier(transfer) | _speculation(config, found)
     keys |= {"stages": stages if stages > 1 else None, "multimodal": is_multimodal}
     found.keys = {key: value for key, value in keys.items() if value}
@@ -158,7 +161,9 @@ def _of_the_cache(config: Any, transfer: dict[str, Any], most_ranks: int) -> Dep
     has_match_unit = seams.optional(config.cache_config, "prefix_match_unit", ">=0.26")
     found.kept = [f"tensor parallelism of {ranks}"] * (ranks > 1)
     found.shrunk += _SHRUNK
-    model = layout.of_config(config, min(most_ranks, 2 ** (MAX_RANKS // stages).bit_length() // 2))
+    model = layout.of_arguments(
+        arguments, min(most_ranks, 2 ** (MAX_RANKS // stages).bit_length() // 2)
+    )
     if isinstance(model, ServedModel):
         found.model = model
         found.always += ["match_unit"] * bool(has_match_unit and any(g.state for g in model.groups))
@@ -166,6 +171,19 @@ def _of_the_cache(config: Any, transfer: dict[str, Any], most_ranks: int) -> Dep
     else:
         found.unmodelled.append(f"the run is not of this model: {model}")
     return found
+
+
+def _config_of(arguments: Any) -> Any:
+    try:
+        return engine_config.create(arguments)
+    except UsageError:
+        raise
+    except Exception as error:
+        if engine_config.has_a_language_model_within(arguments.model):
+            with contextlib.suppress(Exception):
+                return engine_config.create(arguments, text_only=True)
+        cause = str(error) if isinstance(error, NotModelled) else one_line(error)
+        raise UsageError(f"vLLM does not start with this line here: {cause}") from None
 
 
 def _read(line: ServeLine, most_ranks: int) -> tuple[Deployment, int]:
@@ -176,15 +194,12 @@ def _read(line: ServeLine, most_ranks: int) -> tuple[Deployment, int]:
     sys.path += filter(None, line.env.get("PYTHONPATH", "").split(os.pathsep))
     load_general_plugins()
     parsed = engine_config.parse(list(line.words))
-    try:
-        config = engine_config.create(parsed.arguments)
-    except UsageError:
-        raise
-    except Exception as error:
-        cause = str(error) if isinstance(error, NotModelled) else one_line(error)
-        raise UsageError(f"vLLM does not start with this line here: {cause}") from None
+    config = _config_of(parsed.arguments)
     ranks, transfer = config.parallel_config.tensor_parallel_size, _transfer_config(config)
-    found = _of_the_cache(config, transfer, most_ranks) if transfer else _of_the_weights(config)
+    if transfer:
+        found = _of_the_cache(config, transfer, parsed.arguments, most_ranks)
+    else:
+        found = _of_the_weights(config)
     _note_other_flags(parsed.given, found)
     found.env = {
         name: value

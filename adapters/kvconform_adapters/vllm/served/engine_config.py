@@ -14,11 +14,11 @@ from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvconform.core.errors import UsageError
+from kvconform.core.errors import UsageError, describe
 from kvconform.core.losses import one_line
 from kvconform.core.validation import read_text
 from kvconform_adapters.vllm import compat, platform, seams
-from kvconform_adapters.vllm.served import missing_packages
+from kvconform_adapters.vllm.served import other_layers
 
 
 class NotModelled(Exception):
@@ -35,7 +35,7 @@ def parse(words: list[str]) -> Parsed:
     """Takes the words that follow `vllm serve`."""
     from vllm.entrypoints.common.cli_args import make_arg_parser
 
-    missing_packages.install()
+    other_layers.stand_in_for_packages()
     parser = FlexibleArgumentParser(prog="vllm")
     serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))
     with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
@@ -55,18 +55,18 @@ def parse(words: list[str]) -> Parsed:
     return Parsed(arguments, given)
 
 
-def _require_a_config(name: str) -> None:
+def _config_file(model: str) -> Path:
+    """From the Hugging Face Hub, unless the model is a file or a folder."""
     from transformers.utils import cached_file
 
     try:
-        path = Path(cached_file(name, "config.json") or "")
+        return Path(model if Path(model).is_file() else cached_file(model, "config.json") or "")
     except (OSError, ValueError) as error:
         raise UsageError(
-            f"cannot get the config of the model {name}: {one_line(error)}\n"
+            f"cannot get the config of the model {model}: {describe(error).splitlines()[0]}\n"
             "Check the name. A gated model needs HF_TOKEN, and with HF_HUB_OFFLINE or no network "
             "the config must be cached. You can also name a folder that holds its config.json."
         ) from None
-    _as_json(path)
 
 
 def _as_json(path: Path) -> Any:
@@ -76,17 +76,25 @@ def _as_json(path: Path) -> Any:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
 
 
-def _as_vllm_wants_it(model: str) -> str:
+def _as_vllm_wants_it(model: str, text_only: bool) -> str:
     """A local config becomes a folder whose config.json is UTF-8 and names an architecture."""
     from transformers.models.auto import modeling_auto as auto
 
-    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
-    if not path.is_file() or path.suffix != ".json":
+    if not (text_only or Path(model).is_file() or Path(model, "config.json").is_file()):
         return model
+    path = _config_file(model)
     config, folder = _as_json(path), Path(tempfile.mkdtemp())
     names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if text_only:
+        inherited = {
+            k: v for k, v in config.items() if k.endswith(("dtype", "quantization_config"))
+        }
+        config = inherited | {k: v for k, v in config["text_config"].items() if v is not None}
+        config.pop("architectures", None)
     if isinstance(config, dict) and config.get("model_type") in names:
         config["architectures"] = config.get("architectures") or [names[config["model_type"]]]
+    if text_only and not {*config.get("architectures", ())} & {*registry.ModelRegistry.models}:
+        raise ValueError("vLLM has no class for its language model alone")
     for other in path.parent.glob("*.json") if path.name == "config.json" else ():
         if other != path:  # such as the quantisation's config
             (folder / other.name).symlink_to(other.resolve())
@@ -94,17 +102,19 @@ def _as_vllm_wants_it(model: str) -> str:
     return str(folder)
 
 
-def create(arguments: argparse.Namespace) -> Any:
+def create(arguments: argparse.Namespace, text_only: bool = False) -> Any:
+    """With `text_only`, the model is only the language model within a multimodal one."""
     name, changed = arguments.model, argparse.Namespace(**vars(arguments))
     if "://" in name or name.endswith(".gguf"):
         raise UsageError(
             f"vLLM would fetch or open the weights at {name}. In its place, name a folder that "
             "holds the model's config.json"
         )
-    changed.model, changed.tokenizer = _as_vllm_wants_it(name), None
+    changed.model, changed.tokenizer = _as_vllm_wants_it(name, text_only), None
     changed.trust_remote_code, changed.skip_tokenizer_init = False, True
     changed.load_format, changed.model_loader_extra_config = "dummy", {}
     changed.distributed_executor_backend, changed.data_parallel_backend = "mp", "mp"
+    changed.language_model_only = True  # an encoder has no KV cache, and may need more files
     changed.reasoning_parser, changed.otlp_traces_endpoint = "", None
     os.environ["VLLM_USE_MODELSCOPE"] = "0"
     # The other process would have neither the simulated device nor the missing packages.
@@ -115,10 +125,22 @@ def create(arguments: argparse.Namespace) -> Any:
         engine_arguments = AsyncEngineArgs.from_cli_args(changed)
         return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:
-        _require_a_config(changed.model)
+        _config_file(name)
         if "trust_remote_code" in str(error):
             raise NotModelled("its config needs remote code, which kvconform never runs") from None
         raise
+
+
+def has_a_language_model_within(model: str) -> bool:
+    config = _as_json(_config_file(model))
+    return isinstance(config, dict) and bool(config.get("text_config"))
+
+
+def takes_images(config: Any, arguments: argparse.Namespace) -> bool:
+    is_multimodal = config.model_config.multimodal_config or has_a_language_model_within(
+        arguments.model
+    )
+    return bool(is_multimodal) and not getattr(arguments, "language_model_only", False)
 
 
 def _without_triton(inspect: Any) -> Any:

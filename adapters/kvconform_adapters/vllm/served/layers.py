@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder, MultipleOf
 
 from kvconform_adapters.vllm import cache_specs, compat, platform, ranks, seams
 from kvconform_adapters.vllm.attention_layer import FingerprintBackend
+from kvconform_adapters.vllm.served import other_layers
 
 
 class _NoKernels(AttentionImplBase):  # type: ignore[misc]
@@ -58,8 +60,28 @@ def _leave_out_what_has_no_cache(config: Any) -> None:
     """The cache's dtype has been taken from the quantisation's config by now."""
     config.quant_config = config.lora_config = None
     config.compilation_config.mode = 0
-    if multimodal := config.model_config.multimodal_config:
-        multimodal.language_model_only = True
+    get_model_architecture(config.model_config)
+    other_layers.let_fail()
+
+
+def _build_the_decoder(config: Any) -> None:
+    """An error does not matter once the list of all decoder layers has been built."""
+    count, is_complete = config.model_config.get_total_num_hidden_layers(), False
+
+    def extend(built: torch.nn.ModuleList, modules: Any) -> Any:
+        nonlocal is_complete
+        plain_extend(built, modules)
+        caches = (module for module in built.modules() if isinstance(module, AttentionLayerBase))
+        is_complete |= len(built) >= count and any(caches)
+        return built
+
+    plain_extend = torch.nn.ModuleList.extend
+    seams.patch(torch.nn.ModuleList, extend=extend)
+    try:
+        initialize_model(config)
+    except Exception:
+        if not is_complete:
+            raise
 
 
 def _layer_specs(config: Any) -> Any:
@@ -97,10 +119,10 @@ def _layout(config: Any) -> str:
 
 def build(config: Any) -> Caches:
     _pretend_to_be_the_first_rank(config)
-    _leave_out_what_has_no_cache(config)
     with platform.without_triton(), set_current_vllm_config(config):
+        _leave_out_what_has_no_cache(config)
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-            initialize_model(config)
+            _build_the_decoder(config)
         current_platform.update_block_size_for_backend(config)
         layout = _layout(config)
         modules = config.compilation_config.static_forward_context

@@ -9,7 +9,7 @@ from kvconform.core.errors import UsageError
 from kvconform.core.losses import one_line
 from kvconform.core.setups import FINGERPRINT_BYTES, MAX_GROUPS, MAX_RANKS, EngineSetup, Group
 from kvconform.core.space import ServedModel, Space
-from kvconform_adapters.vllm import cache_specs
+from kvconform_adapters.vllm import cache_specs, served
 from kvconform_adapters.vllm.cache_specs import specs
 from kvconform_adapters.vllm.served import engine_config, layers
 from kvconform_adapters.vllm.served.engine_config import NotModelled
@@ -37,7 +37,7 @@ class _Page(NamedTuple):
 
     def __str__(self) -> str:
         sizes = dict.fromkeys(filter(None, (self.head_size, self.value_head_size)))
-        heads = "MLA, 1 KV head" if self.is_mla else f"{self.kv_heads} KV heads"
+        heads = "MLA, " * self.is_mla + f"{self.kv_heads} KV head" + "s" * (self.kv_heads > 1)
         return f"{heads} of size {' and '.join(map(str, sizes))} in {self.dtype}"
 
 
@@ -60,10 +60,13 @@ def _page_of(spec: Any) -> _Page:
 
 class _Reader:
     def __init__(self, config: Any) -> None:
-        self._config, self._model = config, config.model_config
+        self._model = config.model_config
         self._ranks = config.parallel_config.tensor_parallel_size
         self._shards = config.parallel_config.decode_context_parallel_size
+        if self._model.runner_type != "generate" or self._model.is_encoder_decoder:
+            raise NotModelled("it is not a decoder that generates text")
         self._caches = layers.build(config)
+        self._cache_dtype = config.cache_config.cache_dtype
         self._indexers: set[int] = set()
 
     def _pages_in(self, their_group: Any) -> list[_Page]:
@@ -89,6 +92,7 @@ class _Reader:
             )
             for page in [None] if is_state else self._pages_in(theirs):
                 parts = [_KIND_NAMES[group.kind].format(**kind), *([str(page)] if page else [])]
+                parts += [f"as {self._cache_dtype}"] * bool(page and self._cache_dtype != "auto")
                 parts += ["with an indexer's keys"] * bool(page and self._indexers)
                 parts.append(f"{len(theirs.layer_names)} caches, in blocks of {size} tokens")
                 groups.append((group, page, f"group {number}: {', '.join(parts)}"))
@@ -96,9 +100,8 @@ class _Reader:
 
     def _shape(self, page: _Page, ranks: int) -> dict[str, Any]:
         """The set-up keys, by the attention layers with the largest blocks."""
-        cache_dtype = self._config.cache_config.cache_dtype
         is_in_bytes = page.dtype not in ("float16", "bfloat16", "float32")
-        if is_in_bytes and cache_dtype == "auto":
+        if is_in_bytes and self._cache_dtype == "auto":
             raise NotModelled(f"its layers choose a cache of {page.dtype} themselves")
         heads = 0 if page.is_mla else self._model.get_total_num_kv_heads()
         keys = {
@@ -106,7 +109,7 @@ class _Reader:
             "head_size": page.head_size,
             "dtype": str(self._model.dtype).removeprefix("torch.") if is_in_bytes else page.dtype,
             "mla": page.is_mla,
-            "cache_dtype": cache_dtype if is_in_bytes else None,
+            "cache_dtype": self._cache_dtype if is_in_bytes else None,
             "indexer_bytes": max(self._indexers, default=None),
             "ranks": ranks,
             "head_replicas": max(1, ranks // heads) if heads and page.kv_heads == 1 else 1,
@@ -116,8 +119,6 @@ class _Reader:
         return {key: value for key, value in keys.items() if value is not None}
 
     def read(self, most_ranks: int) -> ServedModel:
-        if self._model.runner_type != "generate" or self._model.is_encoder_decoder:
-            raise NotModelled("it is not a decoder that generates text")
         found = self._groups()
         if not (attention := [(group, page) for group, page, _ in found if page]):
             raise NotModelled("it has no attention layer with a KV cache")
@@ -167,25 +168,35 @@ def _validated(model: ServedModel) -> ServedModel:
     return model
 
 
-def of_config(config: Any, most_ranks: int = MAX_RANKS) -> ServedModel | str:
-    """A string says why the model is not modelled. The config is of no further use afterwards."""
+class _Unbuilt(str):
+    """A reason that may lie in a part of the model that has no cache."""
+
+    __slots__ = ()
+
+
+def _read(arguments: Any, most_ranks: int, text_only: bool) -> ServedModel | str:
     try:
-        return _Reader(config).read(most_ranks)
+        return _Reader(engine_config.create(arguments, text_only)).read(most_ranks)
+    except UsageError:
+        raise
     except NotModelled as error:
         return str(error)
     except Exception as error:
-        return f"vLLM cannot build it here ({one_line(error)})"
+        return _Unbuilt(f"vLLM cannot build it here ({one_line(error)})")
+
+
+def of_arguments(arguments: Any, most_ranks: int = MAX_RANKS) -> ServedModel | str:
+    """A string says why the model is not modelled. If a multimodal model cannot be built as a
+    whole, the language model within it is."""
+    model = served.in_a_fork(_read, arguments, most_ranks, False)
+    if isinstance(model, _Unbuilt) and engine_config.has_a_language_model_within(arguments.model):
+        inner = served.in_a_fork(_read, arguments, most_ranks, True)
+        return model if isinstance(inner, _Unbuilt) else inner
+    return model
 
 
 def of_model(name: str, ranks: int, hybrid: bool) -> ServedModel | str:
     """Without `hybrid`, vLLM gives local attention the blocks of full attention."""
     words = [name, f"--tensor-parallel-size={ranks}", "--enable-prefix-caching"]
     words += ["--disable-hybrid-kv-cache-manager"] * (not hybrid)
-    try:
-        return of_config(engine_config.create(engine_config.parse(words).arguments))
-    except UsageError:
-        raise
-    except Exception as error:
-        return (
-            str(error) if isinstance(error, NotModelled) else f"vLLM refuses it ({one_line(error)})"
-        )
+    return of_arguments(engine_config.parse(words).arguments)

@@ -1,0 +1,50 @@
+"""Writes docs/findings.md from the known causes: `python docs/make_findings.py`."""
+
+from pathlib import Path
+
+from jinja2 import Template
+
+from kvconform.cases.known_causes import KnownCause, known_causes
+
+DOCS = Path(__file__).parent
+
+
+def _condition(text: str) -> str:
+    if text.startswith("!"):
+        return f"`{text[1:]}` at its default"
+    return " or ".join(f"`{name}`" for name in text.split("|"))
+
+
+def _case(name: str, cause: KnownCause) -> str:
+    is_a_file = (DOCS / "findings" / f"{name}.yaml").exists()
+    text = f"[`{name}`](findings/{name}.yaml)" if is_a_file else f"`{name}`"
+    change = cause.passes_with.get(name)
+    return f"{text} (passes with `{change}`)" if change else text
+
+
+def _facts(cause: KnownCause) -> dict[str, str]:
+    connectors = (subject.removeprefix("vllm:") for subject in cause.subjects)
+    workaround = cause.workaround and f"`{cause.workaround}` {cause.workaround_cost or ''}"
+    facts = {
+        "Connectors": ", ".join(connectors) or "any",
+        "Releases": f"`{cause.releases}`",
+        "Needs": ", ".join(map(_condition, cause.conditions)),
+        "Workaround": workaround,
+        "Fix": cause.fix,
+        "Cases": ", ".join(_case(name, cause) for name in cause.cases),
+        "Upstream": cause.upstream and f"[vllm#{Path(cause.upstream).name}]({cause.upstream})",
+    }
+    return {heading: text.strip() for heading, text in facts.items() if text}
+
+
+def render() -> str:
+    def section(name: str) -> list[KnownCause]:
+        return [cause for cause in known_causes() if cause.section == name]
+
+    text = (DOCS / "findings.md.j2").read_text("utf-8")
+    template = Template(text, trim_blocks=True, keep_trailing_newline=True)
+    return template.render(section=section, facts=_facts)
+
+
+if __name__ == "__main__":
+    (DOCS / "findings.md").write_text(render(), "utf-8")
