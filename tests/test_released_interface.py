@@ -25,13 +25,13 @@ IMPORTS = """
     kvconform_reference.faulty:VARIANTS kvconform.rules:Checker
     kvconform.stateful:LifecycleMachine kvconform.stateful:StoresMachine
     kvconform.stateful:QueueMachine kvconform.stateful:RingMachine"""
-OF_A_REPLAY = "kv-transfer-config vllm device out strict watchdog worker against"
+OF_A_REPLAY = "kv-transfer-config vllm device out strict watchdog worker serve against"
 OF_A_RUN = f"{OF_A_REPLAY} suite seconds examples seed search corpus shard no-cases cases baseline"
 COMMANDS = {
     "run": OF_A_RUN,
     "replay": f"{OF_A_REPLAY} subject pdb reduce",
     "promote": "cases",
-    "init": "kv-transfer-config vllm force",
+    "init": "kv-transfer-config serve vllm force",
     "doctor": OF_A_REPLAY.removesuffix(" against"),
     "fetch": "kv-transfer-config vllm against",
     "baseline": f"{OF_A_RUN} link",

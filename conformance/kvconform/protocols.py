@@ -182,6 +182,8 @@ class Subject:
     """Why its config would not work in production. They fail `doctor`, and are notes in a run."""
     unmodelled: Sequence[str] = ()
     """What the settings ask for and kvconform cannot do. Each makes a run inconclusive."""
+    has_untried_ranks: bool = False
+    """Whether a deployment gives it several ranks, although it may need a process for each."""
     scratch_store: bool = False
     """Whether the settings say that its store may be emptied and overwritten."""
     withheld: Mapping[str, str] = field(default_factory=dict)

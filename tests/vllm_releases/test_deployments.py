@@ -78,7 +78,7 @@ def test_no_case_and_no_example_has_what_the_line_has_off(deployed, tmp_path):
         "it needs state or indexer_bytes",
     ]
     kept = [entry.case["setup"] for entry in CorpusFile(run.settings).read("lifecycle")]
-    varied = {features_of(setup) for setup in kept}
+    varied = {features_of(setup) | {"retention"} for setup in kept}  # an option's default
     has = {
         "priority",
         "chunk_limit",
@@ -129,6 +129,14 @@ def test_two_lines_are_a_pair_whose_engines_may_differ(deployed):
 def test_a_line_that_cannot_be_tested_is_wrong_usage(deployed, line, said):
     with pytest.raises(UsageError, match=said):
         deployed(line)
+
+
+def test_a_connector_that_may_need_a_process_for_each_rank_gets_no_finding(deployed):
+    config = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    run = deployed(f"llama -tp 2 --kv-transfer-config '{json.dumps(config)}'", examples=1)
+    run.search("stores")
+    assert (run.report.verdict, run.report.findings) == ("inconclusive", [])
+    assert "share one process" in run.report.inconclusive[0]
 
 
 def test_remote_code_is_never_run(deployed, tmp_path):

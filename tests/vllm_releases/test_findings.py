@@ -25,6 +25,7 @@ WHOLE_PAGE = (DOCS / "findings.md").read_text()
 BUNDLED = {path.stem: path for path in files.BUNDLED.rglob("*.yaml")}
 CHANGES = [(c, name) for c in known_causes() for name in c.passes_with]
 BY_TITLE = {cause.title: cause for cause in known_causes()}
+OTHER_SUBJECTS = ("vllm:MooncakeStoreConnector", "vllm:NixlConnector")
 LAYERS = {
     "state": {"model_type": "qwen3_next", "num_hidden_layers": 4},
     "window": {"model_type": "gemma2", "num_hidden_layers": 2},
@@ -37,7 +38,7 @@ def subject_with(cause, case, release):
     """One on which the case is listed as failing, and for which the cause is."""
     listed = [f.subject for f in case.known_failures if f.covers(f.subject, release)]
     usual = ["vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:reference"]
-    candidates = [*(s for s in usual if s in listed), *sorted(listed), case.subject]
+    candidates = [*(s for s in [*usual, *OTHER_SUBJECTS] if s in listed), case.subject]
     return next((s for s in candidates if s and cause.is_in(s, release)), None)
 
 

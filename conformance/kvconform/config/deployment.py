@@ -42,6 +42,7 @@ class Deployment(BaseModel):
         unmodelled = list(self.unmodelled)
         if not subject.engine:
             return replace(subject, space=replace(subject.space, pinned=self.ring))
+        can_share_a_process = "ranks" in subject.capabilities
         try:
             subject = shaped(subject, self.model, {})
         except UsageError as error:
@@ -59,6 +60,7 @@ class Deployment(BaseModel):
         return replace(
             subject,
             space=replace(space, off=off),
+            has_untried_ranks=bool(present & {"ranks", "stages"}) and not can_share_a_process,
             claims=(),  # waste and delay do not make a server unsafe, so they only warn
             unmodelled=[*subject.unmodelled, *unmodelled],
             notes=[*subject.notes, *(f"not modelled: {each}" for each in self.left_out)],

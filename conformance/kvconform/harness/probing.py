@@ -244,7 +244,24 @@ class _Prober:
         salts.may_repeat = is_alike and not (again.met_earlier_state or first.failed)
 
 
+def _why_ranks_cannot_be_judged(interpreter: Interpreter) -> str | None:
+    """Here they share a process, so state in a module looks like a bug that a server never has."""
+    space, tokens = interpreter.subject.space, _SPANS[-3]
+    together = interpreter.run(round_trip(space, tokens))
+    one_rank = {"ranks": 1, "stages": 1, "head_replicas": 1, "context_parallel": False}
+    if not together.failed or interpreter.run(round_trip(space, tokens, **one_rank)).failed:
+        return None
+    return (
+        "a prompt is stored and loaded with one rank, but not with the line's ranks: "
+        f"{together.violations[-1].message}. Here all ranks share one process, so that is a bug "
+        "only if the connector keeps nothing of a rank in its module. Test the line with one rank, "
+        "or use kv_transfer_config with `ranks` under [model] to have it judged"
+    )
+
+
 def probe(interpreter: Interpreter) -> Probed:
+    if interpreter.subject.has_untried_ranks and (why := _why_ranks_cannot_be_judged(interpreter)):
+        return Probed(interpreter.subject, out_of_reach=why)
     prober = _Prober(interpreter)
     outcome = prober.find_a_start()
     if not (outcome.refusal or outcome.inconclusive):

@@ -84,7 +84,7 @@ def _as_vllm_wants_it(model: str, text_only: bool) -> str:
         return model
     path = _config_file(model)
     config, folder = _as_json(path), Path(tempfile.mkdtemp())
-    names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if text_only:
         inherited = {
             k: v for k, v in config.items() if k.endswith(("dtype", "quantization_config"))
