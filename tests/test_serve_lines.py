@@ -110,7 +110,7 @@ def test_each_known_cause_names_real_things_and_agrees_with_its_cases():
     for cause in known_causes():
         names = {n for c in cause.conditions if "=" not in c for n in c.lstrip("!").split("|")}
         assert names <= {*REMOVABLE, *FEATURES, "shutdown"}, cause.title
-        rules = {place.partition(" ")[0] for place in cause.places}
+        rules = {place.split()[0].rstrip(":") for place in cause.places}
         assert rules <= RULES.keys(), cause.title
         last = f"0.{int(cause.fixed_in[2:]) - 1}.0" if cause.fixed_in else "0.36.0"
         listed = [f for name in cause.cases for f in cases[name].known_failures]

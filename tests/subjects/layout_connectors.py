@@ -1,4 +1,4 @@
-"""A connector whose fault does not depend on how the cache is laid out."""
+"""Connectors for the tests of layouts and ranks."""
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
@@ -17,3 +17,15 @@ class LosesALayer(OffloadingConnector):
             torch.accelerator.synchronize()
             self._last.zero_()
         return sent, received
+
+
+class OneForEachProcess(OffloadingConnector):
+    """Correct on a server, where each rank has a process and so a class of its own."""
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        OneForEachProcess.only = self
+
+    def get_finished(self, *args, **kwargs):
+        assert OneForEachProcess.only is self
+        return super().get_finished(*args, **kwargs)

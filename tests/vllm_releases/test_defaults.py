@@ -98,3 +98,22 @@ def test_the_right_snippets_of_the_rule_reference_run(session):
     snippets["misspelt"] = "return request.skip_reading_prefix_cache"
     errors = session(subject="vllm:reference", vllm="0.36.0").call("snippets:errors_of", snippets)
     assert list(errors) == ["misspelt"], errors
+
+
+def test_a_lookup_whose_answer_soon_expires_is_no_hang_behind_a_lease(session, tmp_path):
+    nixl = {"kv_connector": "NixlConnector"}
+    store = {
+        "kv_connector": "MooncakeStoreConnector",
+        "kv_connector_extra_config": {"lookup_async": True},
+    }
+    children = [nixl | {"kv_role": "kv_producer"}, store]
+    config = {
+        "kv_connector": "MultiConnector",
+        "kv_connector_extra_config": {"connectors": children},
+    }
+    run = session(kv_transfer_config=config | {"decode_engine": nixl}, vllm="0.36.0", worker="auto")
+    first, second = ({"submit": {"request": n, "tokens": t}} for n, t in (("A", 41), ("B", 5)))
+    actions = ["fail_load", first, {"step": {"times": 4}}, second]
+    setup = {"max_model_len": 48, "spare_blocks": 0}
+    case = Case(format=1, suite="lifecycle", setup=setup, actions=actions)
+    assert run.run_case(tmp_path, case, optional=False).verdict == "pass"

@@ -26,6 +26,7 @@ MODELS["fp8"] = MODELS["llama"] | {
         "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
     }
 }
+EXTRA = "kv_connector_extra_config"
 OFFLOADS = "--kv-offloading-size 64"
 NIXL = "--kv-transfer-config.kv_connector NixlConnector --kv-transfer-config.kv_role"
 RACE = [p for p in files.BUNDLED.rglob("*.yaml") if "under-a-store" in p.stem]
@@ -132,11 +133,22 @@ def test_a_line_that_cannot_be_tested_is_wrong_usage(deployed, line, said):
 
 
 def test_a_connector_that_may_need_a_process_for_each_rank_gets_no_finding(deployed):
-    config = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    run = deployed(f"llama -tp 2 --kv-transfer-config '{json.dumps(config)}'", examples=1)
+    config = {"kv_connector": "OneForEachProcess", "kv_connector_module_path": "layout_connectors"}
+    config |= {"kv_role": "kv_both", EXTRA: {"cpu_bytes_to_use": 1 << 20}}
+    run = deployed(f"llama -tp 2 --kv-transfer-config '{json.dumps(config)}'", examples=20)
     run.search("stores")
     assert (run.report.verdict, run.report.findings) == ("inconclusive", [])
     assert "share one process" in run.report.inconclusive[0]
+
+
+@pytest.mark.parametrize("more", [{}, {"enable_kv_events": False}], ids=["plain", "with options"])
+def test_a_disk_tier_runs_and_leaves_the_servers_folder_alone(deployed, tmp_path, more):
+    tier = {"type": "fs", "root_dir": str(tmp_path / "kv")} | more
+    extra = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
+    config = json.dumps({EXTRA: extra})
+    run = deployed(f"llama {OFFLOADS} --kv-transfer-config '{config}'")
+    assert examine(run, print) == 0
+    assert ("disk_tier" in run.subject.always_on, (tmp_path / "kv").exists()) == (not more, False)
 
 
 def test_remote_code_is_never_run(deployed, tmp_path):
@@ -169,7 +181,7 @@ def test_groups_keep_their_own_heads_and_block_sizes(deployed):
         {
             "kv_transfer_config": {
                 "kv_connector": "SimpleCPUOffloadConnector",
-                "kv_connector_extra_config": {
+                EXTRA: {
                     "kv_offload_backend": "disk",
                     "disk_path": "{tmp}/kv",
                 },
@@ -206,7 +218,7 @@ def test_the_kv_of_each_layout_is_checked(session, tmp_path, name):
     assert right.run_case(tmp_path, case, optional=False).verdict == "pass"
     assert right.report.stats.loads
     config = {"kv_connector": "LosesALayer", "kv_connector_module_path": "layout_connectors"}
-    config["kv_connector_extra_config"] = {"cpu_bytes_to_use": 1 << 20}
+    config[EXTRA] = {"cpu_bytes_to_use": 1 << 20}
     model = {"ranks": LAYOUTS[name].get("ranks", 1)}
     wrong = session(kv_transfer_config=config, vllm="0.35.0", worker="auto", model=model)
     wrong.run_case(tmp_path, case, optional=False)

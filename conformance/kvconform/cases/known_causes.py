@@ -12,7 +12,7 @@ from kvconform.cases import files
 from kvconform.core.setups import Strict
 from kvconform.core.validation import FormatOne, parsed_version
 from kvconform.rules import RULES
-from kvconform.rules.checker import WARNINGS
+from kvconform.rules.checker import WARNINGS, Place
 
 
 class KnownCause(Strict):
@@ -29,7 +29,7 @@ class KnownCause(Strict):
     """Features and faults. `a|b` is either of them, `!a` is the absence of one, and `key=value`
     is a key of the connector's config."""
     places: tuple[str, ...] = ()
-    """The rules that it breaks. `RULE in FUNCTION` matches only a finding in that function."""
+    """The rules that it breaks. `RULE in FUNCTION` and `RULE: DETAIL` match only such findings."""
     cases: tuple[str, ...] = ()
     """Bundled ones, or files in docs/findings."""
     passes_with: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
@@ -47,7 +47,7 @@ class KnownCause(Strict):
     @property
     def is_serious(self) -> bool:
         """Whether it breaks a rule that fails a run by default."""
-        rules = (RULES[place.partition(" ")[0]] for place in self.places)
+        rules = (RULES[place.split()[0].rstrip(":")] for place in self.places)
         return any(rule.consequence not in WARNINGS for rule in rules)
 
     def is_in(self, subject: str, vllm_version: str | None) -> bool:
@@ -70,9 +70,11 @@ class KnownCause(Strict):
         paths = (path for name in self.cases for path in files.BUNDLED.glob(f"*/{name}.yaml"))
         return any(files.load(path).title == title for path in paths)
 
-    def shows_as(self, rule: str, where: str) -> bool:
+    def shows_as(self, place: Place) -> bool:
         """The file is not compared, since releases move code."""
-        return bool({rule, f"{rule} in {where.rpartition(':')[2]}"}.intersection(self.places))
+        rule, where, detail = place
+        spellings = {rule, f"{rule} in {where.rpartition(':')[2]}", f"{rule}: {detail}"}
+        return not spellings.isdisjoint(self.places)
 
 
 class _File(Strict):

@@ -87,7 +87,7 @@ def _cause_of(found: Found, case: Case, subject: SubjectInfo) -> Cause | None:
         cause
         for cause in known_causes()
         if cause.is_in(subject.name, subject.vllm_version)
-        and cause.shows_as(found.violation.rule, found.violation.where)
+        and cause.shows_as(found.violation.place)
         and not cause.first_unmet(needed, present)
     ]
     if not causes:

@@ -12,6 +12,7 @@ from vllm import envs
 from vllm.plugins import load_general_plugins
 
 from kvconform.config.deployment import Deployment
+from kvconform.config.environment import TMP
 from kvconform.config.serve_lines import ServeLine
 from kvconform.core.errors import UsageError
 from kvconform.core.features import Keys
@@ -63,8 +64,17 @@ def _transfer_config(config: Any) -> dict[str, Any] | None:
     return {n: getattr(transfer, n) for n in names if getattr(transfer, n) != getattr(plain, n)}
 
 
+def _move_the_tiers_folders(transfer: dict[str, Any], folder: str) -> None:
+    """Keeps the run out of the server's own."""
+    extra = transfer.get(EXTRA, {})
+    for number, tier in enumerate(extra.get("secondary_tiers", [])):
+        tier.update({"root_dir": f"{folder}/{number}"} if "root_dir" in tier else {})
+    for number, child in enumerate(extra.get("connectors", [])):
+        _move_the_tiers_folders(child, f"{folder}/{number}")
+
+
 def _take_the_disk_tier(transfer: dict[str, Any]) -> Keys:
-    """A plain tier of files is a set-up key, which has a folder of its own and can be damaged."""
+    """A plain tier of files becomes a set-up key, so that it can be damaged too."""
     extra = transfer.get(EXTRA, {})
     tiers, plain = extra.get("secondary_tiers", []), {"type", "root_dir"}
     if len(tiers) != 1 or tiers[0].get("type") != "fs" or "spec_module_path" in extra:
@@ -149,11 +159,13 @@ def _of_the_weights(config: Any) -> Deployment:
 def _of_the_cache(
     config: Any, transfer: dict[str, Any], arguments: Any, most_ranks: int
 ) -> Deployment:
+    _move_the_tiers_folders(transfer, TMP)
+    disk_tier = _take_the_disk_tier(transfer)
     found = Deployment(subject=f"vllm:{transfer['kv_connector']}", kv_transfer_config=transfer)
     parallel = config.parallel_config
     ranks, stages = parallel.tensor_parallel_size, min(parallel.pipeline_parallel_size, MAX_RANKS)
     is_multimodal = engine_config.takes_images(config, arguments)
-    keys = _switches(config) | _take_the_disk_tier(transfer) | _speculation(config, found)
+    keys = _switches(config) | disk_tier | _speculation(config, found)
     keys |= {"stages": stages if stages > 1 else None, "multimodal": is_multimodal}
     found.keys = {key: value for key, value in keys.items() if value}
     found.requests_off = _requests_off(config, is_multimodal)

@@ -107,6 +107,9 @@ class Driver:
         self.bench.trace.emit(ShutDown(self.bench.device.live_threads()))
 
 
-def stall_seconds(idle_steps: int) -> float:
-    """Time passes ever faster during a stall, so that a subject's own timeouts get to fire."""
-    return float(min(STEP_SECONDS * 1.1 ** min(idle_steps, 100), 10.0))
+def stall_seconds(idle_steps: int, speed: int = 1) -> float:
+    """Time passes ever faster during a stall, so that a subject's own timeouts get to fire. Two
+    steps in eight stay quick, or an answer with a short life would always come too late."""
+    if idle_steps % 8 < 2:
+        return STEP_SECONDS
+    return float(min(STEP_SECONDS * 1.1 ** min(speed * idle_steps, 100), 10.0))

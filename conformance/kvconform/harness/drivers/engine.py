@@ -293,7 +293,7 @@ class EngineDriver(Driver):
         idle_steps = 0
         while self._let_go_on() and idle_steps < patience:
             seen = self._outputs_seen
-            self._step(seconds=stall_seconds(speed * max(0, idle_steps - prefill_steps)))
+            self._step(seconds=stall_seconds(max(0, idle_steps - prefill_steps), speed))
             idle_steps = idle_steps + 1 if self._outputs_seen == seen else 0
         if self._engine.has_work() or self.live:
             stuck = sorted({*self.live, *self._engine.requests()})
