@@ -30,7 +30,7 @@ OTHER_VALUES = {"eviction": "arc", "store_trigger": "on_preemption", "blocks_per
 
 
 def generator_of(explored=None, seed=0, **space):
-    options = {key: (None, OTHER_VALUES.get(key, True)) for key in OPTIONS}
+    options = {key: (getattr(EngineSetup(), key), OTHER_VALUES.get(key, True)) for key in OPTIONS}
     subject = SimpleNamespace(
         capabilities=CAPABILITIES, vllm_version="0.36.0", options=options, space=Space(**space)
     )

@@ -88,9 +88,8 @@ def test_hooks_reset_the_store_and_make_loads_fail(searched):
     # In this suite no engine is restarted, over a store that would rightly be full.
     assert searched("NeedsAnEmptyStore", 6, suite="stores", **hooks).verdict == "pass"
     assert searched("HidesFailedLoads", 10, **hooks).verdict == "pass"
-    report = searched(
-        "HidesFailedLoads", 14, suite="lifecycle", **hooks, fault_hook="toy_connectors:fail_loads"
-    )
+    hooks["fault_hook"] = "toy_connectors:fail_loads"
+    report = searched("HidesFailedLoads", 100, suite="lifecycle", exitfirst=True, **hooks)
     assert rules(report) == {("loaded-kv-correct", False)}
     assert all("fail_load" in finding.needs for finding in report.findings)
 

@@ -88,7 +88,7 @@ def test_a_file_that_vllms_connector_would_overwrite_is_spared(of, tmp_path):
 
 def test_a_model_that_cannot_be_fetched_is_wrong_usage(session):
     offline = {"env": {"HF_HUB_OFFLINE": "1"}, "model": {"config": "no-such/model"}}
-    with pytest.raises(UsageError, match="cannot get the config of no-such/model"):
+    with pytest.raises(UsageError, match="cannot get the config of the model no-such/model"):
         session(subject="vllm:reference", vllm="0.36.0", **offline).run_all({})
 
 

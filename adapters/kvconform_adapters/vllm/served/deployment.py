@@ -16,13 +16,11 @@ from kvconform.config.environment import TMP
 from kvconform.config.serve_lines import ServeLine
 from kvconform.core.errors import UsageError
 from kvconform.core.features import Keys
-from kvconform.core.losses import one_line
 from kvconform.core.setups import MAX_RANKS, PrefillEngine
 from kvconform.core.space import ServedModel
 from kvconform_adapters.vllm import compat, seams, served
 from kvconform_adapters.vllm.seams import sources
 from kvconform_adapters.vllm.served import engine_config, layout
-from kvconform_adapters.vllm.served.engine_config import NotModelled
 from kvconform_adapters.vllm.transfer_config import DECODE_ENGINE, EXTRA
 
 _MOST_DRAFTS = 8
@@ -194,7 +192,7 @@ def _config_of(arguments: Any) -> Any:
         if engine_config.has_a_language_model_within(arguments.model):
             with contextlib.suppress(Exception):
                 return engine_config.create(arguments, text_only=True)
-        cause = str(error) if isinstance(error, NotModelled) else one_line(error)
+        cause = engine_config.why(error)
         raise UsageError(f"vLLM does not start with this line here: {cause}") from None
 
 

@@ -6,9 +6,11 @@ import io
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
@@ -23,6 +25,10 @@ from kvconform_adapters.vllm.served import other_layers
 
 class NotModelled(Exception):
     """Says why kvconform cannot test this model."""
+
+
+class _CannotImport(BaseException):
+    """Passes by the handlers in vLLM's registry."""
 
 
 class Parsed(NamedTuple):
@@ -118,12 +124,14 @@ def create(arguments: argparse.Namespace, text_only: bool = False) -> Any:
     changed.reasoning_parser, changed.otlp_traces_endpoint = "", None
     os.environ["VLLM_USE_MODELSCOPE"] = "0"
     # The other process would have neither the simulated device nor the missing packages.
-    seams.patch(registry, _run_in_subprocess=lambda inspect: _without_triton(inspect))
+    seams.patch(registry, _run_in_subprocess=_inspect_here)
     compat.let_vllm_choose_the_runner()
     platform.claim_gpus_and_triton()
     try:
         engine_arguments = AsyncEngineArgs.from_cli_args(changed)
         return engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except _CannotImport as error:
+        raise ImportError(error) from None
     except Exception as error:
         _config_file(name)
         if "trust_remote_code" in str(error):
@@ -143,6 +151,17 @@ def takes_images(config: Any, arguments: argparse.Namespace) -> bool:
     return bool(is_multimodal) and not getattr(arguments, "language_model_only", False)
 
 
-def _without_triton(inspect: Any) -> Any:
+def _inspect_here(inspect: Callable[[], Any]) -> Any:
     with platform.without_triton():
-        return inspect()
+        try:
+            return inspect()
+        except Exception as error:  # vLLM would only log it
+            raise _CannotImport(f"its module cannot be imported: {one_line(error)}") from None
+
+
+def why(error: BaseException) -> str:
+    """Without what pydantic wraps around the message of one of vLLM's checks."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+    return str(error) if isinstance(error, NotModelled | ImportError) else one_line(error)

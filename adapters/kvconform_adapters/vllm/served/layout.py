@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from kvconform.core.errors import UsageError
-from kvconform.core.losses import one_line
 from kvconform.core.setups import FINGERPRINT_BYTES, MAX_GROUPS, MAX_RANKS, EngineSetup, Group
 from kvconform.core.space import ServedModel, Space
 from kvconform_adapters.vllm import cache_specs, served
@@ -182,7 +181,7 @@ def _read(arguments: Any, most_ranks: int, text_only: bool) -> ServedModel | str
     except NotModelled as error:
         return str(error)
     except Exception as error:
-        return _Unbuilt(f"vLLM cannot build it here ({one_line(error)})")
+        return _Unbuilt(f"vLLM cannot build it here ({engine_config.why(error)})")
 
 
 def of_arguments(arguments: Any, most_ranks: int = MAX_RANKS) -> ServedModel | str:
