@@ -2,10 +2,14 @@
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator
 from unittest import mock
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+# Python counts objects, and an engine's few tensors hold megabytes.
+_EXAMPLES_BETWEEN_FULL_COLLECTIONS = 16
+_examples = itertools.count(1)
 
 
 @contextlib.contextmanager
@@ -33,6 +37,8 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+            if not next(_examples) % _EXAMPLES_BETWEEN_FULL_COLLECTIONS:
+                gc.collect()
 
 
 @contextlib.contextmanager

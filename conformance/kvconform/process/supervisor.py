@@ -38,6 +38,8 @@ ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONUNBUFFERED": "1",  # the child is killed, and what it printed must be in the log by then
     "OMP_NUM_THREADS": "1",
+    # Or glibc would keep each engine's large buffers in a heap that only grows.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
     # vLLM and LMCache otherwise probe public addresses and report usage.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
