@@ -118,6 +118,11 @@ def test_two_lines_are_a_pair_whose_engines_may_differ(deployed):
     assert examine(run, print) == 0
 
 
+def test_a_pair_whose_caches_differ_cannot_pass(deployed):
+    run = deployed(f"llama {NIXL} kv_producer", f"llama -tp 2 {NIXL} kv_consumer --block-size 128")
+    assert "caches differ" in run.subject.unmodelled[0]
+
+
 @pytest.mark.parametrize(
     ("line", "said"),
     [

@@ -53,8 +53,8 @@ def read_deployment(lines: Sequence[ServeLine]) -> Deployment:
         platform.install()
         _register_the_devices_connectors()
         with platform.without_triton():
-            from kvconform_adapters.vllm.served import deployment
-    return deployment.read(lines)
+            from kvconform_adapters.vllm.served import deployment, pair
+    return pair.read(lines) if lines[1:] else deployment.read(lines[0])
 
 
 def _register_the_devices_connectors() -> None:

@@ -23,6 +23,8 @@ class Deployment(BaseModel):
     env: dict[str, str] = {}
     """The variables of the lines that a connector may read."""
     model: ServedModel | None = None
+    ranks: int = 1
+    """The line's tensor parallelism, of which the model may have less."""
     keys: Keys = {}
     """The set-up keys that the lines fix. One that depends on another comes after it."""
     always: list[str] = []

@@ -172,15 +172,12 @@ class Settings(Environment):
         for key in keys.keys() - known:
             raise ValueError(f"unknown set-up key {key!r}; {suggestion(key, known)}")
         for model in models:
+            own = Space(pinned=keys).pinned_in(model)
             try:
-                validate(
-                    model,
-                    Space(pinned=keys).pinned_in(model),
-                    _last_key,
-                    lambda at: Group.model_fields,
-                )
+                setup = validate(model, own, _last_key, lambda at: Group.model_fields)
             except UsageError as error:
                 raise ValueError(error) from None
+            keys |= setup.model_dump(mode="json", exclude_unset=True)
         return keys
 
     @field_validator("shard", mode="before")

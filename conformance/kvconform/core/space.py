@@ -79,6 +79,10 @@ class Space:
         room = {"token_budget": 8 * largest} if any("state" in group for group in groups) else {}
         return self.with_what_is_always_on({"groups": groups, **room, **self.fixed})
 
+    def defaults_with(self, options: Mapping[str, Sequence[Any]]) -> Keys:
+        """With the first value of each of a subject's options."""
+        return {key: values[0] for key, values in options.items()} | self.defaults()
+
     def with_what_is_always_on(self, setup: Keys, pick: Pick = itemgetter(0)) -> Keys:
         for feature in (FEATURES[name] for name in sorted(self.always)):
             setup = setup if feature.is_on(setup) else feature.added_to(setup, pick, {})

@@ -24,8 +24,7 @@ def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Str
     vocabulary = SUITES[suite]
     if vocabulary.setup is not EngineSetup:
         return vocabulary.setup(**given)
-    options = {key: values[0] for key, values in subject.options.items()}
-    return EngineSetup(**options | subject.space.defaults() | dict(given))
+    return EngineSetup(**subject.space.defaults_with(subject.options) | dict(given))
 
 
 def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:

@@ -73,8 +73,7 @@ def replay_command_from(folder: str, finding: Finding) -> str:
 def _in_full(case: Case, subject: SubjectInfo) -> dict[str, Any]:
     if SUITES[case.suite].setup is not EngineSetup:
         return case.setup
-    options = {key: values[0] for key, values in subject.options.items()}
-    setup = EngineSetup(**options | subject.space.defaults() | case.setup)
+    setup = EngineSetup(**subject.space.defaults_with(subject.options) | case.setup)
     return setup.model_dump(mode="json", exclude_defaults=True)
 
 

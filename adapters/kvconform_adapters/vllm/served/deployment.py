@@ -1,11 +1,10 @@
-"""Says what the `VllmConfig` of each of a deployment's lines fixes, in kvconform's terms."""
+"""Says what the `VllmConfig` of a `vllm serve` line fixes, in kvconform's terms."""
 
 import contextlib
 import dataclasses
 import os
 import re
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from vllm import envs
@@ -16,24 +15,26 @@ from kvconform.config.environment import TMP
 from kvconform.config.serve_lines import ServeLine
 from kvconform.core.errors import UsageError
 from kvconform.core.features import Keys
-from kvconform.core.setups import MAX_RANKS, PrefillEngine
+from kvconform.core.setups import MAX_RANKS
 from kvconform.core.space import ServedModel
 from kvconform_adapters.vllm import compat, seams, served
 from kvconform_adapters.vllm.seams import sources
 from kvconform_adapters.vllm.served import engine_config, layout
-from kvconform_adapters.vllm.transfer_config import DECODE_ENGINE, EXTRA
+from kvconform_adapters.vllm.transfer_config import EXTRA
 
 _MOST_DRAFTS = 8
 # By the names of vLLM's arguments. Any other of the groups below is named as not modelled.
 _SCALES = re.compile(
-    "block_size|memory|num_gpu_blocks|max_num_|max_model_len|offloading_size|encoder_cache_size"
+    "block_size|memory|num_gpu_blocks|offloading_size|encoder_cache_size"
+    "|max_num_(seqs|batched_tokens|scheduled_tokens|queued)"
 )
 _FOLLOWED = re.compile(
-    "cache_dtype|enable_prefix_caching|prefix_match_unit|retention_interval|offloading_backend"
+    "cache_dtype|enable_prefix_caching|prefix_match_unit|offloading_backend"
     "|long_prefill_token_threshold$|enable_chunked_prefill|scheduling_policy|async_scheduling$"
     "|disable_hybrid_kv_cache_manager|(tensor|pipeline|decode_context)_parallel_size"
-    "|stream_interval|hash_algo|mamba_cache_mode|distributed_executor_backend"
+    "|stream_interval|hash_algo|distributed_executor_backend"
 )
+_FOLLOWED_AS = {"prefix_cache_retention_interval": (0, None), "mamba_cache_mode": ("align",)}
 _DECIDE_THE_CACHE = ("CacheConfig", "SchedulerConfig")
 _NEAR_THE_CACHE = re.compile(
     "data_parallel_size$|context_parallel|interleave|attention|kv_events|ec_transfer|offload"
@@ -130,10 +131,10 @@ def _requests_off(config: Any, is_multimodal: bool) -> list[str]:
     return [name for name, is_on in has.items() if not is_on]
 
 
-def _note_other_flags(given: dict[str, str], into: Deployment) -> None:
-    for name, group in given.items():
-        flag = f"--{name.replace('_', '-')}"
-        if _SCALES.search(name) or _FOLLOWED.search(name):
+def _note_other_flags(parsed: engine_config.Parsed, into: Deployment) -> None:
+    for name, group in parsed.given.items():
+        flag, value = f"--{name.replace('_', '-')}", getattr(parsed.arguments, name)
+        if _SCALES.search(name) or _FOLLOWED.search(name) or value in _FOLLOWED_AS.get(name, ()):
             continue
         if group in _DECIDE_THE_CACHE:
             into.unmodelled.append(f"the run is without {flag}, which kvconform does not model")
@@ -169,11 +170,10 @@ def _of_the_cache(
     found.requests_off = _requests_off(config, is_multimodal)
     found.always = ["chunk_limit"] * bool(config.scheduler_config.long_prefill_token_threshold)
     has_match_unit = seams.optional(config.cache_config, "prefix_match_unit", ">=0.26")
-    found.kept = [f"tensor parallelism of {ranks}"] * (ranks > 1)
+    found.ranks, found.kept = ranks, [f"tensor parallelism of {ranks}"] * (ranks > 1)
     found.shrunk += _SHRUNK
-    model = layout.of_arguments(
-        arguments, min(most_ranks, 2 ** (MAX_RANKS // stages).bit_length() // 2)
-    )
+    most_in_a_stage = 1 << (MAX_RANKS // stages).bit_length() - 1  # a power of two
+    model = layout.of_arguments(arguments, min(most_ranks, most_in_a_stage))
     if isinstance(model, ServedModel):
         found.model = model
         found.always += ["match_unit"] * bool(has_match_unit and any(g.state for g in model.groups))
@@ -196,8 +196,7 @@ def _config_of(arguments: Any) -> Any:
         raise UsageError(f"vLLM does not start with this line here: {cause}") from None
 
 
-def _read(line: ServeLine, most_ranks: int) -> tuple[Deployment, int]:
-    """In a fork. Also returns the number of tensor-parallel ranks."""
+def _read(line: ServeLine, most_ranks: int) -> Deployment:
     os.chdir(line.folder or ".")
     os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)
     os.environ.update({k: v for k, v in line.env.items() if not k.endswith(("_IP", "_STATS"))})
@@ -205,65 +204,19 @@ def _read(line: ServeLine, most_ranks: int) -> tuple[Deployment, int]:
     load_general_plugins()
     parsed = engine_config.parse(list(line.words))
     config = _config_of(parsed.arguments)
-    ranks, transfer = config.parallel_config.tensor_parallel_size, _transfer_config(config)
-    if transfer:
+    if transfer := _transfer_config(config):
         found = _of_the_cache(config, transfer, parsed.arguments, most_ranks)
     else:
         found = _of_the_weights(config)
-    _note_other_flags(parsed.given, found)
+    _note_other_flags(parsed, found)
     found.env = {
         name: value
         for name, value in line.env.items()
         if not _NOT_FOR_THE_RUN.fullmatch(name)
         and (not name.startswith("VLLM_") or sources.connectors_use(name))
     }
-    return found, ranks
+    return found
 
 
-def _role_of(engine: Deployment) -> str:
-    config = engine.kv_transfer_config or {}
-    children = config.get(EXTRA, {}).get("connectors", [])
-    roles = (each.get("kv_role") for each in (config, *children))
-    return next((role for role in roles if role in ("kv_producer", "kv_consumer")), "")
-
-
-def _read_a_pair(lines: Sequence[ServeLine]) -> Deployment:
-    """The first line is the prefill engine, unless the roles say otherwise."""
-    read = [(line, *served.in_a_fork(_read, line, MAX_RANKS)) for line in lines]
-    if _role_of(read[0][1]) == "kv_consumer" or _role_of(read[1][1]) == "kv_producer":
-        read.reverse()
-    (_, prefill, prefill_ranks), (_, decode, decode_ranks) = read
-    if not (prefill.kv_transfer_config and decode.kv_transfer_config):
-        raise UsageError("two lines are a prefill and a decode engine, and each needs a connector")
-    pair, (fewer, more) = decode.model_copy(deep=True), sorted((prefill_ranks, decode_ranks))
-    if fewer < more:  # the engine with fewer ranks gets one, and the other keeps the ratio
-        wider = served.in_a_fork(_read, max(read, key=lambda r: r[2])[0], more // fewer)[0]
-        pair.model, pair.shrunk = wider.model, wider.shrunk
-        pair.keys["single_decoder" if decode_ranks == fewer else "single_prefiller"] = True
-    elif prefill.model != decode.model:
-        pair.unmodelled.append("the engines' caches differ, and both run with the decode engine's")
-    pair.kept = [f"tensor parallelism of {prefill_ranks} for prefill, {decode_ranks} for decode"]
-    differing = {
-        key
-        for key in {*prefill.keys, *decode.keys}
-        if prefill.keys.get(key) != decode.keys.get(key)
-    }
-    if own := sorted(differing.intersection(PrefillEngine.model_fields)):
-        pair.keys["prefill_engine"] = {key: key in prefill.keys for key in own}
-    # A prefill engine loads nothing from its peer, and a decode engine computes no prompt.
-    pair.keys |= {"no_chunked_prefill": True} if "no_chunked_prefill" in prefill.keys else {}
-    for key in sorted(differing - {*own, "on_load_failure", "no_chunked_prefill"}):
-        pair.unmodelled.append(f"the lines differ in {key}, and both run as the decode engine's")
-    pair.subject, pair.env = prefill.subject, decode.env | prefill.env
-    pair.kv_transfer_config = prefill.kv_transfer_config | {
-        DECODE_ENGINE: decode.kv_transfer_config
-    }
-    for name in ("always", "left_out", "unmodelled"):
-        setattr(pair, name, list(dict.fromkeys(getattr(prefill, name) + getattr(pair, name))))
-    return pair
-
-
-def read(lines: Sequence[ServeLine]) -> Deployment:
-    if len(lines) > 1:
-        return _read_a_pair(lines)
-    return served.in_a_fork(_read, lines[0], MAX_RANKS)[0]
+def read(line: ServeLine, most_ranks: int = MAX_RANKS) -> Deployment:
+    return served.in_a_fork(_read, line, most_ranks)

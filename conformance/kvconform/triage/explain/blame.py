@@ -37,8 +37,8 @@ def suspect(interpreter: Interpreter, case: Case, violation: Violation) -> Suspe
     if violation.rule not in RULES:  # the user's own may ask what no other connector promises
         return None
     reference = interpreter.subject.control()
-    setup = {k: v for k, v in case.setup.items() if k not in OPTIONS or k in reference.options}
-    setup = interpreter.subject.space.defaults() | setup
+    setup = interpreter.subject.space.defaults_with(interpreter.subject.options) | case.setup
+    setup = {k: v for k, v in setup.items() if k not in OPTIONS or k in reference.options}
     with_reference = dataclasses.replace(interpreter, subject=reference, base=None)
     case = case.model_copy(update={"setup": setup})
     outcome = with_reference.run(case)
