@@ -112,8 +112,8 @@ def _chunk_limit(setup: Keys, pick: Pick) -> Keys:
     return {"chunk_limit": _block(setup) + max(least, pick((3, 1, 0)))}
 
 
-def _small_states(setup: Keys, pick: Pick) -> Keys:
-    size = max(1, _block(setup) // 2)
+def _with_state_blocks_divided(setup: Keys, divisor: int) -> Keys:
+    size = max(1, _block(setup) // divisor)
     return {"groups": [g | {"block_size": size} if g.get("state") else g for g in setup["groups"]]}
 
 
@@ -124,9 +124,7 @@ def _has_small_states(setup: Mapping[str, Any]) -> bool:
 
 def _context_parallel(setup: Keys, pick: Pick) -> Keys:
     """Attention blocks are shared out among the ranks, and Mamba states are not."""
-    size = max(1, _block(setup) // setup["ranks"])
-    groups = [g | {"block_size": size} if g.get("state") else g for g in setup["groups"]]
-    return {"context_parallel": True, "groups": groups}
+    return {"context_parallel": True} | _with_state_blocks_divided(setup, setup["ranks"])
 
 
 def _unequal_pages(setup: Keys, pick: Pick) -> Keys:
@@ -182,7 +180,7 @@ _ROWS = (
     Feature("state", _state, "state", Trait.ARCHITECTURE),
     Feature(
         "small-states",
-        _small_states,
+        lambda setup, pick: _with_state_blocks_divided(setup, 2),
         "small-states",
         Trait.ARCHITECTURE,
         requires=["state"],

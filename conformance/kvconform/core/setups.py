@@ -24,6 +24,11 @@ StoreTrigger = Literal["on_compute", "on_preemption"]
 STORE_TRIGGERS = get_args(StoreTrigger)
 
 
+def in_whole_fingerprints(size: int) -> int:
+    """A number of bytes, rounded up."""
+    return -(-size // FINGERPRINT_BYTES) * FINGERPRINT_BYTES
+
+
 class Strict(BaseModel):
     """Part of a file that people write, where an unknown key is most likely a typo."""
 
@@ -303,7 +308,7 @@ class EngineSetup(Strict):
         keys = group.head_size or self.cached_head_size
         values = 0 if self.mla else group.value_head_size or keys
         content = ((keys + values) * self._number_bytes + SCALE_BYTES * self.quantised) * widening
-        content = group.head_bytes or -(-content // FINGERPRINT_BYTES) * FINGERPRINT_BYTES
+        content = group.head_bytes or in_whole_fingerprints(content)
         more = SCALE_BYTES * self.quantised * (widening - 1) // 2  # a wider head has no more scales
         sizes = (size and size * widening + more for size in (keys, values))
         return Heads(group.kv_heads or self.kv_heads, next(sizes), next(sizes), content)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from kvconform.core.errors import UsageError
-from kvconform.core.setups import FINGERPRINT_BYTES, MAX_GROUPS, MAX_RANKS, EngineSetup, Group
+from kvconform.core.setups import MAX_GROUPS, MAX_RANKS, EngineSetup, Group, in_whole_fingerprints
 from kvconform.core.space import ServedModel, Space
 from kvconform_adapters.vllm import cache_specs, served
 from kvconform_adapters.vllm.cache_specs import specs
@@ -40,10 +40,6 @@ class _Page(NamedTuple):
         return f"{heads} of size {' and '.join(map(str, sizes))} in {self.dtype}"
 
 
-def _whole_fingerprints(size: int) -> int:
-    return -(-size // FINGERPRINT_BYTES) * FINGERPRINT_BYTES
-
-
 def _page_of(spec: Any) -> _Page:
     if not isinstance(spec, specs.AttentionSpec):
         raise NotModelled(f"it has a cache of the kind {type(spec).__name__}")
@@ -52,7 +48,7 @@ def _page_of(spec: Any) -> _Page:
     is_mla = isinstance(spec, _MLA_SPECS)
     values = 0 if is_mla else getattr(spec, "head_size_v", None) or spec.head_size
     size = getattr(spec, "real_page_size_bytes", spec.page_size_bytes)
-    head_bytes = _whole_fingerprints(size // spec.block_size // spec.num_kv_heads)
+    head_bytes = in_whole_fingerprints(size // spec.block_size // spec.num_kv_heads)
     dtype = str(spec.dtype).removeprefix("torch.")
     return _Page(spec.num_kv_heads, spec.head_size, values, head_bytes, is_mla, dtype)
 
@@ -150,7 +146,9 @@ def _keys_of_a_group(page: _Page, shape: dict[str, Any]) -> dict[str, Any]:
     dense = EngineSetup.model_construct(**shape).heads_of(Group.model_construct(None, **keys))
     if dense.bytes_each != page.head_bytes:
         keys["head_bytes"] = page.head_bytes
-    return keys | {"head_replicas": 1} if shape["head_replicas"] > 1 < page.kv_heads else keys
+    if shape["head_replicas"] > 1 and page.kv_heads > 1:  # it has enough heads for all ranks
+        keys["head_replicas"] = 1
+    return keys
 
 
 def _validated(model: ServedModel) -> ServedModel:
