@@ -25,7 +25,7 @@ Wrapper = Callable[..., Any]
 _CUDA_ERROR_INVALID_VALUE = 1
 
 
-def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Within an example, call `wrapper(session, original, ...)` in place of `owner.name`."""
     original = getattr(owner, name)
 
@@ -101,7 +101,7 @@ def _copy(
     session: HardwareSession, copy: Wrapper, target: Any, src: Any, non_blocking: bool = False
 ) -> Any:
     on_device = [t.device.type == session.torch_device.type for t in (src, target)]
-    if not any(on_device):
+    if session.is_in_runner or not any(on_device):
         return copy(target, src, non_blocking)
     direction: Role | None = None if all(on_device) else "store" if on_device[0] else "load"
     # With pageable memory CUDA stages a load and returns, while a store, and torch_npu, wait.
@@ -184,23 +184,21 @@ def install(module: Any) -> None:
     importlib.import_module("torch._dynamo")  # it must see the real Event class
     source.look_through(__package__)
     cover_operators(_missing_operator)
-    _wrap(module.Event, "record", _record)
-    _wrap(module.Event, "wait", _wait)
-    _wrap(module.Event, "query", _query)
-    _wrap(module.Event, "synchronize", _synchronize_event)
-    _wrap(module.Stream, "query", _query)
-    _wrap(module.Stream, "synchronize", _synchronize_stream)
-    _wrap(module, "synchronize", _synchronize_device)
-    _wrap(torch.accelerator, "synchronize", _synchronize_device)
-    _wrap(torch.Tensor, "copy_", _copy)
-    _wrap(threading.Thread, "start", _start)
-    _wrap(threading.Thread, "join", _wait_for_threads)
-    _wrap(threading.Condition, "wait", _wait_for_threads)  # and so events, queues and futures
+    wrap(module.Event, "record", _record)
+    wrap(module.Event, "wait", _wait)
+    wrap(module.Event, "query", _query)
+    wrap(module.Event, "synchronize", _synchronize_event)
+    wrap(module.Stream, "query", _query)
+    wrap(module.Stream, "synchronize", _synchronize_stream)
+    wrap(module, "synchronize", _synchronize_device)
+    wrap(torch.accelerator, "synchronize", _synchronize_device)
+    wrap(torch.Tensor, "copy_", _copy)
+    wrap(threading.Thread, "start", _start)
+    wrap(threading.Thread, "join", _wait_for_threads)
+    wrap(threading.Condition, "wait", _wait_for_threads)  # and so events, queues and futures
     generic.install(module)
     with contextlib.suppress(ImportError):
-        _wrap(
-            importlib.import_module("cuda.bindings.driver"), "cuGetProcAddress", _get_proc_address
-        )
+        wrap(importlib.import_module("cuda.bindings.driver"), "cuGetProcAddress", _get_proc_address)
 
 
 _wrapped_operators: set[str] = set()
@@ -212,4 +210,4 @@ def wrap_native_copies() -> None:
         operators = getattr(torch.ops, name)
         if hasattr(operators, "swap_blocks_batch"):
             _wrapped_operators.add(name)
-            _wrap(operators, "swap_blocks_batch", _swap_blocks_batch)
+            wrap(operators, "swap_blocks_batch", _swap_blocks_batch)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -106,3 +107,10 @@ def read(snapshots: Sequence[Snapshot], start: int, end: int) -> bytes | None:
         if snapshot.address <= start and end <= snapshot.address + snapshot.size:
             return ctypes.string_at(snapshot.host_address + start - snapshot.address, end - start)
     return None
+
+
+def seen_from_the_device(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Unified addressing: a device tensor over the same bytes."""
+    as_bytes = {"shape": (pinned.nbytes,), "typestr": "|u1", "data": (pinned.data_ptr(), False)}
+    array = SimpleNamespace(__cuda_array_interface__=as_bytes | {"version": 2}, owner=pinned)
+    return torch.as_tensor(array, device=device).view(pinned.dtype).view(pinned.shape)

@@ -274,6 +274,24 @@ class HardwareSession:
     def _when_done(self, stream: Any, on_done: Callable[[], None]) -> None:
         self._pending.append(_Pending(stream.record_event(), self._gates.before(stream), on_done))
 
+    # vLLM's model runner.
+
+    @property
+    def is_in_runner(self) -> bool:
+        return getattr(self._own_call, "is_in_runner", False)
+
+    @contextlib.contextmanager
+    def in_runner(self, is_in_runner: bool) -> Iterator[None]:
+        outer, self._own_call.is_in_runner = self.is_in_runner, is_in_runner
+        try:
+            yield
+        finally:
+            self._own_call.is_in_runner = outer
+
+    def before_a_launch_by_the_runner(self) -> None:
+        with self._bookkeeping():
+            self._before_launch(self.module.current_stream(), 0)
+
     # The model's kernels.
 
     def expose(self, tensor: torch.Tensor) -> None:

@@ -12,12 +12,12 @@ from kvconform_adapters.vllm.worker import Worker
 
 
 def _why_imitate(asked_for: WorkerKind, is_simulated: bool) -> str | None:
-    if not is_simulated:
-        return "as always on a real device"
     if hasattr(torch, "npu"):
         return "since vllm-ascend has a runner of its own"
     if seams.is_among("<0.26"):
         return "as always before vLLM 0.26"
+    if not (is_simulated or platform.has_triton()):
+        return "since the runner's kernels need Triton, which is not installed"
     return "with --worker fast" if asked_for == "fast" else None
 
 

@@ -129,6 +129,7 @@ def vllm_config(
             block_size=setup.largest_block // setup.shards,
             enable_prefix_caching=not setup.no_prefix_caching,
             mamba_block_size=setup.state_block if setup.has_state else None,
+            gpu_memory_utilization=0.01,  # or the worker refuses a GPU that others use too
             num_gpu_blocks_override=setup.device_blocks,
             cache_dtype=cache_specs.cache_dtype(setup),
             **compat.cache_options(setup),

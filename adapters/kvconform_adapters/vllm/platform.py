@@ -106,6 +106,11 @@ def _triton_utils() -> Any:
     return triton_utils
 
 
+def has_triton() -> bool:
+    """The real one or the simulator's, and not the placeholder that vLLM falls back on."""
+    return package.is_installed() or _triton_utils().triton is sys.modules.get("triton")
+
+
 @functools.cache
 def offer_triton(is_offered: bool) -> None:
     """To connectors. Said only once the engine has been imported, which would take it as a reason

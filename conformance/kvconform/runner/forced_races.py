@@ -26,7 +26,7 @@ class RaceForcer:
         if self._collector.subject.detects_races:
             return None
         settings = self._collector.settings
-        simulated = settings.overridden_by(Settings(device=settings.simulator_name, worker="fast"))
+        simulated = settings.overridden_by(Settings(device=settings.simulator_name))
         return SubjectProcess(simulated, self._collector.supervisor)
 
     def _note_no_second_opinion(self, cause: str) -> None:

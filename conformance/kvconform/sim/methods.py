@@ -130,9 +130,10 @@ def _from_data(convert: Callable[..., Any], data: Any, **kwargs: Any) -> Any:
 
 def _at_a_device_address(interface: dict[str, Any]) -> torch.Tensor:
     address, dtype = interface["data"][0], np.dtype(interface["typestr"])
-    if not active().device_memory.covers(address):
+    reachable = active().device_memory, active().pinned_memory  # addressing is unified
+    if not (ranges := next((each for each in reachable if each.covers(address)), None)):
         raise active().refuse("a tensor over device memory that it did not allocate")
-    end = active().device_memory.end_of(address)
+    end = ranges.end_of(address)
     memory = (ctypes.c_ubyte * (end - address)).from_address(address)
     array = np.ndarray(interface["shape"], dtype, memory, strides=interface.get("strides"))
     with raw():

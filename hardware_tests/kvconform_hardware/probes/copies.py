@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from kvconform_adapters.devices.memory import seen_from_the_device
 from kvconform_hardware.probes.workbench import Workbench, first_byte, overwrite, raw_copy
 
 
@@ -105,3 +106,14 @@ def no_other_operand_may_be_on_the_host(bench: Workbench) -> bool:
     refused = [is_refused(call) for call in calls]
     bench.seen = "" if all(refused) else f"refused: {refused}"
     return all(refused)
+
+
+def a_kernel_reads_a_device_view_of_pinned_memory_when_it_runs(bench: Workbench) -> bool:
+    bench.require_nvidia()
+    view, doubled = seen_from_the_device(bench.on_host, bench.device), bench.device_bytes()
+    overwrite(bench.on_host, 1)
+    bench.held_compute()
+    torch.add(view, view, out=doubled)
+    overwrite(bench.on_host, 2)
+    bench.finish()
+    return doubled.item() == 4

@@ -1,6 +1,7 @@
 """Takes the place of one rank's GPU worker."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,13 +12,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.forward_context import set_forward_context
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from kvconform_adapters.vllm import seams
+from kvconform.model import Work
+from kvconform_adapters.vllm import compat, seams
 from kvconform_adapters.vllm.attention_layer import AttentionLayer
+from kvconform_adapters.vllm.batch_planner import BatchPlanner
 from kvconform_adapters.vllm.imitation.allocation import allocate
 from kvconform_adapters.vllm.imitation.attention_metadata import AttentionMetadata
 from kvconform_adapters.vllm.imitation.glue import V1Glue, V2Glue
-from kvconform_adapters.vllm.imitation.runner import Runner
+from kvconform_adapters.vllm.seams import sources
 from kvconform_adapters.vllm.worker import Worker
+
+
+@functools.cache
+def _keeps_prefills_out_of_graphs() -> bool:
+    """Even one of a single token. The runner's source is read, since importing it may fail."""
+    runner = sources.text_of("vllm.v1.worker.gpu.model_runner")
+    return "has_prefill" in runner and "decode_graph_eligible" not in runner
 
 
 @seams.stand_in
@@ -68,7 +78,7 @@ class ImitatedWorker(Worker):
         self._glue = glue(config, kv_cache_config, self.connector, caches)
         self._note_caches(kv_cache_config, caches)
         self._tensors = {layer.name: layer.tensor for layer in self.layers} | caches
-        self._runner = Runner(setup, self.bench, self.layers)
+        self._planner = BatchPlanner(self.bench.model, self.layers, self._move_pages)
         self._has_full_graphs = self.replays_full_graphs
         self._indices = torch.arange(setup.max_running, dtype=torch.int32, device=device)
         self._accelerator.synchronize()  # as vLLM's worker does: the cache's zeros must be there
@@ -77,15 +87,40 @@ class ImitatedWorker(Worker):
         with torch._C._InferenceMode(True):
             self._step = step
             self._glue.before_blocks_change(step)
-            self._runner.update_requests(step)
-            self._runner.prepare_blocks(step)
+            self._planner.update_requests(step)
+            self._prepare_blocks(step)
             if step.total_num_scheduled_tokens:
                 self._forward(step)
                 return None
             return self._glue.no_forward(step)
 
+    def _move_pages(self, label: str, pairs: list[tuple[int, int]]) -> None:
+        """Only a model with Mamba states moves any, and its pages all have one size."""
+        self.bench.device.move(label, pairs, self.setup.page_bytes)
+
+    def _prepare_blocks(self, step: Any) -> None:
+        if blocks := step.new_block_ids_to_zero:
+            zeros = {
+                each.pages: bytes(each.page_bytes) for each in self.layers if not each.is_state
+            }
+            runs = [(pages[block], data) for pages, data in zeros.items() for block in blocks]
+            self.bench.device.write("block zeroing", runs)
+        if copies := compat.block_copies(step):
+            tensors = dict.fromkeys(layer.pages for layer in self.layers)
+            pairs = [(pages[src], pages[dst]) for pages in tensors for src, dst in copies]
+            self._move_pages("a copy on write", pairs)
+
+    def _is_a_decode(self, batch: list[Work]) -> bool:
+        """Whether the batch has the one shape for which vLLM captures full CUDA graphs."""
+        if _keeps_prefills_out_of_graphs() and any(map(self._planner.is_prefilling, batch)):
+            return False
+        return all(
+            work.start and work.end - work.start == 1 + work.drafts == 1 + self.setup.draft_tokens
+            for work in batch
+        )
+
     def _forward(self, step: Any) -> None:
-        self._batch = batch = self._runner.prepare_batch(step)
+        self._batch = batch = self._planner.prepare_batch(step)
         connector, device = self.connector, self.bench.device
         metadata = {layer.name: AttentionMetadata(batch, layer, device) for layer in self.layers}
 
@@ -101,7 +136,7 @@ class ImitatedWorker(Worker):
             num_tokens=step.total_num_scheduled_tokens,
             idx_mapping=self._indices,
         )
-        is_a_graph = self._has_full_graphs and self._runner.is_a_decode(batch)
+        is_a_graph = self._has_full_graphs and self._is_a_decode(batch)
         has_context = self.setup.v1_runner or not is_a_graph
         context = set_forward_context(metadata, self.config) if has_context else None
         with context or contextlib.nullcontext(), self._glue.forward(step, inputs, metadata):
@@ -123,7 +158,7 @@ class ImitatedWorker(Worker):
         )
         # vLLM launches this just after the output's copy. Only a connector that is faster than one
         # small kernel could overtake it, so all are given the benefit of the doubt.
-        sampling = self._runner.finish_batch(batch)
+        sampling = self._planner.finish_batch(batch)
         forward_done = self._accelerator.current_stream().record_event()
         with torch._C._InferenceMode(True):
             take_results = self._glue.after_sampling(

@@ -8,7 +8,7 @@ import torch
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 from kvconform.core.setups import EngineSetup
-from kvconform.sim.simulation import active
+from kvconform.protocols import DeviceSession
 from kvconform_adapters.vllm import compat, seams
 from kvconform_adapters.vllm.attention_layer import AttentionLayer, FingerprintBackend
 
@@ -28,7 +28,7 @@ class _Metadata(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise active().refuse(f"attention metadata ({name})")
+        raise self.refuse(f"attention metadata ({name})")
 
 
 @seams.stand_in
@@ -44,7 +44,8 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         # For a Mamba layer, the runner marks with -1 the rows that are not speculative.
         drafts = more.get("num_decode_draft_tokens_cpu")
         fields["drafts_in_rows"] = [] if drafts is None else drafts.tolist()
-        metadata = _Metadata(block_table=common_attn_metadata.block_table_tensor, **fields)
+        fields["block_table"] = common_attn_metadata.block_table_tensor
+        metadata = _Metadata(refuse=self._layers[0].refuse, **fields)
         for layer in self._layers:  # a replayed graph has no forward context to read it from
             layer.metadata = metadata
         return metadata
@@ -78,10 +79,10 @@ class Attention(AttentionLayer, torch.nn.Module):
     backend: type = Backend
     impl = _Implementation()
 
-    def __init__(self, spec: Any, setup: EngineSetup) -> None:
+    def __init__(self, spec: Any, setup: EngineSetup, device: DeviceSession) -> None:
         torch.nn.Module.__init__(self)
         AttentionLayer.__init__(self, setup.kernel_block_size)
-        self._spec = spec
+        self._spec, self.refuse = spec, device.refuse
         if not compat.LAYS_OUT_BY_HEAD and hasattr(spec, "num_kv_heads"):
             slots = spec.block_size * spec.num_kv_heads * spec.dtype.itemsize
             self.backend = _with_heads_of(spec.page_size_bytes // slots)

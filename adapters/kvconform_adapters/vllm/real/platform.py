@@ -1,17 +1,15 @@
-"""What vLLM's worker needs of a machine as it starts: process groups, an allocator, UVA."""
+"""What vLLM's worker needs of a machine as it starts: process groups and an allocator."""
 
 import contextlib
 import functools
 import os
 from typing import Any
 
-import torch
 from vllm.utils.torch_utils import current_stream
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvconform.core import source
-from kvconform.sim import tensors
 from kvconform_adapters.vllm import seams
 
 
@@ -21,7 +19,6 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 @functools.cache
 def install() -> None:
-    vars(torch.ops._C).update(get_cuda_view_from_cpu_tensor=tensors.seen_from_the_device)
     source.look_through(current_stream.__module__)
     os.environ["VLLM_PP_TRANSPORT"] = "nccl"  # the other one shares memory between processes
     seams.patch(Worker, _scoped_allocator_max_split=lambda *a, **k: contextlib.nullcontext())

@@ -1,6 +1,7 @@
 """In front of the sampler and in place of the drafter, whose kernels would take a hundred times
 as long as a step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from kvconform.model import Model
-from kvconform.sim.tensors import place
 from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.real.model import FingerprintModel
 
@@ -24,8 +24,14 @@ class Sampler:
 
     add_request = apply_staged_writes = _nothing  # no choice here depends on a request's options
 
-    def __init__(self, model: Model, loaded: FingerprintModel, runner: Any) -> None:
-        self._model, self._loaded = model, loaded
+    def __init__(
+        self,
+        model: Model,
+        loaded: FingerprintModel,
+        runner: Any,
+        upload: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        self._model, self._loaded, self._upload = model, loaded, upload
         self._theirs, self._requests = runner.sampler, runner.req_states
 
     def __getattr__(self, name: str) -> Any:
@@ -37,7 +43,7 @@ class Sampler:
         width = 1 + max(work.drafts for work in batch)
         padded = np.array([[*row, *[-1] * (width - len(row))] for row in rows], np.int64)
         tokens, counts = (
-            place(torch.from_numpy(values), "device")
+            self._upload(torch.from_numpy(values))
             for values in (padded, np.array([len(row) for row in rows], np.int32))
         )
         lengths = inputs.seq_lens, inputs.cu_num_logits, inputs.idx_mapping

@@ -19,17 +19,17 @@ from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from kvconform import trace
 from kvconform.core.losses import one_line
 from kvconform.core.missing import misfit
 from kvconform.core.source import Site
 from kvconform.model import Work
-from kvconform.sim.simulation import active
 from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.config import model_config
 from kvconform_adapters.vllm.real import platform
+from kvconform_adapters.vllm.real.backing import InConnector, backing_of
 from kvconform_adapters.vllm.real.model import FingerprintModel
 from kvconform_adapters.vllm.real.sampling import Drafter, Sampler
-from kvconform_adapters.vllm.real.scope import InConnector, in_runner
 from kvconform_adapters.vllm.worker import Worker
 
 _HOOKS = [
@@ -76,14 +76,18 @@ class RealWorker(Worker):
             yield
         except Exception as error:
             if error is not self._in_connector.last_error and not misfit(error):
-                active().give_up(f"vLLM's worker did not start: {one_line(error)}")
+                reason = f"vLLM's worker did not start: {one_line(error)}"
+                self.bench.trace.emit(trace.Inconclusive(reason))
             raise
 
     def load_model(self) -> None:
-        self._in_connector = InConnector()
+        self._backing = backing_of(self)
+        self._in_connector = InConnector(self._backing)
+        self._in_runner = functools.partial(self._backing.call_as, True)
         with self._starting():
             platform.install()
-            in_runner(self._load_model)
+            vars(torch.ops._C)["get_cuda_view_from_cpu_tensor"] = self._backing.seen_from_the_device
+            self._in_runner(self._load_model)
 
     def _load_model(self) -> None:
         config = self.config
@@ -110,9 +114,8 @@ class RealWorker(Worker):
 
     def _put_ours_beneath(self, worker: Any) -> None:
         runner = self._runner = worker.model_runner
-        self.model.follow(runner)
         if self.rank >= self.setup.sampling_rank:
-            sampler = Sampler(self.bench.model, self.model, runner)
+            sampler = Sampler(self.bench.model, self.model, runner, self._backing.upload)
             seams.patch(runner, sampler=sampler)
             if self.setup.draft_tokens:
                 seams.patch(runner, rejection_sampler=sampler)
@@ -148,13 +151,13 @@ class RealWorker(Worker):
                 raise RuntimeError("it allocated the KV cache, and never created its connector")
             caches = {name: layer.kv_cache for name, layer in self.model.layers.items()}
             self._note_caches(kv_cache_config, caches)
+            self.model.follow(self._runner, self._backing.batches(self))
             if self.replays_full_graphs:
                 graphs = self._runner.cudagraph_manager
                 seams.tap(graphs, "dispatch", self._choose_graph)
                 seams.patch(graphs, run_fullgraph=self._replay_graph)
         for layer in self.layers:
-            storage = layer.tensor.untyped_storage()
-            active().kv_cache.add(storage.data_ptr(), storage.nbytes())
+            self._backing.note_kv_cache(layer.tensor)
         torch.accelerator.synchronize()
 
     def _choose_graph(self, dispatch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -176,14 +179,15 @@ class RealWorker(Worker):
         return "the copy of a block's last state" if self.model.has_run else "the state move"
 
     def call(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
-        active().name_runners_operation = self._name_operation
-        answer = in_runner(run_method, self._wrapper, method, args, kwargs)
+        self._backing.name_operations(self._name_operation)
+        answer = self._in_runner(run_method, self._wrapper, method, args, kwargs)
         if isinstance(answer, AsyncModelRunnerOutput):
             return functools.partial(self._collect, answer, self.model.batch)
         return lambda: answer
 
     def _collect(self, pending: Any, batch: list[Work]) -> Any:
-        output, model = in_runner(pending.get_output), self.bench.model
+        output, model = self._in_runner(pending.get_output), self.bench.model
+        self.bench.device.observe()
         # Only now is it known whether the pass read garbage, and so sampled wrong tokens.
         is_taken = self.rank == self.setup.sampling_rank
         for work, tokens in zip(batch, output.sampled_token_ids if is_taken else (), strict=False):

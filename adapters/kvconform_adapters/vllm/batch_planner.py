@@ -1,26 +1,16 @@
-"""Takes the place of one rank's model runner: block tables, recurrent states and drafts.
+"""Works out each step's batch from the scheduler's output alone, as vLLM's model runners do: the
+block tables, where each Mamba state lies, and which speculative tokens are accepted."""
 
-All of it comes from the scheduler's output, in the order that vLLM's runners do it.
-"""
-
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvconform.core.setups import EngineSetup
-from kvconform.model import Work
+from kvconform.model import Model, Work
 from kvconform.model.cache_layer import CacheLayer
-from kvconform.protocols import Bench
 from kvconform_adapters.vllm import compat
-from kvconform_adapters.vllm.seams import sources
 
-
-@functools.cache
-def _keeps_prefills_out_of_graphs() -> bool:
-    """Even one of a single token. The runner's source is read, since importing it may fail."""
-    runner = sources.text_of("vllm.v1.worker.gpu.model_runner")
-    return "has_prefill" in runner and "decode_graph_eligible" not in runner
+MovePages = Callable[[str, list[tuple[int, int]]], None]
+"""Takes a label, and the addresses from and to which Mamba states are to be copied."""
 
 
 @dataclass
@@ -35,9 +25,9 @@ class _RequestState:
     state_offset: int = 0
 
 
-class Runner:
-    def __init__(self, setup: EngineSetup, bench: Bench, layers: list[CacheLayer]) -> None:
-        self._setup, self._bench, self._layers = setup, bench, layers
+class BatchPlanner:
+    def __init__(self, model: Model, layers: list[CacheLayer], move_states: MovePages) -> None:
+        self._model, self._move_pages = model, move_states
         self._state_layers = [layer for layer in layers if layer.is_state]
         self._state_block = self._state_layers[0].block_size if self._state_layers else 1
         self._requests: dict[str, _RequestState] = {}
@@ -66,19 +56,6 @@ class Runner:
             for table, blocks in zip(state.block_tables, new_blocks or (), strict=False):
                 table += blocks
 
-    def prepare_blocks(self, step: Any) -> None:
-        device = self._bench.device
-        if blocks := step.new_block_ids_to_zero:
-            zeros = {
-                each.pages: bytes(each.page_bytes) for each in self._layers if not each.is_state
-            }
-            runs = [(pages[block], data) for pages, data in zeros.items() for block in blocks]
-            device.write("block zeroing", runs)
-        if copies := compat.block_copies(step):  # only with states, and so with pages of one size
-            tensors = dict.fromkeys(layer.pages for layer in self._layers)
-            pairs = [(pages[src], pages[dst]) for pages in tensors for src, dst in copies]
-            device.move("a copy on write", pairs, self._setup.page_bytes)
-
     def _move_states(self, label: str, moves: Iterable[tuple[_RequestState, int, int]]) -> None:
         pairs = [
             (layer.pages[table[origin]], layer.pages[table[target]])
@@ -88,14 +65,14 @@ class Runner:
             if origin != target
         ]
         if pairs:
-            self._bench.device.move(label, pairs, self._setup.page_bytes)
+            self._move_pages(label, pairs)
 
     def prepare_batch(self, step: Any) -> list[Work]:
         batch, moves = [], []
         for name, count in step.num_scheduled_tokens.items():
             state = self._requests[name]
             start, drafts = state.num_computed, len(step.scheduled_spec_decode_tokens.get(name, ()))
-            rejected = self._bench.model.rejected_drafts(name, start, drafts, state.is_new)
+            rejected = self._model.rejected_drafts(name, start, drafts, state.is_new)
             column = (start + count - 1) // self._state_block
             if 0 <= state.state_column != column:
                 moves.append((state, state.state_column + state.state_offset, column))
@@ -106,15 +83,8 @@ class Runner:
         self._move_states("the state move", moves)
         return batch
 
-    def is_a_decode(self, batch: list[Work]) -> bool:
-        """Whether it has the one shape for which vLLM captures full CUDA graphs."""
-        prefills = (work.start < self._requests[work.request].num_known for work in batch)
-        if _keeps_prefills_out_of_graphs() and any(prefills):
-            return False
-        return all(
-            work.start and work.end - work.start == 1 + work.drafts == 1 + self._setup.draft_tokens
-            for work in batch
-        )
+    def is_prefilling(self, work: Work) -> bool:
+        return work.start < self._requests[work.request].num_known
 
     def finish_batch(self, batch: list[Work]) -> list[Work]:
         """Returns the work that samples."""
