@@ -1,12 +1,13 @@
 """Which subjects the hardware tests run, and which of their faults are listed already."""
 
 import importlib.util
-from functools import cached_property
+from collections.abc import Iterator
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
 from kvconform.results.report import Finding
+from kvconform.rules import RULES
 from kvconform.runner.session import Session
 
 BUNDLED_SUBJECTS = {
@@ -51,19 +52,24 @@ class ListedFaults:
     def __init__(self, simulator: Session) -> None:
         self._simulator = simulator
 
-    def _failures(self, case: Case) -> list[Finding]:
-        self._simulator.run_case(files.BUNDLED, case, optional=True)
+    def _failures(self, case: Case, reduce: bool = False) -> list[Finding]:
+        self._simulator.run_case(files.BUNDLED, case, optional=True, reduce=reduce)
         return [finding for finding in self._simulator.take_report().findings if finding.fails]
 
-    @cached_property
-    def _listed(self) -> list[Finding]:
-        cases = files.load_folder(files.BUNDLED).values()
-        listed = (case for case in cases if listed_rules(case, self._simulator))
-        return [finding for case in listed for finding in self._failures(case) if finding.known]
+    def _listed_like(self, finding: Finding) -> Iterator[Finding]:
+        """Unless the bytes are wrong, a listed case is reduced first. What it has beyond that is
+        no condition of its fault, and the search may well find the fault without it."""
+        for case in files.load_folder(files.BUNDLED).values():
+            rules = listed_rules(case, self._simulator)
+            corrupts = any(RULES[rule].consequence == "corruption" for rule in rules)
+            if corrupts if finding.is_corruption else finding.rule in rules:
+                failures = self._failures(case, reduce=not finding.is_corruption)
+                yield from (failure for failure in failures if failure.rule in rules)
 
     def include(self, finding: Finding) -> bool:
         failures = [finding]
-        if finding.consequence == "corruption":  # wrong bytes on a device do not say whose fault
+        if finding.is_corruption:  # wrong bytes on a device do not say whose fault they are
             case = files.load(self._simulator.settings.out / finding.case)
-            failures = [f for f in self._failures(case) if f.consequence == "corruption"]
-        return any(_stands_for(listed, failure) for failure in failures for listed in self._listed)
+            failures = [failure for failure in self._failures(case) if failure.is_corruption]
+        listed = self._listed_like(finding)
+        return any(_stands_for(each, failure) for each in listed for failure in failures)
