@@ -163,6 +163,14 @@ class PlannedOnTheHost(Batches):
         size = tensor.element_size()
         return tensor.data_ptr(), b"".join(v.to_bytes(size, "little", signed=True) for v in values)
 
+    def _blocks_read(self, layer: CacheLayer, work: Work, table: torch.Tensor) -> Run:
+        """The runner need not gather the blocks that lie before a window."""
+        first = 0 if layer.is_circular else layer.first_token_read(work.start) // layer.block_size
+        blocks = work.block_tables[layer.group][first : self._blocks_in_use(layer, work.end)]
+        split = layer.kernel_blocks
+        rows = [block * split + part for block in blocks for part in range(split)]
+        return self._beginning_with(table[first * split :], rows)
+
     def _expectations(
         self, inputs: RunnerInputs, batch: list[Work]
     ) -> Iterator[tuple[Run, trace.Event]]:
@@ -182,13 +190,8 @@ class PlannedOnTheHost(Batches):
         yield self._beginning_with(first.seq_lens, [w.end for w in batch]), unplanned("seq_lens")
         for row, work in enumerate(batch):
             for layer, metadata in inputs.groups:
-                blocks = work.block_tables[layer.group][: self._blocks_in_use(layer, work.end)]
-                split = layer.kernel_blocks
-                rows = [block * split + part for block in blocks for part in range(split)]
-                yield (
-                    self._beginning_with(metadata.block_table[row], rows),
-                    unplanned("block table"),
-                )
+                table = self._blocks_read(layer, work, metadata.block_table[row])
+                yield table, unplanned("block table")
             if inputs.accepted is not None:
                 own = inputs.accepted[int(inputs.batch.idx_mapping_np[row]) :]
                 count = self._beginning_with(own, [work.state_offset + 1])
