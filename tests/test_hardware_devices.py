@@ -176,3 +176,12 @@ def test_the_gate_for_a_queue_runs_on_the_simulator_too(session):
         "kvconform_hardware.copy_queue:shut_down_with_stores_queued"
     )
     assert (result["problems"], result["jobs_not_whole_on_host"]) == ([], [])
+
+
+def test_a_hang_in_a_round_trip_is_not_blamed_on_the_case_before_it(session):
+    run = session(subject="misbehaving:has_a_control_that_blocks", watchdog=2, examples=1)
+    path = files.CONTROLS / "read-behind-held-load.yaml"
+    assert run.run_case(path, files.load(path), optional=False).verdict == "pass"
+    run.search("lifecycle")
+    assert (run.report.verdict, run.report.findings) == ("inconclusive", [])
+    assert "the watchdog stopped" in run.report.inconclusive[0]

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import ctypes
+import dataclasses
 import os
 import subprocess
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from kvconform.plugins import load_subject
 from kvconform.protocols import Subject
 
 
@@ -95,3 +97,16 @@ def breaks_as_told():
         return [*modules, layer]
 
     return Subject(name="misbehaving:breaks_as_told", ring=ring, vllm_version=bugs[0])
+
+
+def has_a_control_that_blocks():
+    """The subject is correct. Its control hangs in the round trip of priority scheduling."""
+    correct = load_subject("reference")
+
+    def engine(setup, bench):
+        if setup.priority:
+            _block_natively()
+        return correct.engine(setup, bench)
+
+    control = dataclasses.replace(correct, engine=engine)
+    return dataclasses.replace(correct, name="correct", control=lambda: control)

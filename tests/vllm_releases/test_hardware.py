@@ -71,7 +71,7 @@ def test_each_case_that_rests_on_a_race_shows_wrong_bytes(session, subject, rele
 
 @with_known_races
 @pytest.mark.slow
-def test_only_a_listed_fault_is_taken_for_one(session):
+def test_only_a_listed_fault_is_taken_for_one(session, tmp_path):
     def is_listed(subject, path):
         settings = {"subject": subject, "vllm": "0.35.0"}
         findings = replay(session(**settings, device="cuda-on-sim"), path)
@@ -80,6 +80,20 @@ def test_only_a_listed_fault_is_taken_for_one(session):
     assert is_listed(OFFLOADING, files.BUNDLED / "found_in_vllm" / "zeroed-under-a-store.yaml")
     unlisted = files.BUNDLED / "found_in_vllm" / "store-overtakes-compute.yaml"
     assert not is_listed("vllm:reference:store-without-wait", unlisted)
+    simpler = tmp_path / "simpler.yaml"
+    simpler.write_text("{format: 1, suite: lifecycle, setup: {disk_tier: true}, actions: [kill]}")
+    assert is_listed(OFFLOADING, simpler)
+
+
+@newest
+def test_vllms_own_worker_passes_its_round_trips_on_a_device(session):
+    """There the model plans each batch on the host, and checks the runner's tensors against it."""
+    run = session(subject=OFFLOADING, vllm="0.36.0", device="cuda-on-sim", worker="auto")
+    proven = run.prove()
+    assert run.subject.engine_details["runner"] == "vLLM's own"
+    assert not run.report.inconclusive
+    assert {"window", "state", "draft_tokens", "kernel_block_size"} <= {*proven}
+    assert not {"ranks", "stages"} & {*proven}
 
 
 @newest

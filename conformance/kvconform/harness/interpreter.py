@@ -59,6 +59,9 @@ class Journal(Protocol):
     def action(self, action: Action) -> None: ...
     def alive(self) -> None: ...
 
+    def forget(self) -> None:
+        """From now on, a death is no case's doing."""
+
 
 @dataclass
 class Outcome:

@@ -106,7 +106,10 @@ class _SignsOfLife:
     def alive(self, *news: Any) -> None:
         self.journal.alive()
 
-    begin = action = alive
+    def forget(self, *news: Any) -> None:
+        self.journal.forget()
+
+    begin, action = forget, alive
 
 
 class RoundTrips:

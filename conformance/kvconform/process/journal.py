@@ -22,8 +22,11 @@ class JournalWriter:
     def _write(self, data: Any) -> None:
         os.write(self._file, json.dumps(data).encode() + b"\n")
 
-    def begin(self, case: Case) -> None:
+    def forget(self) -> None:
         os.ftruncate(self._file, 0)
+
+    def begin(self, case: Case) -> None:
+        self.forget()
         self._write(case.model_copy(update={"actions": ()}).to_data())
 
     def action(self, action: Action) -> None:

@@ -49,7 +49,12 @@ def _within_reach_of(device: Device, subject: Subject) -> Subject:
     if device.detects_races:
         return subject
     simulated = capabilities_with(Trait.SIMULATOR_ONLY)
-    return dataclasses.replace(subject, capabilities=set(subject.capabilities) - simulated)
+    control = subject.control
+    return dataclasses.replace(
+        subject,
+        capabilities=set(subject.capabilities) - simulated,
+        control=control and (lambda: _within_reach_of(device, control())),
+    )
 
 
 class LoadedSubject:
