@@ -101,7 +101,7 @@ def breaks_as_told():
 
 def has_a_control_that_blocks():
     """The subject is correct. Its control hangs in the round trip of priority scheduling."""
-    correct = load_subject("reference")
+    correct = load_subject("reference", None)
 
     def engine(setup, bench):
         if setup.priority:
