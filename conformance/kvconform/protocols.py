@@ -23,13 +23,14 @@ if TYPE_CHECKING:
 WorkerKind = Literal["real", "fast"]
 """`real` is vLLM's own worker wherever one can run, and `fast` is the imitation of it."""
 Side = Literal["prefill", "decode"]
+Mishap = Literal["refused", "lost", "late"]
 Capability = str
 CAPABILITIES = (
-    *(feature.capability for feature in FEATURES.values() if feature.capability),
+    # `prefill-decode` is a pair of engines, the first of which lends its blocks under a lease.
+    *dict.fromkeys(feature.capability for feature in FEATURES.values() if feature.capability),
     "external-reset",  # a reset of the external cache empties it
     "load-failure",  # recovers when the device refuses an asynchronous load
     "sync-load-failure",  # and a synchronous one
-    "prefill-decode",  # is a pair of engines, the first of which lends its blocks under a lease
     "streaming",  # its engine is a `StreamingEngine`
     "pause",  # its engine is a `PausableEngine`
     "kill",  # all that outlives its process is in the example's folder or in /dev/shm
@@ -103,6 +104,9 @@ class PausableEngine(Engine, Protocol):
 class PairOfEngines(Engine, Protocol):
     stalled: Side | None
     """The one that takes no steps."""
+
+    def retry(self, request: str, keeps_first: bool) -> None:
+        """Have the proxy send it again, and abort the first attempt unless `keeps_first`."""
 
 
 class CopyQueue(Protocol):
@@ -293,6 +297,19 @@ class StoreFaults:
     """None if it cannot. The store clears it when it has."""
 
 
+@dataclass
+class NetworkFaults:
+    """What a case can do to the network between engines, and between an engine and its store."""
+
+    is_modelled: bool = False
+    is_up: bool = True
+    mishap: Mishap | None = None
+    """What is to happen to one exchange. The network clears it when it has."""
+    exchanges_to_spare: int = 0
+    delay_seconds: float = 0
+    corrupts_next_transfer: bool = False
+
+
 @dataclass(frozen=True)
 class Bench:
     """What one example gives its subject."""
@@ -306,8 +323,7 @@ class Bench:
     subject: Subject = field(default_factory=lambda: Subject(name=""))
     """With what the settings and probing have added."""
     stores: list[StoreFaults] = field(default_factory=list)
-    links: list[Callable[[bool], None]] = field(default_factory=list)
-    """For each modelled network between engines, what brings it up or down."""
+    network: NetworkFaults = field(default_factory=NetworkFaults)
     kept: dict[str, Any] = field(default_factory=dict)
     """For the adapter to keep what outlives a restart of the engine."""
     cleanup: ExitStack = field(default_factory=ExitStack)

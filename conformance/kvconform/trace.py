@@ -26,8 +26,33 @@ NULL_BLOCK = 0
 KV_APPEND = "the KV append"
 """Begins the label of the model's writes into blocks that their requests had already begun."""
 ENGINE_THREAD = "engine"
-ON_PREFILL = "-0000f111"
-"""Ends a request's id on the prefill engine. Connectors strip such a suffix to match the halves."""
+_SIDES = {"f111": "prefill", "dec0": "decode"}
+_SUFFIX = re.compile(f"-([0-9a-f]{{4}})({'|'.join(_SIDES)})")
+
+
+def ids_on_a_pair(external_id: str, earlier_uses: int) -> tuple[str, str]:
+    """On the prefill and on the decode engine. vLLM adds eight hexadecimal digits to an external
+    id, and connectors may strip them to match a request's halves."""
+    on_prefill, on_decode = (f"{external_id}-{earlier_uses:04x}{side}" for side in _SIDES)
+    return on_prefill, on_decode if earlier_uses else external_id
+
+
+def readable(text: str) -> str:
+    """With each such suffix in words."""
+
+    def in_words(suffix: re.Match[str]) -> str:
+        uses = int(suffix[1], 16)
+        return f" ({_SIDES[suffix[2]]}" + (f", use {uses + 1} of that id)" if uses else ")")
+
+    return _SUFFIX.sub(in_words, text)
+
+
+def external_id(request: str) -> str:
+    return _SUFFIX.sub("", request)
+
+
+def is_on_prefill(request: str) -> bool:
+    return readable(request).rpartition(" (")[2].startswith("prefill")
 
 
 class Trace:

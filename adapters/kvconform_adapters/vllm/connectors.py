@@ -24,8 +24,9 @@ from kvconform_adapters.vllm.choice_of_worker import describe_engine, load_worke
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.engine_group import Replicas
-from kvconform_adapters.vllm.prefill_decode import PrefillDecode
-from kvconform_adapters.vllm.profiles import Extra, Profile
+from kvconform_adapters.vllm.pair import PrefillDecode
+from kvconform_adapters.vllm.pair.proxy import Conventions
+from kvconform_adapters.vllm.profiles import LEASE_SECONDS, Extra, Profile
 from kvconform_adapters.vllm.served import flags
 from kvconform_adapters.vllm.transfer_config import (
     DECODE_ENGINE,
@@ -35,7 +36,6 @@ from kvconform_adapters.vllm.transfer_config import (
 )
 from kvconform_adapters.vllm.worker import Placement, options_of_this_release
 
-_LEASE_SECONDS = 30
 _MOVED = (
     "the connector overwrites what is at {}, so a temporary folder takes its place unless the "
     "settings say scratch_store = true"
@@ -106,7 +106,9 @@ def connector_subject(
             bench.device.switch_threads(setup.thread_switches)
         if "prefill-decode" in bench.subject.capabilities:
             leases = [part.extra.get("kv_lease_duration", 0) for part in parts]
-            return PrefillDecode(make, setup, bench, max(leases) or _LEASE_SECONDS)
+            finders = filter(None, (part.profile.where_to_find for part in parts))
+            conventions = Conventions(max(leases) or LEASE_SECONDS, next(finders, None))
+            return PrefillDecode(make, setup, bench, conventions)
         if setup.engines > 1:
             bench.cleanup.enter_context(process_ids.one_for_each_engine())
             return Replicas(make, setup)

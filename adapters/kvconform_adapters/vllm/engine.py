@@ -47,6 +47,7 @@ class VllmEngine:
         self.workers = [
             worker(config, world, bench, placement, rank) for rank in range(setup.workers)
         ]
+        self.config = config
         self.hand_offs: dict[str, dict[str, Any]] = {}
         """The `kv_transfer_params` with which requests have finished."""
         executor = InProcessExecutor(self.workers, bench)

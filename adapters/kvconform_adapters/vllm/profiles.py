@@ -20,6 +20,8 @@ Extra = Mapping[str, Any]
 """A `kv_connector_extra_config`."""
 
 _QUEUES = "kvconform_adapters.vllm.queues"
+LEASE_SECONDS = 30
+_OFF_OR_ON = {False: False, True: True}
 _A_SERVERS_TIER_BYTES = 8 << 30
 _UNSIZED = (
     "vLLM would refuse this config, since cpu_bytes_to_use must be specified; "
@@ -37,6 +39,8 @@ class Option:
     releases: str | None = ""
     """Those of vLLM that are known to read the key. None if it is not for vLLM's code."""
     applies_to: Callable[[EngineSetup], bool] = lambda setup: True
+    is_top_level: bool = False
+    """Whether it is a key of the `--kv-transfer-config` itself."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Profile:
     """The keys whose file or folder it overwrites as it starts."""
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
+    where_to_find: Callable[[Any], dict[str, Any]] | None = None
+    """For a pair whose proxy asks both engines at once, as in `Conventions`."""
     at_shutdown: Callable[..., None] | None = None
     """Wraps `shutdown`, to do what the end of its process would."""
     keeps_state: bool = True
@@ -191,7 +197,7 @@ def simple(extra: Extra) -> Profile:
     profile = Profile(
         sizes=sizes,
         size_keys=[size_key, "cpu_bytes_to_use_per_rank", "num_cpu_blocks", "disk_capacity_bytes"],
-        options={"lazy": Option("lazy_offload", {False: False, True: True})},
+        options={"lazy": Option("lazy_offload", _OFF_OR_ON)},
         always={"offload_decode": True},
         overwrites=["disk_path"],
         capabilities=("host-tier",),
@@ -203,7 +209,7 @@ def simple(extra: Extra) -> Profile:
 
 
 def _mooncake(extra: Extra) -> Profile:
-    options = {"offload_decode": Option("save_decode_cache", {False: False, True: True}, ">=0.29")}
+    options = {"offload_decode": Option("save_decode_cache", _OFF_OR_ON, ">=0.29")}
     lacks: list[Capability] = ["stages"]  # they would agree on a layout through torch.distributed
     # Before it had the switch, it always stored generated tokens.
     store = Profile(options=options, always={"offload_decode": True}, lacks=lacks)
@@ -218,21 +224,41 @@ def _mooncake(extra: Extra) -> Profile:
     )
 
 
+_KV_CHECKSUM = Option("enable_kv_checksum", _OFF_OR_ON, ">=0.36", is_top_level=True)
+_A_PAIRS = ("prefill-decode", "load-failure", "window-only")
+
+
 def _mooncake_transfer(extra: Extra) -> Profile:
     return Profile(
-        capabilities=("prefill-decode",),
-        stand_ins=mooncake.needing_the_transfer_engine,
-        ranks_can_share_a_process=False,
+        options={"kv_checksum": _KV_CHECKSUM},
+        capabilities=_A_PAIRS,
+        lacks=_lacked_by_a_pair(),
+        where_to_find=mooncake.where_to_find,
+        stand_ins=mooncake.with_a_transfer_engine,
+        keeps_state=False,
+        notes=["Mooncake's transfer engine and the connector's sockets are embedded"],
     )
 
 
+def _lacked_by_a_pair() -> list[Capability]:
+    """Older releases allocate a state's two parts in ways that the imitation does not follow."""
+    return [] if cache_specs.HAS_LAYER_CONFIGS else ["state", "match-unit"]
+
+
 def _nixl(extra: Extra) -> Profile:
-    # Older releases allocate a state's two parts in ways that the imitation does not follow.
-    no_states: list[Capability] = [] if cache_specs.HAS_LAYER_CONFIGS else ["state", "match-unit"]
     return Profile(
-        capabilities=("prefill-decode", "load-failure", "window-only"),
-        lacks=["drafts", "context-parallel", *no_states],  # it needs a drafter's own KV
+        options={
+            "bidirectional": Option("bidirectional_kv_xfer", _OFF_OR_ON),
+            "host_buffer": Option(
+                "kv_buffer_device", {False: "cuda", True: "cpu"}, is_top_level=True
+            ),
+            "kv_checksum": _KV_CHECKSUM,
+        },
+        capabilities=(*_A_PAIRS, "appended-token", "unequal-blocks"),
+        lacks=_lacked_by_a_pair(),
         claims=("prompt-release",),
+        # The search's prompts are too short for the one, and its stalls for the other.
+        defaults={"kv_recompute_threshold": 1, "decoder_kv_blocks_ttl": LEASE_SECONDS},
         stand_ins=nixl.embedded,
         keeps_state=False,
     )
@@ -288,8 +314,8 @@ def _reference(extra: Extra) -> Profile:
     return Profile(
         sizes=lambda setup: {"host_blocks": setup.host_blocks},
         options={
-            "offload_decode": Option("offload_decode", {False: False, True: True}, None),
-            "sync_load": Option("sync_load", {False: False, True: True}, None),
+            "offload_decode": Option("offload_decode", _OFF_OR_ON, None),
+            "sync_load": Option("sync_load", _OFF_OR_ON, None),
         },
         capabilities=("host-tier", "window-only", "load-failure", "sync-load-failure"),
         lacks=("context-parallel",),

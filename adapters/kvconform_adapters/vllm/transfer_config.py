@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 from kvconform.config.environment import TMP
 from kvconform.core import source
 from kvconform.core.errors import UsageError, describe
+from kvconform.core.features import Keys
 from kvconform.core.losses import Loss
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import NOT_FOR_A_PAIR, Capability
@@ -57,6 +58,9 @@ class TransferConfig:
             with seams.needed_for(feature, self.losses):
                 if option.releases is None:
                     yield feature, option
+                elif option.is_top_level:
+                    known = seams.fields(KVTransferConfig, option.releases, **{option.key: None})
+                    yield from ((feature, dataclasses.replace(option, key=key)) for key in known)
                 elif key := seams.config_key(option.key, option.releases):
                     yield feature, dataclasses.replace(option, key=key)
 
@@ -71,8 +75,9 @@ class TransferConfig:
             options |= dict.fromkeys(("single_decoder", "single_prefiller"), (False, True))
         for key, option in self._options.items():
             options[key] = tuple(option.spellings)
-            if option.key in self.extra:  # the user's own value stays as it is
-                own = self.extra[option.key]
+            given = self.transfer if option.is_top_level else self.extra
+            if option.key in given:  # the user's own value stays as it is
+                own = given[option.key]
                 options[key] = [k for k, v in option.spellings.items() if v == own][:1] or [
                     _unlisted(key, own)
                 ]
@@ -97,8 +102,7 @@ class TransferConfig:
         if self.profile.keeps_state and own.isdisjoint({"prefill-decode", "host-tier"}):
             own.add("engines")  # unless probing finds otherwise
         shared = own.difference(self.profile.lacks).intersection(*within)
-        if any("prefill-decode" in capabilities for capabilities in within):
-            shared.add("prefill-decode")
+        shared |= {"prefill-decode", "appended-token"} & set().union(*within)
         return shared - NOT_FOR_A_PAIR if "prefill-decode" in shared else shared
 
     @property
@@ -107,28 +111,38 @@ class TransferConfig:
         keys = (key for key in self.profile.overwrites if key in self.extra)
         return [key for key in keys if not str(self.extra[key]).startswith((TMP, gettempdir()))]
 
-    def config_for(self, setup: EngineSetup, scratch_store: bool) -> dict[str, Any]:
-        profile, extra = self.profile, {}
+    def _spelt(self, setup: EngineSetup, defaults_too: bool) -> tuple[Keys, Keys]:
+        """The set-up's options, as keys of the config itself and of its extra config."""
+        top_level: Keys = {}
+        extra: Keys = {}
         for key, option in self._options.items():
-            if option.applies_to(setup):
-                extra[option.key] = option.spellings.get(getattr(setup, key), getattr(setup, key))
+            value = getattr(setup, key)
+            is_default = value == next(iter(option.spellings))
+            if option.applies_to(setup) and (defaults_too or not is_default):
+                spelling = option.spellings.get(value, value)
+                (top_level if option.is_top_level else extra)[option.key] = spelling
+        return top_level, extra
+
+    def config_for(self, setup: EngineSetup, scratch_store: bool) -> dict[str, Any]:
+        profile, extra = self.profile, self._spelt(setup, defaults_too=True)[1]
         extra |= {**self.extra, **(profile.sizes(setup) if profile.sizes else {})}
         extra |= {} if scratch_store else {key: f"{TMP}/{key}" for key in self.endangered}
         if profile.children:
             extra[profile.children] = [c.config_for(setup, scratch_store) for c in self.children]
-        return self.transfer | {EXTRA: extra}
+        return self._top_level_keys(setup) | self.transfer | {EXTRA: extra}
+
+    def _top_level_keys(self, setup: EngineSetup) -> Keys:
+        """With those of the connectors within, since the engine reads only the outermost config."""
+        spelt = (part._spelt(setup, defaults_too=False)[0] for part in self)
+        return {key: value for top_level in spelt for key, value in top_level.items()}
 
     def as_typed(self, setup: EngineSetup) -> dict[str, Any]:
         """The user's config, with the options in which the set-up departs from the defaults."""
-        extra = dict(self.transfer.get(EXTRA) or {})
-        for key, option in self._options.items():
-            value = getattr(setup, key)
-            if value != next(iter(option.spellings)) and option.applies_to(setup):
-                extra.setdefault(option.key, option.spellings.get(value, value))
+        extra = self._spelt(setup, defaults_too=False)[1] | (self.transfer.get(EXTRA) or {})
         extra = dict(self.profile.at_serving_size(setup)) | extra
         if self.profile.children:
             extra[self.profile.children] = [child.as_typed(setup) for child in self.children]
-        return self.transfer | ({EXTRA: extra} if extra else {})
+        return self._top_level_keys(setup) | self.transfer | ({EXTRA: extra} if extra else {})
 
     def modules_outside_vllm(self) -> list[str]:
         modules = [*(part.cls.__module__ for part in self), *_modules_named_in(self.transfer)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from kvconform.core.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup, Strict
-from kvconform.protocols import Side
+from kvconform.protocols import Mishap, Side
 from kvconform.trace import Role
 
 if TYPE_CHECKING:
@@ -381,20 +381,61 @@ class Stall(Fault, Wait):
         return Wait(seconds=self.seconds)
 
 
-class Disconnect(Fault, Wait):
-    """As `wait`, but the engines of a pair can start no transfer and send no message."""
+class Retry(Fault):
+    """The proxy of a pair tires of waiting for a request's first token, and sends the request again
+    under the same external id. With `keeps_first`, it does not abort the first attempt."""
 
-    name = "disconnect"
+    name, capability = "retry", "prefill-decode"
+    request: Name
+    keeps_first: bool = False
 
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        is_waiting = self.request in driver.live and not driver.requests[self.request].output
+        return _first((not is_waiting, "no such request waits for its first token"))
+
+
+class _OnTheNetwork(Fault):
     @classmethod
     def why_not_offered(cls, driver: EngineDriver) -> str | None:
-        return _first(
-            (not driver.bench.links, "the subject has no modelled network between its engines")
-        )
+        return _first((not driver.bench.network.is_modelled, "the subject has no modelled network"))
+
+
+class Disconnect(_OnTheNetwork, Wait):
+    """As `wait`, but the network between the engines, and to a remote store, is down."""
+
+    name = "disconnect"
 
     @property
     def plainer(self) -> Action:
         return Wait(seconds=self.seconds)
+
+
+class FailMessage(_OnTheNetwork):
+    """The `nth` exchange on the network from now on is refused, lost, or late by `seconds`. It may
+    be a handshake, a notification, a transfer, a call to a store, or a lookup's reply."""
+
+    name = "fail_message"
+    how: Mishap
+    nth: int = Field(default=1, ge=1, le=64)
+    seconds: Times = 1
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return bool(driver.bench.network.mishap)
+
+
+class CorruptTransfer(_OnTheNetwork):
+    """The next transfer between two engines has one bit flipped, and reports success."""
+
+    name = "corrupt_transfer"
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return super().why_not_offered(driver) or _first(
+            (not driver.setup.kv_checksum, "without kv_checksum, nothing could notice it")
+        )
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return driver.bench.network.corrupts_next_transfer
 
 
 class Hold(Action):
@@ -527,7 +568,10 @@ _ENGINE = _vocabulary(
     Sleep,
     Resume,
     Stall,
+    Retry,
     Disconnect,
+    FailMessage,
+    CorruptTransfer,
 )
 SUITES = {
     "lifecycle": _ENGINE,

@@ -278,6 +278,16 @@ _ROWS = (
         "thread-switches",
         Trait.SIMULATOR_ONLY | Trait.COMMON,
     ),
+    # A pair and its proxy.
+    Feature(
+        "prefill_block_size",
+        lambda setup, pick: {"prefill_block_size": int(_block(setup) * pick((2, 0.5)))},
+        "unequal-blocks",
+        excludes=["kernel_block_size", "context_parallel", "unequal-pages", "block_major"],
+    ),
+    Feature("decoders", [2], "prefill-decode"),
+    Feature("appends_first_token", capability="appended-token"),
+    Feature("reused_ids", capability="prefill-decode"),
     # Options of vLLM's engine and model runner.
     _option("no_prefix_caching", Trait.NOT_DRAWN),
     _option("no_chunked_prefill", Trait.NOT_DRAWN),
@@ -293,6 +303,9 @@ _ROWS = (
     _option("lazy"),
     _option("sync_load"),
     _option("disk_tier"),
+    _option("bidirectional"),
+    _option("host_buffer"),
+    _option("kv_checksum"),
     _option("single_decoder", requires=["ranks"], excludes=_NOT_RESHARDED),
     _option("single_prefiller", requires=["ranks"], excludes=[*_NOT_RESHARDED, "single_decoder"]),
 )

@@ -108,7 +108,15 @@ class EngineSetup(Strict):
     no_prefix_caching: bool = False
     no_chunked_prefill: bool = False
     """A step then has room for the longest prompt, whatever `token_budget` says."""
+
+    # A pair of a prefill and a decode engine, and its proxy.
     prefill_engine: PrefillEngine | None = None
+    prefill_block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
+    decoders: int = Field(default=1, ge=1, le=2)
+    appends_first_token: bool = False
+    """The proxy adds the prefill engine's token to the prompt that the decode engine gets."""
+    reused_ids: bool = False
+    """The proxy gives all requests one external id, to which vLLM adds a suffix of its own."""
 
     engines: int = Field(default=1, ge=1, le=2)
     """Each with a connector of its own, over one store."""
@@ -159,6 +167,10 @@ class EngineSetup(Strict):
     v1_runner: bool = False
     single_decoder: bool = False
     single_prefiller: bool = False
+    bidirectional: bool = False
+    """The proxy hands the decode engine's KV back to the prefill engine for the next turn."""
+    host_buffer: bool = False
+    kv_checksum: bool = False
     full_graphs: bool = False
     head_major: bool = False
 
@@ -198,6 +210,10 @@ class EngineSetup(Strict):
         kernel = self.kernel_block_size
         if kernel and (self.context_parallel or any(size % kernel for size in sizes)):
             raise ValueError("kernel_block_size must divide each block, without context_parallel")
+        if self.prefill_block_size and (len(sizes) > 1 or self.kinds - {"full", "window"}):
+            raise ValueError(
+                "prefill_block_size needs one block size, and full or window attention"
+            )
         if self.stages > 1 and (self.draft_tokens or self.stages > self.layers):
             raise ValueError("a pipeline has no drafts, and at most as many stages as `layers`")
         return self
@@ -236,6 +252,14 @@ class EngineSetup(Strict):
                 f"the caches would be larger than the limit of {MAX_CACHE_BYTES} bytes"
             )
         return self
+
+    @property
+    def of_the_prefill_engine(self) -> Self:
+        changes = self.prefill_engine.model_dump(exclude_none=True) if self.prefill_engine else {}
+        if size := self.prefill_block_size:
+            groups = (group.model_copy(update={"block_size": size}) for group in self.groups)
+            changes["groups"] = tuple(groups)
+        return self.model_copy(update=changes)
 
     @property
     def has_state(self) -> bool:

@@ -50,7 +50,7 @@ class Events:
     def _note(self, request: str, event: Event) -> None:
         earlier, last = self._recent.get(request, ("", ""))
         if event != last or event in ("prefill_chunk", "decoded"):
-            self._untaken[event] = request.removesuffix(trace.ON_PREFILL)
+            self._untaken[event] = trace.external_id(request)
         if event != last:
             self.behaviours.add(f"{earlier}, {last}, {event}")
             self._recent[request] = last, event
@@ -69,7 +69,7 @@ class Events:
             self._note(event.request, "granted")
 
     def on_forwarded(self, event: trace.Forwarded) -> None:
-        if record := self._ledger.requests.get(event.request.removesuffix(trace.ON_PREFILL)):
+        if record := self._ledger.requests.get(trace.external_id(event.request)):
             if event.end < record.prompt_tokens:
                 self._note(event.request, "prefill_chunk")
             else:

@@ -98,6 +98,12 @@ class Model:
         }
         self._page_starts = sorted(self._pages)
 
+    def layers_that_hold(self, tables: BlockTables) -> list[CacheLayer]:
+        """Those of the engine whose blocks these are."""
+        highest = max((block for table in tables for block in table), default=0)
+        first = max(layer.first_block for layer in self.layers if layer.first_block <= highest)
+        return [layer for layer in self.layers if layer.first_block == first]
+
     def rejected_drafts(self, request: str, start: int, drafts: int, is_new: bool) -> int:
         """Follows from the text. A new request's drafts are only padding."""
         return drafts - (0 if is_new else self.texts[request].draft_seed(start)) % (drafts + 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from kvconform.core.errors import clipped
 from kvconform.core.source import Site
-from kvconform.trace import ON_PREFILL, Operation, handlers_of
+from kvconform.trace import Operation, handlers_of, readable
 
 if TYPE_CHECKING:
     from kvconform.rules.ledger import Ledger
@@ -57,10 +57,6 @@ class Requirement(NamedTuple):
 
 HOST_TIER = Requirement("a host tier of known size", "host_tier")
 COPY_QUEUE = Requirement("a copy queue", "queue")
-
-
-def readable(text: str) -> str:
-    return text.replace(ON_PREFILL, " (prefill)")
 
 
 class Checker:

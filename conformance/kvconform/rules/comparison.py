@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from kvconform import trace
-from kvconform.rules.checker import Checker, Requirement, Violation, readable
+from kvconform.rules.checker import Checker, Requirement, Violation
+from kvconform.trace import readable
 
 
 @dataclass

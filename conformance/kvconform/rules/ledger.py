@@ -164,7 +164,7 @@ class Ledger:
         end = event.local_tokens + event.external_tokens
         blocks = {
             block
-            for layer in self.model.layers
+            for layer in self.model.layers_that_hold(event.block_tables)
             for first in [0 if layer.is_circular else event.local_tokens // layer.block_size]
             for block in event.block_tables[layer.group][first : -(-end // layer.block_size)]
         }

@@ -122,7 +122,7 @@ class LoadsSucceed(Checker):
         """Of each request's latest load."""
 
     def on_submitted(self, event: trace.Submitted) -> None:
-        if not event.request.endswith(trace.ON_PREFILL):
+        if not trace.is_on_prefill(event.request):
             self._alone = event.request if event.to_an_idle_engine else None
 
     def on_disturbed(self, event: trace.Disturbed) -> None:

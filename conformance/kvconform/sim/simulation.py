@@ -318,6 +318,14 @@ class Simulation:
                 )
             )
 
+    def flip_a_bit(self, address: int, handle: int) -> None:
+        """As a part of the stream's last operation, so it needs no order of its own."""
+
+        def run() -> None:
+            MEMORY[address] ^= 1
+
+        self.stream(handle).push(run, ())
+
     def copy(
         self,
         sources: Sequence[int],

@@ -8,7 +8,7 @@ from hypothesis.stateful import Bundle, initialize, invariant, multiple, precond
 
 from kvconform.cases import actions
 from kvconform.coverage.events import Event
-from kvconform.protocols import Side
+from kvconform.protocols import Mishap, Side
 from kvconform.search.generators.scenario import UNTIL_IDLE, WAITS
 from kvconform.stateful.machine import Machine, offers
 from kvconform.stateful.strategies import (
@@ -232,6 +232,24 @@ class LifecycleMachine(_EngineMachine):
     @rule(seconds=st.sampled_from(WAITS))
     def disconnect(self, seconds: int = 1) -> None:
         self.apply(actions.Disconnect(seconds=seconds))
+
+    @precondition(offers("fail_message"))
+    @rule(
+        how=st.sampled_from(get_args(Mishap)), nth=st.integers(1, 4), seconds=st.sampled_from(WAITS)
+    )
+    def fail_a_message(self, how: Mishap, nth: int = 1, seconds: int = 1) -> None:
+        self.apply(actions.FailMessage(how=how, nth=nth, seconds=seconds))
+
+    @precondition(offers("corrupt_transfer"))
+    @rule()
+    def corrupt_next_transfer(self) -> None:
+        self.apply(actions.CorruptTransfer())
+
+    @precondition(lambda self: offers("retry")(self) and self.view.live)
+    @rule(keeps_first=st.booleans(), steps=steps_after)
+    def retry_the_last_request(self, keeps_first: bool = False, steps: int = 0) -> None:
+        self.apply(actions.Retry(request=self.view.live[-1], keeps_first=keeps_first))
+        self.step(steps)
 
     @precondition(offers("wait"))
     @rule(seconds=st.sampled_from(WAITS))

@@ -12,6 +12,7 @@ from kvconform.sim.libraries import unmodelled
 from kvconform.sim.memory import AddressRanges
 from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
 from kvconform.trace import CopyFailed, MemoryReleased
+from kvconform_adapters.vllm.network import Network
 
 # Mooncake's own codes.
 _OK, _NO_SPACE, _SHORT_BUFFER, _NOT_FOUND = 0, -200, -600, -704
@@ -35,7 +36,8 @@ def _pieces(stored: ctypes.Array[ctypes.c_char], sizes: Sequence[int]) -> list[i
 class Cluster:
     """What all the clients of one example share."""
 
-    def __init__(self) -> None:
+    def __init__(self, network: Network) -> None:
+        self.network = network
         self.faults = StoreFaults(self._evict, self._damage, fail_next_put=False)
         self.objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self.unreadable: set[str] = set()
@@ -104,6 +106,8 @@ class Client:
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
         self._simulation.scheduler.point()
+        if not self._cluster.network.call():
+            return [_RPC_FAILED] * len(keys)
         lost = self._cluster.unanswered.intersection(keys) - self._objects.keys()
         self._cluster.unanswered -= lost
         return [_RPC_FAILED if key in lost else int(key in self._objects) for key in keys]
@@ -111,6 +115,8 @@ class Client:
     def batch_put_from_multi_buffers(
         self, keys: Sequence[str], addresses: Buffers, sizes: Buffers, config: Any = None
     ) -> list[int]:
+        if not self._cluster.network.call():
+            return [_RPC_FAILED] * len(keys)
         written, results, faults = {}, [], self._cluster.faults
         for key, origins, lengths in zip(keys, addresses, sizes, strict=True):
             if not self._reaches(origins, lengths):
@@ -132,6 +138,10 @@ class Client:
     def batch_get_into_multi_buffers(
         self, keys: Sequence[str], addresses: Buffers, sizes: Buffers
     ) -> list[int]:
+        if not self._cluster.network.call():
+            for targets, lengths in zip(addresses, sizes, strict=True):
+                self._note_a_failed_get(targets, lengths)
+            return [_RPC_FAILED] * len(keys)
         # An injected fault hits the first copy, so each batch starts at a different key.
         self._gets += 1
         order = [(index - self._gets) % len(keys) for index in range(len(keys))]
@@ -139,11 +149,14 @@ class Client:
         self._wait_for(self._get_stream)
         return [results[index] for index in range(len(keys))]
 
+    def _note_a_failed_get(self, targets: Sequence[int], lengths: Sequence[int]) -> None:
+        spans = [(start, start + size) for start, size in zip(targets, lengths, strict=True)]
+        self._simulation.trace.emit(CopyFailed(spans))
+
     def _get(self, key: str, targets: Sequence[int], lengths: Sequence[int]) -> int:
         stored = self._objects.get(key)
         if stored is None or key in self._cluster.unreadable:
-            spans = [(start, start + size) for start, size in zip(targets, lengths, strict=True)]
-            self._simulation.trace.emit(CopyFailed(spans))
+            self._note_a_failed_get(targets, lengths)
             if stored is None:
                 return _NOT_FOUND
             # A lease is checked after the bytes have landed, which may by then be anybody's.

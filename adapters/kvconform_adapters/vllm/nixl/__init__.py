@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from types import ModuleType
 from unittest import mock
 
-import zmq
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvconform.core import source
 from kvconform.core.errors import MissingName
 from kvconform.protocols import Bench
-from kvconform.sim.device import SimSession
-from kvconform_adapters.vllm import seams, zmq_sockets
+from kvconform_adapters.vllm import seams
+from kvconform_adapters.vllm.network import Network, zmq_sockets
 from kvconform_adapters.vllm.nixl import agent
 
 source.look_through(agent.__name__)
@@ -33,14 +32,11 @@ def _users_of_the_library() -> list[tuple[ModuleType, str]]:
 @contextlib.contextmanager
 def embedded(bench: Bench) -> Iterator[None]:
     """Connectors that are built in this scope reach each other, and open no connection."""
-    if not isinstance(bench.device, SimSession):
-        raise bench.device.refuse("NIXL's embedded transport on a real device")
+    network = Network.of(bench, "NIXL's embedded transport")
     if "nixl" not in bench.kept:
         # For the whole example, since a handshake opens its socket when it is first needed.
-        bench.kept["nixl"] = fabric = agent.Fabric()
-        bench.links.append(fabric.set_up)
-        network = zmq_sockets.Network(bench)
-        bench.cleanup.enter_context(mock.patch.object(zmq, "Context", network))
+        bench.kept["nixl"] = fabric = agent.Fabric(network)
+        bench.cleanup.enter_context(zmq_sockets.on_a_new_host(bench, network))
         wrapper = functools.partial(agent.Agent, fabric)
         for module, name in _users_of_the_library():
             bench.cleanup.enter_context(mock.patch.object(module, name, wrapper))

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import NETWORK_STREAMS, DeviceError, active
 from kvconform.sim.streams import Mark
+from kvconform_adapters.vllm.network import Exchange, Network
 
 _LOCAL = "NIXL_INIT_AGENT"
 Piece = tuple[int, int]
@@ -21,17 +22,24 @@ class NixlError(Exception):
 
 
 class Fabric:
-    def __init__(self) -> None:
+    def __init__(self, network: Network) -> None:
+        self.network = network
         self.agents: dict[str, Agent] = {}
         self.streams = itertools.cycle(NETWORK_STREAMS)
-        self.is_up = True
 
-    def set_up(self, is_up: bool) -> None:
-        self.is_up = is_up
+    def post(self) -> Exchange:
+        """What becomes of a notification, or of the one that follows a transfer."""
+        if self.network.faults.is_up and (exchange := self.network.exchange()).mishap != "refused":
+            return exchange
+        raise NixlError("NIXL_ERR_REMOTE_DISCONNECT")
 
-    def require_a_link(self) -> None:
-        if not self.is_up:
-            raise NixlError("NIXL_ERR_REMOTE_DISCONNECT")
+
+class _Notification(NamedTuple):
+    sender: str
+    message: bytes
+    exchange: Exchange
+    after: Mark | None = None
+    """The end of the transfer that it follows."""
 
 
 @dataclass(eq=False)
@@ -63,8 +71,7 @@ def _pieces(rows: Iterable[Sequence[Any]]) -> list[Piece]:
 class Agent:
     def __init__(self, fabric: Fabric, name: str, config: Any = None) -> None:
         self._simulation, self._fabric, self._name = active(), fabric, name
-        self._inbox: list[tuple[str, bytes, Mark | None]] = []
-        """Each notification with its sender, and the transfer that it waits for."""
+        self._inbox: list[_Notification] = []
         self._registered: list[Piece] = []
         self._peers: set[str] = set()
         fabric.agents[name] = self
@@ -143,7 +150,7 @@ class Agent:
         return _Transfer(remote.agent, targets, sources, notif_msg)
 
     def transfer(self, handle: _Transfer) -> str:
-        self._fabric.require_a_link()
+        exchange = self._fabric.post()
         # Each on a stream that nothing else can name: a network card keeps no order with kernels.
         stream = next(self._fabric.streams)
         (targets, sizes), (sources, _) = (
@@ -151,6 +158,7 @@ class Agent:
         )
         try:
             self._simulation.copy(sources, targets, sizes, stream, direction="load")
+            self._fabric.network.spoil(targets, stream)
         except DeviceError:  # as on a network, midway, and it shows when the state is asked for
             if "load" in self._simulation.scheduler.holds:  # or at once, while others still wait
                 return "PROC"
@@ -161,9 +169,7 @@ class Agent:
             handle.has_failed = True
         handle.done = self._simulation.record(stream)
         if handle.notification and not handle.has_failed:
-            self._fabric.agents[handle.peer]._inbox.append(
-                (self._name, handle.notification, handle.done)
-            )
+            self._notify(handle.peer, handle.notification, exchange, handle.done)
         return "PROC"
 
     def check_xfer_state(self, handle: _Transfer) -> str:
@@ -180,15 +186,21 @@ class Agent:
             xferDuration=1, postDuration=1, totalBytes=total, descCount=len(handle.targets)
         )
 
+    def _notify(self, agent: str, message: bytes, exchange: Exchange, after: Mark | None) -> None:
+        if not exchange.has_failed:
+            notification = _Notification(self._name, message, exchange, after)
+            self._fabric.agents[agent]._inbox.append(notification)
+
     def send_notif(self, agent: str, notif_msg: bytes) -> None:
-        self._fabric.require_a_link()
-        self._fabric.agents[agent]._inbox.append((self._name, notif_msg, None))
+        self._notify(agent, notif_msg, self._fabric.post(), None)
 
     def get_new_notifs(self) -> dict[str, list[bytes]]:
-        arrived = defaultdict(list)
+        """A late one holds up those that its sender has sent since."""
+        arrived, held_up = defaultdict(list), set()
         for entry in list(self._inbox):
-            sender, message, after = entry
-            if after is None or self._simulation.query(after):
+            if entry.sender in held_up or not self._fabric.network.has_arrived(entry.exchange):
+                held_up.add(entry.sender)
+            elif entry.after is None or self._simulation.query(entry.after):
                 self._inbox.remove(entry)
-                arrived[sender].append(message)
+                arrived[entry.sender].append(entry.message)
         return dict(arrived)

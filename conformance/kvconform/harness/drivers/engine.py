@@ -8,9 +8,11 @@ from kvconform import trace
 from kvconform.cases.actions import (
     Abort,
     Append,
+    CorruptTransfer,
     Disconnect,
     Evict,
     FailLoad,
+    FailMessage,
     FailStore,
     Fault,
     Kill,
@@ -18,6 +20,7 @@ from kvconform.cases.actions import (
     Reset,
     Restart,
     Resume,
+    Retry,
     Stall,
     Step,
     Submit,
@@ -166,14 +169,23 @@ class EngineDriver(Driver):
         finally:
             pair.stalled = None
 
+    def retry(self, action: Retry) -> None:
+        cast(PairOfEngines, self._engine).retry(action.request, action.keeps_first)
+
     def disconnect(self, action: Disconnect) -> None:
+        self.bench.network.is_up = False
         try:
-            for set_up in self.bench.links:
-                set_up(False)
             self.wait(action)
         finally:
-            for set_up in self.bench.links:
-                set_up(True)
+            self.bench.network.is_up = True
+
+    def fail_message(self, action: FailMessage) -> None:
+        network = self.bench.network
+        network.mishap, network.exchanges_to_spare = action.how, action.nth - 1
+        network.delay_seconds = action.seconds
+
+    def corrupt_transfer(self, action: CorruptTransfer) -> None:
+        self.bench.network.corrupts_next_transfer = True
 
     def _step(
         self, aborting: str | None = None, seconds: float = STEP_SECONDS, is_hindered: bool = False
@@ -270,11 +282,20 @@ class EngineDriver(Driver):
 
     def stop_interfering(self) -> None:
         self._end_hooked_failures()
+        self._disarm_the_network()
         for store in self.bench.stores:
             if store.fail_next_put:
                 store.fail_next_put = False
                 self.unmet.append("fail_store met no store")
         super().stop_interfering()
+
+    def _disarm_the_network(self) -> None:
+        network = self.bench.network
+        if network.mishap:
+            self.unmet.append("fail_message met no exchange")
+        if network.corrupts_next_transfer:
+            self.unmet.append("corrupt_transfer met no transfer")
+        network.mishap, network.corrupts_next_transfer = None, False
 
     def _let_go_on(self) -> bool:
         """Ends sessions and a completed pause, and says whether the engine then has work."""

@@ -48,6 +48,6 @@ class Prompts:
             action.skips_cache,
             stop_token,
             text.tenant.image,
-            action.engine % self._setup.engines,
+            action.engine % max(self._setup.engines, self._setup.decoders),
             action.streams,
         )

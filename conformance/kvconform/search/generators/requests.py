@@ -34,7 +34,7 @@ class Requests:
         is_a_pair = "prefill-decode" in self._draw.subject.capabilities
         options: Keys = {
             "priority": self._draw.rng.integer(0, 2) if setup.priority else 0,
-            "engine": self._draw.rng.integer(0, 1) if setup.engines > 1 else 0,
+            "engine": self._draw.rng.integer(0, 1) if max(setup.engines, setup.decoders) > 1 else 0,
             "skips_cache": has("skips_cache") and not is_a_pair,
             "stops": has("stops"),
             "streams": has("streams"),
