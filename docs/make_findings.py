@@ -1,5 +1,6 @@
 """Writes docs/findings.md from the known causes: `python docs/make_findings.py`."""
 
+import json
 from pathlib import Path
 
 from jinja2 import Template
@@ -7,6 +8,7 @@ from jinja2 import Template
 from kvconform.cases.known_causes import KnownCause, known_causes
 
 DOCS = Path(__file__).parent
+EVIDENCE = [json.loads(p.read_bytes()) for p in sorted(DOCS.glob("hardware-evidence/*.json"))]
 
 
 def _condition(text: str) -> str:
@@ -22,6 +24,18 @@ def _case(name: str, cause: KnownCause) -> str:
     return f"{text} (passes with `{change}`)" if change else text
 
 
+def _confirmations(cause: KnownCause) -> str:
+    """The devices and releases on which one of its cases failed as listed."""
+    seen = {
+        f"{evidence['device']['name']} with {result['vllm']}"
+        for evidence in EVIDENCE
+        for result in evidence["results"]
+        if result["outcome"] == "known failure" and cause.is_in(result["subject"], result["vllm"])
+        if any(result["test"].endswith(f"-{name}.yaml]") for name in cause.cases)
+    }
+    return ", ".join(sorted(seen))
+
+
 def _facts(cause: KnownCause) -> dict[str, str]:
     connectors = (subject.removeprefix("vllm:") for subject in cause.subjects)
     workaround = cause.workaround and f"`{cause.workaround}` {cause.workaround_cost or ''}"
@@ -32,6 +46,7 @@ def _facts(cause: KnownCause) -> dict[str, str]:
         "Workaround": workaround,
         "Fix": cause.fix,
         "Cases": ", ".join(_case(name, cause) for name in cause.cases),
+        "Confirmed on": _confirmations(cause),
         "Upstream": cause.upstream and f"[vllm#{Path(cause.upstream).name}]({cause.upstream})",
     }
     return {heading: text.strip() for heading, text in facts.items() if text}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases import files
+from kvconform.cases.format import Case
 from kvconform.core.errors import UsageError
 from kvconform.rules import RULES, ordering
 from kvconform_adapters.vllm import releases
@@ -94,6 +95,24 @@ def test_vllms_own_worker_passes_its_round_trips_on_a_device(session):
     assert not run.report.inconclusive
     assert {"window", "state", "draft_tokens", "kernel_block_size"} <= {*proven}
     assert not {"ranks", "stages"} & {*proven}
+
+
+@newest
+def test_a_copy_of_pages_that_lie_head_by_head_is_traced(session):
+    run = session(subject="vllm:reference", vllm="0.36.0", device="cuda-on-sim")
+    actions = [{"submit": {"request": "A", "tokens": 9}}]
+    run.run_case(
+        ROOT, Case(format=1, suite="stores", setup={"kv_heads": 2}, actions=actions), False
+    )
+    assert (run.report.findings, run.report.rules["computed-is-stored"]) == ([], "held")
+
+
+def test_a_release_may_import_its_kernels_before_anything_else(session, tmp_path):
+    """As 0.29 does where it finds an NVIDIA driver."""
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm" / "__init__.py").write_text("import vllm._C\nraise ValueError('got past')")
+    with pytest.raises(UsageError, match="got past"):
+        session(subject=OFFLOADING, vllm=str(tmp_path)).suites  # noqa: B018
 
 
 @newest

@@ -91,10 +91,11 @@ def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -
         start(thread)
 
 
-def _span(tensor: torch.Tensor) -> list[Span]:
-    return (
-        [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)] if tensor.is_contiguous() else []
-    )
+def _spans(tensor: torch.Tensor) -> list[Span]:
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=lambda d: -tensor.stride(d)))
+    if in_memory_order.is_contiguous():
+        return [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)]
+    return [span for part in in_memory_order.unbind() for span in _spans(part)]
 
 
 def _copy(
@@ -108,7 +109,7 @@ def _copy(
     is_pageable = direction and not (target if on_device[0] else src).is_pinned()
     waits_anyway = is_pageable and (direction == "store" or session.torch_device.type != "cuda")
     blocks = bool(direction and (waits_anyway or not non_blocking))
-    with session.copying(direction, _span(src), _span(target), blocks=blocks):
+    with session.copying(direction, _spans(src), _spans(target), blocks=blocks):
         return copy(target, src, non_blocking)
 
 

@@ -47,8 +47,6 @@ class _EmptyKernels:
 
 
 def _cuda_platform() -> type:
-    # Only a real GPU has a use for the kernels of an installed vLLM.
-    sys.meta_path.insert(len(sys.meta_path) if torch.cuda.is_available() else 0, _EmptyKernels())
     # As they are imported, some modules ask which kernels there are.
     cover_operators(lambda name: (lambda *args: False) if "_support" in name else None)
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -179,6 +177,11 @@ def install() -> str:
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
     probes.measure(_is_a_connectors)
+    # Only a real GPU has a use for the kernels of an installed vLLM. Where there is an NVIDIA
+    # driver, some releases import their kernels as soon as `vllm` is imported.
+    if not hasattr(torch, "npu"):
+        place = len(sys.meta_path) if torch.cuda.is_available() else 0
+        sys.meta_path.insert(place, _EmptyKernels())
     import vllm.platforms
 
     # A failing step would log the whole configuration.

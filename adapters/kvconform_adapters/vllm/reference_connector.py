@@ -205,8 +205,9 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        # Groups share their tensors, and a block belongs to one group at a time.
-        pages = map(cache_specs.as_pages, kv_caches.values())
+        # Groups share their tensors, and a block belongs to one group at a time. Of the caches that
+        # begin at one address, the one with the largest pages is kept.
+        pages = sorted(map(cache_specs.as_pages, kv_caches.values()), key=torch.Tensor.numel)
         distinct = {cache.data_ptr(): cache for cache in pages}.values()
         # A block may be several of the attention kernel's.
         blocks = self.config.device_blocks
