@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from kvconform.core import source
 from kvconform.core.errors import UsageError
 from kvconform.core.setups import LAYERS_PER_GROUP, EngineSetup, QueueSetup, RingSetup
 from kvconform.core.validation import suggestion
+from kvconform.harness import census
 from kvconform.model import Work, page_bytes
 from kvconform.model.cache_layer import CacheLayer
-from kvconform.protocols import Bench, Output, Prompt, Subject
+from kvconform.protocols import Bench, Output, Prompt, Ring, Subject
 from kvconform.rules import RULES
-from kvconform_adapters.tap import tap
+from kvconform_adapters.tap import in_scheduler_hook, tap
 from kvconform_reference.config import Config, Group
 from kvconform_reference.engine import Engine
 from kvconform_reference.event_queue import EventQueue
@@ -82,6 +84,7 @@ class ReferenceEngine:
         self._engine = Engine(self._scheduler, worker, self._forward)
         for hook in ("lookup", "grant", "build_plan", "finish", "update"):
             tap(self._scheduler.planner, hook, getattr(self, f"_on_{hook}"))
+            tap(self._scheduler.planner, hook, partial(in_scheduler_hook, bench.trace, hook))
         tap(self._scheduler, "preempt", self._on_preempt)
 
     def _forward(self, step: Step) -> dict[str, int]:
@@ -134,6 +137,10 @@ class ReferenceEngine:
     def reset(self, external: bool, running: bool) -> bool:
         return self._scheduler.reset(external, running)
 
+    def census(self) -> trace.Census:
+        roots = self._scheduler.planner, self._engine.worker
+        return census.take(roots, lambda module: module.startswith("kvconform_reference."))
+
     def has_work(self) -> bool:
         return self._engine.has_work()
 
@@ -177,15 +184,23 @@ def subject(variant: str, config: object = None) -> Subject:
     parts = parts_of(variant)
 
     def ring(setup: RingSetup, modules: list[torch.nn.Module], bench: Bench) -> Sequence[Any]:
-        parts.ring(modules, setup.prefetch_step, setup.group_size, setup.num_in_group)
-        return modules
+        for module in modules:
+            module.quant_method.process_weights_after_loading(module)  # type: ignore[union-attr, operator]
+        offloader = parts.ring(modules, setup.prefetch_step, setup.group_size, setup.num_in_group)
+        ring = Ring(modules)
+        ring.load_weights = offloader.load_weights
+        ring.before_a_graph = ring.after_the_captured_pass = offloader.join
+        return ring
 
     return Subject(
         name=f"reference:{variant}" if variant else "reference",
         engine=lambda setup, bench: ReferenceEngine(parts, setup, bench),
         queue=lambda setup, bench: ReferenceQueue(parts, setup, bench),
         ring=ring,
-        capabilities=("hybrid", "window-only", "external-reset", "load-failure", "host-tier"),
+        capabilities=(
+            *("hybrid", "window-only", "external-reset", "load-failure", "host-tier", "census"),
+            *("processed-weights", "failed-forward", "weight-reload", "graphs"),
+        ),
         options={
             "blocks_per_chunk": (1, 2, 3),
             "offload_decode": (False, True),

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from kvconform.core.setups import EngineSetup, QueueSetup, RingSetup
     from kvconform.model import Model
     from kvconform.rules.checker import Checker
+    from kvconform.sim.io_faults import IoFaults
     from kvconform.sim.streams import StreamQueue
-    from kvconform.trace import LiveThread, Operation, Role, Trace
+    from kvconform.trace import Census, LiveThread, Operation, Role, Trace
 
 WorkerKind = Literal["real", "fast"]
 """`real` is vLLM's own worker wherever one can run, and `fast` is the imitation of it."""
@@ -34,6 +35,13 @@ CAPABILITIES = (
     "streaming",  # its engine is a `StreamingEngine`
     "pause",  # its engine is a `PausableEngine`
     "kill",  # all that outlives its process is in the example's folder or in /dev/shm
+    "census",  # its engine is a `CountedEngine`
+    "processed-weights",  # its ring lets each module's `quant_method` process the loaded weights
+    "storage-formats",  # which may cast them to an NPU's own format
+    "failed-forward",  # its ring is meant to go on after a forward pass has raised
+    "weight-reload",  # its ring is a `Ring`, whose weights can be loaded again
+    "graphs",  # and whose passes can be captured in a CUDA graph
+    "uva",  # its ring reads the weights in host memory, unless a set-up says `without_uva`
     "host-tier",  # copies whole blocks to a tier that `host_blocks` and `blocks_per_chunk` describe
 )
 NOT_FOR_A_PAIR = frozenset({*capabilities_with(Trait.NOT_FOR_A_PAIR), "streaming", "pause", "kill"})
@@ -83,6 +91,11 @@ class Engine(Protocol):
     def shutdown(self) -> None: ...
 
 
+class CountedEngine(Engine, Protocol):
+    def census(self) -> Census:
+        """Of what its connector holds, as `harness.census.take` counts it."""
+
+
 class StreamingEngine(Engine, Protocol):
     def append(self, prompt: Prompt) -> None:
         """Give a session that waits more tokens, which take the place of its last output."""
@@ -127,6 +140,16 @@ class CopyQueue(Protocol):
     def flush(self) -> None: ...
 
     def shutdown(self) -> None: ...
+
+
+class Ring(list[Callable[["torch.Tensor"], Any]]):
+    """What to call for one forward pass, with the further calls that vLLM makes of an offloader."""
+
+    load_weights: Callable[[torch.nn.Module, str, torch.Tensor], None]
+    """Gives one of a module's parameters new values."""
+    before_a_graph: Callable[[], None]
+    """Called before a capture, and before each replay."""
+    after_the_captured_pass: Callable[[], None]
 
 
 RingFactory = Callable[
@@ -268,6 +291,11 @@ class DeviceSession(Protocol):
 
 
 class SimulatedSession(DeviceSession, Protocol):
+    io: IoFaults
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        """Capture what `launch` launches in a CUDA graph, and return what replays the graph."""
+
     def held_streams(self, role: Role) -> Sequence[StreamQueue]:
         """Those that the hold is stopping now, the one whose transfer was launched first first."""
 
@@ -295,6 +323,8 @@ class StoreFaults:
     """Leaves them listed, but unreadable."""
     fail_next_put: bool | None = None
     """None if it cannot. The store clears it when it has."""
+    is_expected: bool = True
+    """Whether the connector is known to be written for these faults."""
 
 
 @dataclass

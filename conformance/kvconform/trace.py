@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kvconform.model.fingerprints import Page, Text
 
 Role = Literal["compute", "store", "load", "thread", "rank", "file"]
+IoKind = Literal["load", "store", "file_read", "file_write", "socket"]
+"""A copy to or from the device, or a call of the operating system."""
 Span = tuple[int, int]
 """A half-open range of addresses."""
 BlockTables = Sequence[Sequence[int]]
@@ -62,6 +64,8 @@ class Trace:
         self.now = 0
         self.wants_callers = False
         """Whether to note who led up to each launch, which is too slow for a search."""
+        self.scheduler_hook: str | None = None
+        """The connector's hook that the scheduler is in now."""
         self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
 
     def listen(self, event_type: type, listener: Callable[[Any], None]) -> None:
@@ -227,6 +231,22 @@ class CopyFailed(Event):
 
 
 @dataclass
+class IoFailed(Event):
+    """The case has made I/O fail beneath the subject, which has not said that it survives that."""
+
+    what: str
+
+
+@dataclass
+class HookBlocked(Event):
+    """The scheduler's thread has had to wait for something within one of the connector's hooks."""
+
+    hook: str
+    on: str
+    site: Site | None
+
+
+@dataclass
 class HoldLifted(Event):
     """A real device let held work go although nobody was seen to wait for it."""
 
@@ -323,6 +343,7 @@ class WrongKV(Event):
     block: int | None = None
     found: bytes = b""
     expected: bytes = b""
+    is_another_models: bool = False
 
 
 @dataclass
@@ -576,6 +597,23 @@ class ResetProbed(Event):
     """The connector of an idle engine was reset. A refusal counts if a new engine's took one."""
 
     was_refused: bool
+
+
+class Census(NamedTuple):
+    """Of the containers that a connector owns, each under the attribute that holds it."""
+
+    entries: Mapping[str, int]
+    counts: Mapping[str, int]
+    """The sum of the integers that its entries hold, such as reference counts."""
+
+
+@dataclass
+class Soaked(Event):
+    """One prompt was sent again and again, and the idle engine's census taken after each round.
+    The requests of the first rounds completed, and those of the later ones were aborted."""
+
+    completed: Sequence[Census]
+    aborted: Sequence[Census]
 
 
 @dataclass

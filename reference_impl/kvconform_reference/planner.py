@@ -141,7 +141,7 @@ class OffloadPlanner:
             for entry in entries:
                 if transfer.is_store and succeeded:
                     entry.ready = True
-                elif transfer.is_store:
+                elif not succeeded:  # an entry that cannot be read would fail every later load
                     self.tier.forget(entry)
                 self.tier.unpin(entry)
 

@@ -13,19 +13,21 @@ from kvconform.rules import RULES
 from kvconform.runner.session import Session
 from kvconform_reference.faulty import VARIANTS
 
+# These get their faults in `test_no_false_pass.py` and `vllm_releases/test_storage.py`.
+NEED_A_SECOND_ENGINE = {"no-worse-than-the-base", "keys-isolate-models"}
+
 
 def case_of(variant):
     return files.load(Path(__file__).parent / "cases" / f"{variant}.yaml")
 
 
 def test_every_rule_has_a_faulty_variant():
-    """The rule that needs a base gets its variants in `test_no_false_pass.py`."""
-    assert {v.rule for v in VARIANTS.values()} == set(RULES) - {"no-worse-than-the-base"}
+    assert {v.rule for v in VARIANTS.values()} == set(RULES) - NEED_A_SECOND_ENGINE
 
 
 def test_the_reference_exercises_every_rule_in_the_variants_cases(interpreter):
     exercised = set().union(*(interpreter().run(case_of(name)).exercised for name in VARIANTS))
-    assert exercised == set(RULES) - {"device-portable", "no-worse-than-the-base"}
+    assert exercised == set(RULES) - {"device-portable", *NEED_A_SECOND_ENGINE}
 
 
 def test_a_tier_that_held_stores_still_fill_is_not_blamed(interpreter):

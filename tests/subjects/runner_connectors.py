@@ -68,7 +68,7 @@ def _copy_page(cache, page, start, SIZE: tl.constexpr):
 
 @triton.jit
 def _copy_page_and_count(cache, page, start, SIZE: tl.constexpr):
-    tl.atomic_add(page, 1)
+    tl.atomic_max(page, 1)
 
 
 class SavesByTriton(DictConnector):

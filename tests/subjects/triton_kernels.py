@@ -43,7 +43,7 @@ def _transpose(source, target, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _count(total, BLOCK: tl.constexpr):
-    tl.atomic_add(total, tl.sum(tl.arange(0, BLOCK), axis=0))
+    tl.atomic_max(total, 3 * tl.sum(tl.arange(0, BLOCK), axis=0))
 
 
 def _own_kernels(device):

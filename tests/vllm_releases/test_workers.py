@@ -67,7 +67,7 @@ def test_a_kernel_that_cannot_be_evaluated_is_named(session):
     report = replayed(session, "SavesByAnAtomic")
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert (
-        "_copy_page_and_count (NotImplementedError: triton.language.atomic_add"
+        "_copy_page_and_count (NotImplementedError: triton.language.atomic_max"
         in report.inconclusive[0]
     )
 

@@ -5,12 +5,15 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
 import torch
 
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import suggestion
-from kvconform.protocols import Subject
+from kvconform.protocols import Ring, Subject
 from kvconform_adapters.vllm.subjects import loaded
 
 _KV_POOL = "vllm_ascend.distributed.kv_transfer.kv_pool"
@@ -33,10 +36,18 @@ def register_connectors() -> None:
 def _prefetch(version: str) -> Subject:
     from vllm_ascend.model_executor.offloader import prefetch
 
-    from kvconform_adapters.vllm.prefetch import ring
+    from kvconform_adapters.vllm import weights
 
     cls = getattr(prefetch, "NPUPrefetchOffloader", None) or prefetch.AscendPrefetchOffloader
-    return Subject(name="", ring=functools.partial(ring, cls=cls), vllm_version=version)
+
+    def ring(*arguments: Any) -> Ring:
+        """It refuses NZ weights unless the engine's config says that no graph is captured."""
+        eager = SimpleNamespace(model_config=SimpleNamespace(enforce_eager=True))
+        with mock.patch("vllm.config.get_current_vllm_config", lambda: eager):
+            return weights.prefetch(*arguments, cls=cls)  # type: ignore[misc]
+
+    capabilities = (*weights.CAPABILITIES, "storage-formats")
+    return Subject(name="", ring=ring, capabilities=capabilities, vllm_version=version)
 
 
 def _simple(version: str) -> Subject:

@@ -92,7 +92,7 @@ def _start(session: HardwareSession, start: Wrapper, thread: threading.Thread) -
 
 
 def _spans(tensor: torch.Tensor) -> list[Span]:
-    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=lambda d: -tensor.stride(d)))
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     if in_memory_order.is_contiguous():
         return [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)]
     return [span for part in in_memory_order.unbind() for span in _spans(part)]

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import pkgutil
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from vllm.plugins import load_general_plugins
@@ -19,11 +17,12 @@ from kvconform.rules import RULES
 from kvconform.sim import process_ids
 from kvconform.sim.device import SimSession
 from kvconform_adapters.tap import tap
-from kvconform_adapters.vllm import compat, disk_tier, platform, served
+from kvconform_adapters.vllm import compat, platform, served
 from kvconform_adapters.vllm.choice_of_worker import describe_engine, load_worker
 from kvconform_adapters.vllm.config import model_config, vllm_config
 from kvconform_adapters.vllm.engine import VllmEngine
 from kvconform_adapters.vllm.engine_group import Replicas
+from kvconform_adapters.vllm.file_store import folder_of
 from kvconform_adapters.vllm.pair import PrefillDecode
 from kvconform_adapters.vllm.pair.proxy import Conventions
 from kvconform_adapters.vllm.profiles import LEASE_SECONDS, Extra, Profile
@@ -40,13 +39,6 @@ _MOVED = (
     "the connector overwrites what is at {}, so a temporary folder takes its place unless the "
     "settings say scratch_store = true"
 )
-
-
-def _folder_of(bench: Bench) -> str:
-    if "folder" not in bench.kept:
-        fresh = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
-        bench.kept["folder"] = bench.cleanup.enter_context(fresh)
-    return str(bench.kept["folder"])
 
 
 def connector_subject(
@@ -82,14 +74,18 @@ def connector_subject(
         bench: Bench, setup: EngineSetup, role: str | None, placement: Placement
     ) -> VllmEngine:
         own = decoder if role == "kv_consumer" else connector
+        patterns = (part.profile.object_files(setup) for part in parts)
+        pattern = next(filter(None, patterns), None)
         transfer = own.config_for(setup, bench.subject.scratch_store)
-        transfer = environment.fill(transfer, lambda tmp: _folder_of(bench))
+        transfer = environment.fill(
+            transfer, lambda tmp: folder_of(bench, setup.page_bytes, pattern)
+        )
         transfer |= {"kv_role": role} if role else {}
         transfer[EXTRA] |= size(setup) if (size := bench.subject.host_tier_size) else {}
-        if setup.disk_tier and "disk tier" not in bench.kept:
-            bench.kept["disk tier"] = disk_tier.faults(Path(_folder_of(bench)))
-            bench.stores.append(bench.kept["disk tier"])
         config = vllm_config(setup, transfer, "hybrid" in capabilities, bench.device.torch_device)
+        if placement.has_another_model and setup.second_engine == "model":
+            config.model_config.model += "/another"
+            config.model_config.served_model_name = config.model_config.model
         with contextlib.ExitStack() as scope:
             for stand_ins in dict.fromkeys(part.profile.stand_ins for part in parts):
                 scope.enter_context(stand_ins(bench) if stand_ins else contextlib.nullcontext())

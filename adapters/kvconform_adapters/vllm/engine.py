@@ -15,8 +15,9 @@ from vllm.v1.request import Request, RequestStatus
 from kvconform import trace
 from kvconform.core import garbage
 from kvconform.core.setups import EngineSetup
+from kvconform.harness import census
 from kvconform.protocols import Bench, Output, Prompt
-from kvconform_adapters.vllm import images, ranks, seams
+from kvconform_adapters.vllm import images, platform, ranks, seams
 from kvconform_adapters.vllm.choice_of_worker import worker_for
 from kvconform_adapters.vllm.executor import InProcessExecutor
 from kvconform_adapters.vllm.watcher import Watcher
@@ -32,6 +33,10 @@ def _supports_sleep_mode(connector: Any, transfer_config: Any) -> bool:
         return not ask or bool(ask(transfer_config))
     except ValueError:
         return False
+
+
+def census_of(connectors: list[Any]) -> trace.Census:
+    return census.take(connectors, platform.is_a_connectors)
 
 
 class VllmEngine:
@@ -138,6 +143,9 @@ class VllmEngine:
             if "Failed to reset KV cache" not in str(error):
                 raise
             return False
+
+    def census(self) -> trace.Census:
+        return census_of(self.connectors)
 
     def has_work(self) -> bool:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)

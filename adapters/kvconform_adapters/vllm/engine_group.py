@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 
 from kvconform.core.setups import EngineSetup
 from kvconform.protocols import Output, Prompt
-from kvconform_adapters.vllm.engine import VllmEngine
+from kvconform.trace import Census
+from kvconform_adapters.vllm.engine import VllmEngine, census_of
 from kvconform_adapters.vllm.worker import Placement
 
 EngineMaker = Callable[[EngineSetup, str | None, Placement], VllmEngine]
@@ -34,6 +35,9 @@ class EngineGroup:
         for engine in self.engines:
             engine.set_asleep(asleep)
 
+    def census(self) -> Census:
+        return census_of([each for engine in self.engines for each in engine.connectors])
+
     def has_work(self) -> bool:
         return any(engine.has_work() for engine in self.engines)
 
@@ -52,10 +56,13 @@ class Replicas(EngineGroup):
     """Each serves its own requests, and only the connector's store joins them."""
 
     def __init__(self, make: EngineMaker, setup: EngineSetup) -> None:
-        places = (
-            Placement(n * setup.workers, n * setup.device_blocks) for n in range(setup.engines)
-        )
-        self.engines = [make(setup, None, placement) for placement in places]
+        differs = setup.second_engine != "same"
+        second = setup
+        if setup.second_engine == "dtype":
+            other = "bfloat16" if setup.dtype == "float16" else "float16"
+            second = setup.model_copy(update={"dtype": other})
+        beside_it = Placement(setup.workers, setup.device_blocks, has_another_model=differs)
+        self.engines = [make(setup, None, Placement()), make(second, None, beside_it)]
 
     def submit(self, prompt: Prompt) -> None:
         self.engines[prompt.engine].submit(prompt)

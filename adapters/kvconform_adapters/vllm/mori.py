@@ -30,12 +30,20 @@ class Pools:
 
     def __init__(self) -> None:
         self.objects: list[dict[str, ctypes.Array[ctypes.c_char]]] = []
-        self.faults = StoreFaults(self._evict, damage=lambda every: 0, fail_next_put=False)
+        self.faults = StoreFaults(self._evict, self._damage, fail_next_put=False)
+        self.unreadable: set[str] = set()
+
+    def _damage(self, every: int) -> int:
+        self.unreadable.update(
+            victims := [key for pool in self.objects for key in list(pool)[::-every]]
+        )
+        return len(victims)
 
     def _evict(self, every: int) -> int:
         victims = [(pool, key) for pool in self.objects for key in list(pool)[::-every]]
         for pool, key in victims:
             del pool[key]
+            self.unreadable.discard(key)
         return len(victims)
 
 
@@ -45,6 +53,7 @@ class Client:
     def __init__(self, pools: Pools, config: Any) -> None:
         self._simulation, self._faults = active(), pools.faults
         self._objects: dict[str, ctypes.Array[ctypes.c_char]] = {}
+        self._unreadable = pools.unreadable
         pools.objects.append(self._objects)
 
     def __getattr__(self, name: str) -> Any:
@@ -58,6 +67,7 @@ class Client:
     register_memory = deregister_memory = flush = close = _succeed
 
     def clear(self) -> bool:
+        self._unreadable.difference_update(self._objects)
         self._objects.clear()
         return True
 
@@ -90,7 +100,7 @@ class Client:
     def _get(
         self, key: str, targets: Sequence[int], sizes: Sequence[int], at: Sequence[int]
     ) -> bool:
-        stored = self._objects.get(key)
+        stored = None if key in self._unreadable else self._objects.get(key)
         if stored is None or any(a + n > len(stored) for a, n in zip(at, sizes, strict=True)):
             spans = [(start, start + size) for start, size in zip(targets, sizes, strict=True)]
             self._simulation.trace.emit(CopyFailed(spans))

@@ -25,6 +25,7 @@ from kvconform_adapters.vllm import flashinfer, hf3fs, ranks, seams
 from kvconform_adapters.vllm.releases import NEWEST_TESTED
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1."
+_CHECKSUMS = "vllm.distributed.kv_transfer.kv_checksum."
 _OFFLOADERS = ("vllm.v1.kv_offload.", "vllm.v1.simple_kv_offload.")
 _COMPILED_MODULE = re.compile(r"vllm(\.\w+)*\._(\w*_)?C(_\w+)?")
 
@@ -117,7 +118,7 @@ def offer_triton(is_offered: bool) -> None:
     seams.patch(_triton_utils(), HAS_TRITON=has_triton)
     flag = seams.spelling(_triton_utils(), "HAS_TRITON")
     for name, module in list(sys.modules.items()):  # each that has imported the flag already
-        if _is_a_connectors(name) and flag in vars(module):
+        if is_a_connectors(name) and flag in vars(module):
             setattr(module, flag, has_triton)
 
 
@@ -159,10 +160,13 @@ def refusing_an_older_torch() -> Iterator[None]:
         ) from None
 
 
-def _is_a_connectors(module: str) -> bool:
+def is_a_connectors(module: str) -> bool:
     if module.startswith(_CONNECTORS):
         return module.removeprefix(_CONNECTORS) not in ("base", "metrics")
-    return module.startswith(_OFFLOADERS) or module.partition(".")[0] in source.own_packages
+    return (
+        module.startswith((*_OFFLOADERS, _CHECKSUMS))
+        or module.partition(".")[0] in source.own_packages
+    )
 
 
 @functools.cache
@@ -176,7 +180,7 @@ def install() -> str:
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
-    probes.measure(_is_a_connectors)
+    probes.measure(is_a_connectors)
     # Only a real GPU has a use for the kernels of an installed vLLM. Where there is an NVIDIA
     # driver, some releases import their kernels as soon as `vllm` is imported.
     if not hasattr(torch, "npu"):

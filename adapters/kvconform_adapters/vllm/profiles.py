@@ -13,7 +13,7 @@ from typing import Any
 from kvconform.config.environment import TMP
 from kvconform.core.setups import STORE_TRIGGERS, EngineSetup
 from kvconform.protocols import Bench, Capability
-from kvconform_adapters.vllm import cache_specs, hf3fs, lmcache, mooncake, mori, nixl, seams
+from kvconform_adapters.vllm import cache_specs, cufile, hf3fs, lmcache, mooncake, mori, nixl, seams
 from kvconform_adapters.vllm.seams import sources
 
 Extra = Mapping[str, Any]
@@ -63,6 +63,8 @@ class Profile:
     defaults: Extra = field(default_factory=dict)
     overwrites: Sequence[str] = ()
     """The keys whose file or folder it overwrites as it starts."""
+    object_files: Callable[[EngineSetup], str | None] = lambda setup: None
+    """A pattern for the files of which it is known to survive the loss."""
     stand_ins: Callable[[Bench], AbstractContextManager[None]] | None = None
     """The scope in which the connector is built."""
     where_to_find: Callable[[Any], dict[str, Any]] | None = None
@@ -130,6 +132,7 @@ def _offloading_options(extra: Extra) -> dict[str, Option]:
             "spec_name", {False: "CPUOffloadingSpec", True: "TieringOffloadingSpec"}
         ),
         "sync_load": Option("sync_load_budget_bytes", {False: 0, True: 1 << 20}, ">=0.33"),
+        "async_init": Option("async_init", _OFF_OR_ON, ">=0.33"),
         "store_trigger": Option(
             "store_trigger", {trigger: trigger for trigger in STORE_TRIGGERS}, ">=0.36"
         ),
@@ -154,7 +157,27 @@ def _offloading_survives_a_failed_load() -> bool:
     return seams.has(OffloadingWorkerMetadata, "failed_jobs", ">=0.34")
 
 
+def _file_system(extra: Extra) -> Profile:
+    options = _offloading_options(extra)
+    return Profile(
+        options={
+            name: options[name] for name in {"offload_decode", "blocks_per_chunk"} & {*options}
+        },
+        capabilities=("window-only", "engines"),
+        lacks=("external-reset",),  # its files are meant to survive a reset
+        claims=("keys-isolate-models",),
+        defaults={"root_dir": TMP, "gds_max_io_threads": 2},
+        overwrites=["root_dir"],
+        object_files=lambda setup: "*.bin",
+        stand_ins=cufile.embedded,
+        keeps_state=False,
+        notes=["cuFile is a stand-in over ordinary files, and was not compared with the real one"],
+    )
+
+
 def offloading(extra: Extra) -> Profile:
+    if extra.get("spec_name") == "FSOffloadingSpec" and "fs_backend" not in extra:
+        return _file_system(extra)
     size_key = _size_key()
 
     def tiers(setup: EngineSetup, size: int, **disk: Any) -> Extra:
@@ -179,6 +202,7 @@ def offloading(extra: Extra) -> Profile:
         lacks=lacks,
         claims=("stores-are-reachable", "tail-stored-once"),
         queue=f"{_QUEUES}.offloading:OffloadingQueue",
+        object_files=lambda setup: "*.bin" if setup.disk_tier else None,
         keeps_state=False,
     )
     is_unsized = extra and not extra.keys() & {size_key, "spec_module_path"}
@@ -191,13 +215,19 @@ def simple(extra: Extra) -> Profile:
 
     def sizes(setup: EngineSetup) -> Extra:
         size = (1 + setup.host_blocks) * setup.block_bytes  # with a null block
-        is_on_disk = extra.get("kv_offload_backend") == "disk"
-        return {size_key: size} | ({"disk_capacity_bytes": size} if is_on_disk else {})
+        # Pages here are too small for O_DIRECT.
+        on_disk = {"disk_capacity_bytes": size, "use_page_cache": True}
+        path = {} if "disk_path" in extra else {"disk_path": f"{TMP}/kv"}
+        return {size_key: size} | (on_disk | path if setup.disk_backend else {})
 
     profile = Profile(
         sizes=sizes,
         size_keys=[size_key, "cpu_bytes_to_use_per_rank", "num_cpu_blocks", "disk_capacity_bytes"],
-        options={"lazy": Option("lazy_offload", _OFF_OR_ON)},
+        at_serving_size=lambda setup: {"disk_path": "FILE"} if setup.disk_backend else {},
+        options={
+            "lazy": Option("lazy_offload", _OFF_OR_ON),
+            "disk_backend": Option("kv_offload_backend", {False: "cpu", True: "disk"}, ">=0.28"),
+        },
         always={"offload_decode": True},
         overwrites=["disk_path"],
         capabilities=("host-tier",),
@@ -217,7 +247,7 @@ def _mooncake(extra: Extra) -> Profile:
         return dataclasses.replace(store, stand_ins=mooncake.lookup_channel)
     return dataclasses.replace(
         store,
-        capabilities=("load-failure",),
+        capabilities=("load-failure", "engines"),
         stand_ins=mooncake.embedded,
         keeps_state=False,
         notes=["Mooncake's store is embedded, since the settings' env has no MOONCAKE_CONFIG_PATH"],
@@ -243,6 +273,13 @@ def _mooncake_transfer(extra: Extra) -> Profile:
 def _lacked_by_a_pair() -> list[Capability]:
     """Older releases allocate a state's two parts in ways that the imitation does not follow."""
     return [] if cache_specs.HAS_LAYER_CONFIGS else ["state", "match-unit"]
+
+
+def _nixl_push(extra: Extra) -> Profile:
+    """It refuses these, the block sizes only at its handshake."""
+    pull = _nixl(extra)
+    options = {name: option for name, option in pull.options.items() if name != "bidirectional"}
+    return dataclasses.replace(pull, options=options, lacks=[*pull.lacks, "unequal-blocks"])
 
 
 def _nixl(extra: Extra) -> Profile:
@@ -305,9 +342,19 @@ def _example(extra: Extra) -> Profile:
     )
 
 
+def _prefill_bench(extra: Extra) -> Profile:
+    return Profile(defaults={"uncached_prompt_tokens": 1}, always={"no_prefix_caching": True})
+
+
 def _multi(extra: Extra) -> Profile:
     pair = [{"kv_connector": name} for name in ("OffloadingConnector", "MooncakeStoreConnector")]
-    return Profile(defaults={"connectors": pair}, children="connectors", keeps_state=False)
+    policy = Option("load_policy", {False: None, True: "range_aware"}, ">=0.36")
+    return Profile(
+        options={"range_aware": policy},
+        defaults={"connectors": pair},
+        children="connectors",
+        keeps_state=False,
+    )
 
 
 def _reference(extra: Extra) -> Profile:
@@ -329,13 +376,13 @@ _BUILT_IN: dict[str, Callable[[Extra], Profile]] = {
     "SimpleCPUOffloadConnector": simple,
     "MooncakeStoreConnector": _mooncake,
     **dict.fromkeys(("MooncakeConnector", "MooncakePullConnector"), _mooncake_transfer),
-    **dict.fromkeys(
-        ("NixlConnector", "NixlPullConnector", "NixlPushConnector", "NixlBaseConnector"), _nixl
-    ),
+    **dict.fromkeys(("NixlConnector", "NixlPullConnector", "NixlBaseConnector"), _nixl),
+    "NixlPushConnector": _nixl_push,
     "HF3FSKVConnector": _hf3fs,
     "UMBPStoreConnector": _umbp,
     "LMCacheConnectorV1": _lmcache,
     "ExampleConnector": _example,
+    "PrefillBenchConnector": _prefill_bench,
     "MultiConnector": _multi,
 }
 

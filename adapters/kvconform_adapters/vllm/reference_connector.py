@@ -183,6 +183,15 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.scheduler.grant(request, blocks.get_block_ids(), num_external_tokens)
 
+    supports_load_range = True
+
+    def update_state_after_alloc_for_range(
+        self, request: Any, blocks: Any, load_range: Any
+    ) -> None:
+        """Within a MultiConnector, the connectors before this one load the earlier tokens."""
+        self.scheduler.local_hits[request.request_id] = load_range.start_token
+        self.scheduler.grant(request, blocks.get_block_ids(), load_range.num_tokens)
+
     def build_connector_meta(self, scheduler_output: Any) -> PlanMetadata:
         return PlanMetadata(self.scheduler.build_plan(scheduler_output))
 

@@ -1,4 +1,4 @@
-"""The subjects `vllm:prefetch` and `vllm:<ConnectorName>`."""
+"""The subjects `vllm:prefetch`, `vllm:uva` and `vllm:<ConnectorName>`."""
 
 import dataclasses
 import importlib.util
@@ -14,6 +14,8 @@ from kvconform.core.missing import misfit
 from kvconform.protocols import Subject
 from kvconform_adapters.vllm.releases import NEWEST_TESTED
 from kvconform_adapters.vllm.seams import loader
+
+_OFFLOADERS_OF_WEIGHTS = ("prefetch", "uva")
 
 
 def _never_started(*args: Any) -> NoReturn:
@@ -34,7 +36,7 @@ def loaded(name: str, make: Callable[[str], Subject]) -> Subject:
     except Exception as error:
         if not (cause := misfit(error)):
             raise UsageError(f"cannot load {name}: {one_line(error)}") from None
-        is_a_ring = name.endswith(":prefetch")
+        is_a_ring = name.partition(":")[2] in _OFFLOADERS_OF_WEIGHTS
         return Subject(
             name=name,
             engine=None if is_a_ring else _never_started,
@@ -66,18 +68,22 @@ def _register_the_devices_connectors() -> None:
 
 def subject(name: str, kv_transfer_config: dict[str, Any] | None) -> Subject:
     if not name:
-        raise UsageError("name what to test: vllm:<ConnectorName> or vllm:prefetch")
+        raise UsageError("name what to test: vllm:<ConnectorName>, vllm:prefetch or vllm:uva")
 
     def make(version: str) -> Subject:
-        if name == "prefetch":
-            from kvconform_adapters.vllm.prefetch import ring
+        if name in _OFFLOADERS_OF_WEIGHTS:
+            from kvconform_adapters.vllm import weights
 
-            return Subject(name="vllm:prefetch", ring=ring, vllm_version=version)
+            return weights.subject(name, version)
         _register_the_devices_connectors()
         from kvconform_adapters.vllm.connectors import connector_subject, reference_subject
 
         if name.partition(":")[0] == "reference":
             return reference_subject(name.partition(":")[2], version)
-        return connector_subject(name, kv_transfer_config or {}, version)
+        config = dict(kv_transfer_config or {})
+        if name == "FSOffloadingSpec":
+            extra = {"spec_name": name, **config.get("kv_connector_extra_config", {})}
+            config |= {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+        return connector_subject(name, config, version)
 
     return loaded(f"vllm:{name}", make)

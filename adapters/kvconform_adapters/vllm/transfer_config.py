@@ -85,7 +85,7 @@ class TransferConfig:
 
     def capabilities(self) -> set[Capability]:
         own: set[Capability] = {*self.profile.capabilities, "drafts", "mla", "context-parallel"}
-        own.update(("streaming", "pause"))
+        own.update(("streaming", "pause", "census"))
         if self.profile.ranks_can_share_a_process:
             own.update(("ranks", "stages"))
         if not self.profile.stand_ins:

@@ -1,5 +1,6 @@
 """Turns the calls between vLLM's scheduler and its connector into events."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,10 +9,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, sup
 from kvconform import trace
 from kvconform.core import source
 from kvconform.model.cache_layer import renumbered, renumbered_tables
+from kvconform_adapters.tap import in_scheduler_hook
 from kvconform_adapters.vllm import compat, seams
 from kvconform_adapters.vllm.seams import tap
 
 Hook = Callable[..., Any]
+_ASKED_IN_EVERY_STEP = (
+    "get_num_new_matched_tokens",
+    "update_state_after_alloc",
+    "build_connector_meta",
+    "update_connector_output",
+)
 
 
 def _report_hook(connector: Any) -> Any:
@@ -50,6 +58,8 @@ class Watcher:
         tap(connector, finish, self._finish)
         if seams.has(connector, "register_finished_partial_tail", ">=0.30"):
             tap(connector, "register_finished_partial_tail", self._register_tail)
+        for hook in (*_ASKED_IN_EVERY_STEP, finish):
+            tap(connector, hook, functools.partial(in_scheduler_hook, events, hook))
         # No hook tells of a preemption before the next step is built.
         tap(scheduler, "_preempt_request", self._preempt)
         if events.wants_callers:

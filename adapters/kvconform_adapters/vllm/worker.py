@@ -43,6 +43,7 @@ class Placement(NamedTuple):
     first_block: int = 0
     tp_ratio: int = 1
     """Each of its ranks holds the heads of so many of the other's."""
+    has_another_model: bool = False
 
 
 class CompilationTimes(NamedTuple):
@@ -98,12 +99,15 @@ class Worker:
     def _note_caches(self, kv_cache_config: Any, caches: Mapping[str, torch.Tensor]) -> None:
         groups, setup = enumerate(kv_cache_config.kv_cache_groups), self.setup
         group_of = {name: number for number, group in groups for name in group.layer_names}
-        tp_ratio = self._placement.tp_ratio
+        tp_ratio, first_shard = (
+            self._placement.tp_ratio,
+            self._placement.has_another_model * setup.ranks,
+        )
         self.layers = [
             CacheLayer(
                 name,
                 part,
-                number + (self._shard_of(group) + offset) * setup.caches,
+                number + (first_shard + self._shard_of(group) + offset) * setup.caches,
                 group_of[name],
                 group.block_size,
                 group.window,

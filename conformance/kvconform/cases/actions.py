@@ -7,13 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from kvconform.core.setups import MAX_TOKENS, EngineSetup, QueueSetup, RingSetup, Strict
+from kvconform.core.setups import (
+    MAX_MODULES,
+    MAX_TOKENS,
+    EngineSetup,
+    QueueSetup,
+    RingSetup,
+    Strict,
+)
 from kvconform.protocols import Mishap, Side
-from kvconform.trace import Role
+from kvconform.trace import IoKind, Role
 
 if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver
     from kvconform.harness.drivers.queue import QueueDriver
+    from kvconform.harness.drivers.ring import RingDriver
 
 Name = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
 MAX_TIMES = 1000
@@ -271,7 +279,17 @@ class Reset(_HasFaultFlags):
 
 
 class FailLoad(Fault):
+    """With `lasts`, the host tier's slot that it read stays unreadable until it is rewritten."""
+
     name = "fail_load"
+    lasts: bool = False
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        is_plain = driver.io and not (driver.subject.fail_loads or driver.setup.disk_tier)
+        return _first(
+            (self.lasts, _lacks(driver, "host-tier")),
+            (self.lasts and not is_plain, "only the simulator's own copies can keep failing"),
+        )
 
     @classmethod
     def why_not_offered(cls, driver: EngineDriver) -> str | None:
@@ -306,6 +324,10 @@ class Evict(Fault):
     def why_not_offered(cls, driver: EngineDriver) -> str | None:
         return _first((not driver.bench.stores, "there is no modelled store behind the connector"))
 
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        is_expected = all(store.is_expected for store in driver.bench.stores)
+        return None if is_expected else driver.why_a_load_must_not_fail
+
     def is_futile(self, driver: EngineDriver) -> bool:
         return not driver.stats["stores"]
 
@@ -314,6 +336,62 @@ class Damage(Evict):
     """As `evict`, but the objects stay listed, and reading them fails from then on."""
 
     name = "damage"
+
+
+class _FailsIo(Fault):
+    """It reaches any connector. One that raises gets a warning, and wrong KV is a failure."""
+
+    of: IoKind
+
+    @classmethod
+    def why_not_offered(cls, driver: EngineDriver) -> str | None:
+        return _first(
+            (not driver.io, "only the simulator can do that"),
+            (driver.subject.withheld, "the connector's store may hold your data"),
+        )
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        return driver.why_a_load_must_not_fail
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        assert driver.io
+        return self.of not in driver.io.in_use or self.of in driver.io.calls_to_spare
+
+
+class IoError(_FailsIo):
+    """The `nth` call of one kind from now on fails. A write to a file gets halfway first."""
+
+    name = "io_error"
+    nth: int = Field(default=1, ge=1, le=64)
+
+
+class Outage(_FailsIo, Wait):
+    """As `wait`, but every call of one kind fails meanwhile."""
+
+    name = "outage"
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        return super().why_not_now(driver) or Wait.why_not_now(self, driver)
+
+    def is_futile(self, driver: EngineDriver) -> bool:
+        return super().is_futile(driver) or not driver.has_work()
+
+    @property
+    def plainer(self) -> Action:
+        return IoError(of=self.of)
+
+
+class Soak(Fault):
+    """Drains the engine. Then sends one prompt again and again, first to its end and then with an
+    abort after each number of steps, to see whether what the connector holds keeps growing."""
+
+    name, capability = "soak", "census"
+
+    def why_not_now(self, driver: EngineDriver) -> str | None:
+        return _first(
+            (driver.held or driver.pausing, "something is held, or the engine is paused"),
+            (driver.stats["soaks"], "once is enough"),
+        )
 
 
 class Restart(Fault):
@@ -533,8 +611,34 @@ class Shutdown(Action):
 
 
 class Forward(Action):
+    """With `graph`, each pass is the replay of a CUDA graph, which is captured on first use."""
+
     name = "forward"
     times: Times = 1
+    graph: bool = False
+
+    def why_not_now(self, driver: RingDriver) -> str | None:
+        return _first(
+            (self.graph, _lacks(driver, "graphs")),
+            (self.graph and not driver.bench.detects_races, "only the simulator can do that"),
+            (self.graph and driver.setup.after_loading == "nz", "NZ weights cannot be captured"),
+        )
+
+
+class FailForward(Fault):
+    """One pass, in which the `nth` module raises. The engine catches that, and goes on."""
+
+    name, capability = "fail_forward", "failed-forward"
+    nth: int = Field(default=1, ge=1, le=MAX_MODULES)
+
+    def why_not_now(self, driver: RingDriver) -> str | None:
+        return _first((self.nth > driver.setup.modules, "there are not so many modules"))
+
+
+class Reload(Fault):
+    """Between two passes, every module gets new weights, as in a weight update."""
+
+    name, capability = "reload", "weight-reload"
 
 
 class Vocabulary(NamedTuple):
@@ -561,6 +665,9 @@ _ENGINE = _vocabulary(
     FailStore,
     Evict,
     Damage,
+    IoError,
+    Outage,
+    Soak,
     Restart,
     Kill,
     Append,
@@ -577,9 +684,11 @@ SUITES = {
     "lifecycle": _ENGINE,
     "stores": _ENGINE,
     "queue": _vocabulary("queue", QueueSetup, Store, Load, Poll, Flush, Shutdown),
-    "ring": _vocabulary("ring", RingSetup, Forward),
+    "ring": _vocabulary("ring", RingSetup, Forward, FailForward, Reload),
 }
 FAULTS = (
     *(name for name, action in _ENGINE.actions.items() if issubclass(action, Fault)),
+    FailForward.name,
+    Reload.name,
     *_RESET_FLAGS,
 )

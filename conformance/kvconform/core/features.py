@@ -257,6 +257,12 @@ _ROWS = (
     # The output is long enough for speculative tokens to be rejected across a block's end.
     Feature("draft_tokens", [_MOST_DRAFTS, 1, 2], "drafts", request={"max_tokens": 12}),
     Feature("multi_module_draft", requires=["draft_tokens"], request={"max_tokens": 12}),
+    Feature(
+        "drafter_kv",
+        requires=["draft_tokens"],
+        excludes=["kv_checksum", "indexer_bytes", "v1_runner"],
+        request={"max_tokens": 12},
+    ),
     # Parallelism.
     Feature("ranks", [2], "ranks", Trait.MODEL_KEY | Trait.SIMULATOR_ONLY),
     Feature(
@@ -272,6 +278,7 @@ _ROWS = (
         Trait.MODEL_KEY | Trait.DECLARED | Trait.SIMULATOR_ONLY | Trait.NOT_FOR_A_PAIR,
     ),
     Feature("engines", [2], "engines", Trait.SIMULATOR_ONLY | Trait.NOT_FOR_A_PAIR),
+    Feature("second_engine", ["model", "dtype"], requires=["engines"]),
     Feature(
         "thread_switches",
         lambda setup, pick: {"thread_switches": [pick(range(1, 17)) for _ in range(5)]},
@@ -303,9 +310,12 @@ _ROWS = (
     _option("lazy"),
     _option("sync_load"),
     _option("disk_tier"),
+    _option("disk_backend"),
+    _option("async_init"),
+    _option("range_aware"),
     _option("bidirectional"),
     _option("host_buffer"),
-    _option("kv_checksum"),
+    _option("kv_checksum", excludes=["v1_runner"]),
     _option("single_decoder", requires=["ranks"], excludes=_NOT_RESHARDED),
     _option("single_prefiller", requires=["ranks"], excludes=[*_NOT_RESHARDED, "single_decoder"]),
 )

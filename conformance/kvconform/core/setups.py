@@ -120,6 +120,8 @@ class EngineSetup(Strict):
 
     engines: int = Field(default=1, ge=1, le=2)
     """Each with a connector of its own, over one store."""
+    second_engine: Literal["same", "model", "dtype"] = "same"
+    """What the second of two engines has of its own, which makes its KV differ."""
     thread_switches: tuple[Annotated[int, Field(ge=1, le=1000)], ...] = Field(
         default=(), max_length=64
     )
@@ -148,6 +150,8 @@ class EngineSetup(Strict):
     multimodal: bool = False
     draft_tokens: int = Field(default=0, ge=0, le=8)
     multi_module_draft: bool = False
+    drafter_kv: bool = False
+    """The first group's last layer is the drafter's, and is written after sampling."""
     ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
     stages: int = Field(default=1, ge=1, le=MAX_RANKS)
     """Of a pipeline. vLLM shares the layers out, unequally if they do not divide."""
@@ -164,6 +168,10 @@ class EngineSetup(Strict):
     sync_load: bool = False
     retention: bool = False
     disk_tier: bool = False
+    disk_backend: bool = False
+    """The tier itself is a file, and not host memory."""
+    async_init: bool = False
+    range_aware: bool = False
     v1_runner: bool = False
     single_decoder: bool = False
     single_prefiller: bool = False
@@ -186,6 +194,10 @@ class EngineSetup(Strict):
             raise ValueError("Mamba states are modelled only with prefix caching")
         if self.has_state and self.longest_chunk < self.largest_block + self.draft_tokens:
             raise ValueError("with states, a step must have room for a block and the drafts")
+        if self.has_state and self.state_block <= min(self.draft_tokens, self.largest_block - 1):
+            raise ValueError(
+                "a Mamba block that is smaller than attention's must outlast the drafts"
+            )
         if self.kinds <= {"state", "circular"}:
             raise ValueError("at least one group must have attention")
         if self.context_parallel and not (self.mla and self.largest_block % self.ranks == 0):
@@ -214,6 +226,12 @@ class EngineSetup(Strict):
             raise ValueError(
                 "prefill_block_size needs one block size, and full or window attention"
             )
+        if self.drafter_kv and not (self.draft_tokens and self.groups[0].kind == "full"):
+            raise ValueError("drafter_kv needs draft_tokens, and full attention in the first group")
+        if self.second_engine != "same" and self.engines == 1:
+            raise ValueError("second_engine needs engines: 2")
+        if self.second_engine == "dtype" and (self.dtype == "float32" or self._number_bytes == 1):
+            raise ValueError("second_engine: dtype needs a cache of float16 or bfloat16")
         if self.stages > 1 and (self.draft_tokens or self.stages > self.layers):
             raise ValueError("a pipeline has no drafts, and at most as many stages as `layers`")
         return self
@@ -242,7 +260,7 @@ class EngineSetup(Strict):
     def _is_within_the_limits(self) -> Self:
         if self.workers > MAX_RANKS:
             raise ValueError(f"more than the limit of {MAX_RANKS} ranks on all stages together")
-        if self.caches * self.ranks > MAX_LAYERS:
+        if self.caches * self.ranks * (1 if self.second_engine == "same" else 2) > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS} layers on all ranks together")
         if (
             self.page_bytes * self.layers * (self.device_blocks + self.host_blocks)
@@ -409,6 +427,20 @@ class RingSetup(Strict):
     num_in_group: int = Field(default=1, ge=1, le=MAX_MODULES)
     shapes: int = Field(default=1, ge=1, le=8)
     """How many different weight shapes the modules have, in rotation."""
+    after_loading: Literal["nothing", "rewritten", "rebound", "nz"] = "nothing"
+    """What a quantisation method does to each loaded weight. It rewrites its values, replaces the
+    parameter by one of another shape, or casts it to an NPU's NZ format."""
+    without_uva: bool = False
+
+    @property
+    def capabilities(self) -> set[str]:
+        """Those that a subject needs for it."""
+        needs = {
+            "processed-weights": self.after_loading != "nothing",
+            "storage-formats": self.after_loading == "nz",
+            "uva": self.without_uva,
+        }
+        return {capability for capability, is_needed in needs.items() if is_needed}
 
     @model_validator(mode="after")
     def _selection_fits_group(self) -> Self:

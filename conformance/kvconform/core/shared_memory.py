@@ -17,11 +17,16 @@ def named_after(pid: int) -> set[str]:
     return {name for name in names() if f"kvconform-{pid}-" in name}
 
 
-def in_use_by(pid: int | str = "self") -> set[str]:
+def files_in_use_by(pid: int | str = "self") -> set[str]:
+    """The paths that a process has open or mapped."""
     paths, process = [], Path(f"/proc/{pid}")
     with contextlib.suppress(OSError):
         paths.append((process / "maps").read_text(errors="replace"))
         for descriptor in (process / "fd").iterdir():
             with contextlib.suppress(OSError):
                 paths.append(str(descriptor.readlink()))
-    return set(re.findall(rf"{FOLDER}/([^/\n]+)$", "\n".join(paths), re.MULTILINE))
+    return set(re.findall(r"/.*", "\n".join(paths)))
+
+
+def in_use_by(pid: int | str = "self") -> set[str]:
+    return {path.name for path in map(Path, files_in_use_by(pid)) if path.parent == FOLDER}

@@ -128,6 +128,7 @@ class Example:
         self._outcome = Outcome(case)
         self.violations: list[Violation] = []
         self._refused_with: Exception | None = None
+        self._cannot_go_on = False
 
         events = trace.Trace()
         events.listen(trace.Inconclusive, self._stop_judging)
@@ -166,6 +167,8 @@ class Example:
         for observer in self._observers(ledger):
             events.subscribe(observer)
         self._checkers += own
+        events.listen(trace.Crashed, self._end_at_a_warning)
+        events.listen(trace.WrongKV, self._end_at_a_warning)
         if interpreter.guard:
             interpreter.guard(bench)
         if interpreter.watch:
@@ -186,7 +189,7 @@ class Example:
                     raise
                 site = source.blame(error)
                 cause = describe(error) + (f" (at {site})" if site else "")
-                if may_be_the_machines_fault(error) or not_the_subjects_fault(error):
+                if may_be_the_machines_fault(error, subject) or not_the_subjects_fault(error):
                     events.emit(trace.Inconclusive(f"the subject did not start: {cause}"))
                 elif is_refusal(error, setup):
                     self._outcome.refusal, self._refused_with = cause, error
@@ -218,7 +221,7 @@ class Example:
 
     @property
     def decided(self) -> bool:
-        stopped = self._outcome.refusal or self._outcome.inconclusive
+        stopped = self._outcome.refusal or self._outcome.inconclusive or self._cannot_go_on
         return bool(stopped) or not all(violation.is_warning for violation in self.violations)
 
     def _stop_judging(self, event: trace.Inconclusive) -> None:
@@ -230,6 +233,13 @@ class Example:
                 self._outcome.misfit = event.reason
                 self._outcome.inconclusive += f"\n{advice(self.bench.subject.newest_tested)}"
         self.bench.trace.close()
+
+    def _end_at_a_warning(self, event: trace.Crashed | trace.WrongKV) -> None:
+        """These two only warn, but all that follows would come of them."""
+        is_a_crash = isinstance(event, trace.Crashed)
+        if self.ledger.last_io_error if is_a_crash else getattr(event, "is_another_models", False):
+            self._cannot_go_on = True
+            self.bench.trace.close()
 
     def _note_threads(self, event: trace.ShutDown) -> None:
         self._outcome.threads_left = {thread.name for thread in event.threads}

@@ -16,7 +16,7 @@ from kvconform.core.features import (
     capabilities_with,
     conflicts_in,
 )
-from kvconform.core.setups import LOSSY_NUMBERS, EngineSetup, Strict
+from kvconform.core.setups import LOSSY_NUMBERS, EngineSetup, RingSetup, Strict
 from kvconform.protocols import Subject
 
 
@@ -30,11 +30,12 @@ def resolve_setup(subject: Subject, suite: str, given: Mapping[str, Any]) -> Str
 def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     if getattr(subject, SUITES[suite].drives) is None:
         return f"it has no {SUITES[suite].drives}"
-    if not isinstance(setup, EngineSetup):
-        return None
-    needs = capabilities_for(setup)
+    needs = capabilities_for(setup) if isinstance(setup, EngineSetup) else set()
+    needs |= setup.capabilities if isinstance(setup, RingSetup) else set()
     for capability in sorted(needs - set(subject.capabilities)):
         return f"it lacks the capability {capability}"
+    if not isinstance(setup, EngineSetup):
+        return None
     if setup.prefill_engine and "prefill-decode" not in subject.capabilities:
         return "it is not a pair of a prefill and a decode engine"
     if subject.is_lossy and needs & capabilities_with(Trait.HAS_INTEGERS):
@@ -72,11 +73,17 @@ def is_refusal(error: Exception, setup: Strict) -> bool:
         if needs and needs <= declared:  # or it may be about one of the others
             return False
     says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
-    return isinstance(error, ValidationError) or (says_no and source.is_deliberate(error))
+    is_deliberate = says_no and source.is_deliberate(error)
+    return isinstance(error, ValidationError) or is_deliberate or _is_vague(error)
 
 
-def may_be_the_machines_fault(error: Exception) -> bool:
-    """A server that is down or a package that is missing, or what may be either."""
-    is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
+def _is_vague(error: Exception) -> bool:
+    return type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
+
+
+def may_be_the_machines_fault(error: Exception, subject: Subject) -> bool:
+    """A server that is down or a package that is missing, or what may be either. A subject that
+    keeps no state has no server."""
+    is_vague = subject.keeps_state and _is_vague(error)
     cause = error.__cause__ or error.__context__
     return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))

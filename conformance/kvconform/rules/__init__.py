@@ -5,8 +5,10 @@ from kvconform.rules import (
     contents,
     copy_queue,
     engine_health,
+    footprint,
     ordering,
     progress,
+    recovery,
     reports,
     tenants,
 )
@@ -32,15 +34,18 @@ _CHECKERS: tuple[type[Checker], ...] = (
     ordering.SlotOwnership,
     tenants.HonoursCacheOptOut,
     tenants.KeysIsolateTenants,
+    tenants.KeysIsolateModels,
     contents.StoreOnlyValidKV,
     contents.LoadedKVCorrect,
     # A dead copy thread looks like a stall, so a crash outranks the rules on progress.
     engine_health.NoCrashOnLegalInput,
+    recovery.SurvivesIoErrors,
     reports.LoadsSucceed,
     progress.EventuallyCompletes,
     engine_health.KeepsEngineAwake,
     engine_health.LookupRepeatable,
     engine_health.NoLeakAtRest,
+    footprint.StateIsBounded,
     copy_queue.DistinctEventPerStore,
     copy_queue.NoOverSynchronisation,
     copy_queue.AsyncCopiesArePinned,
@@ -53,6 +58,8 @@ _CHECKERS: tuple[type[Checker], ...] = (
     hits.MatchesLocalHits,
     hits.EvictsLeastRecent,
     reports.PromptRelease,
+    recovery.FailedEntryIsDropped,
+    footprint.SchedulerNeverBlocks,
     comparison.NoWorseThanTheBase,
 )
 RULES = {checker.name: checker for checker in _CHECKERS}

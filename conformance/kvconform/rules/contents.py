@@ -34,4 +34,5 @@ class LoadedKVCorrect(Checker):
         self.exercised |= event.external_tokens > 0
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
-        self.fail_on_contents(event.description, event.last_writer)
+        if not event.is_another_models:
+            self.fail_on_contents(event.description, event.last_writer)

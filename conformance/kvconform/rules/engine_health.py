@@ -208,6 +208,8 @@ class NoCrashOnLegalInput(Checker):
         self.exercised = True
 
     def on_crashed(self, event: trace.Crashed) -> None:
+        if self.ledger.last_io_error:  # `survives-io-errors` judges it
+            return
         error = event.error
         detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"
         message = f"the subject raised {describe(error)}"

@@ -88,6 +88,7 @@ class Ledger:
         self.perhaps_unintended: set[Page] = set()
         """Pages read from a block that another request has only just left. The store may be that
         request's last, come too late: a corruption for other rules to find, and not waste."""
+        self.last_io_error: str | None = None
         self.unused_hits = 0
         """Lookups that found something and were not followed by a grant."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
@@ -166,7 +167,9 @@ class Ledger:
             block
             for layer in self.model.layers_that_hold(event.block_tables)
             for first in [0 if layer.is_circular else event.local_tokens // layer.block_size]
-            for block in event.block_tables[layer.group][first : -(-end // layer.block_size)]
+            # The blocks after a Mamba state's are scratch for speculative tokens.
+            for last in [None if layer.is_state else -(-end // layer.block_size)]
+            for block in event.block_tables[layer.group][first:last]
         }
         grant = Grant(event.request, blocks - {trace.NULL_BLOCK}, event.is_async, self.trace.now)
         self.open_grants[event.request] = grant
@@ -221,6 +224,9 @@ class Ledger:
         """Whether `page` is what this request first put in that block."""
         index = page.last.position // page.block_size
         return page.last.belongs_to(record.text) and table.index(block) == index
+
+    def on_io_failed(self, event: trace.IoFailed) -> None:
+        self.last_io_error = event.what
 
     def on_restarted(self, event: trace.Restarted) -> None:
         self._grants.clear()

@@ -112,7 +112,7 @@ class LoadsSucceed(Checker):
 
     name, consequence = "loads-succeed", "crash"
     requires = Requirement("a load")
-    _LEAVE_NO_DAMAGE = frozenset({"abort", "forced reset", "pause", "sleep", "streams"})
+    _LEAVE_NO_DAMAGE = frozenset({"abort", "forced reset", "pause", "sleep", "soak", "streams"})
     _may_be_damaged = False
     _alone: str | None = None
 
@@ -162,11 +162,15 @@ class PromptRelease(Checker):
     name, consequence = "prompt-release", "delay"
     requires = Requirement("an asynchronous load")
     _PATIENCE = 10
+    _may_lack_a_message = False
 
     def setup(self) -> None:
         self._steps_waited: Counter[int] = Counter()
         self._lease_left: dict[str, float] = {}
         self._steps_overdue: Counter[str] = Counter()
+
+    def on_disturbed(self, event: trace.Disturbed) -> None:
+        self._may_lack_a_message |= not {"fail_message", "disconnect"}.isdisjoint(event.faults)
 
     def on_abandoned(self, event: trace.Abandoned) -> None:
         self._lease_left[event.request] = event.lease_seconds
@@ -179,7 +183,7 @@ class PromptRelease(Checker):
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self._count_down_leases(event)
-        if event.holding or not event.polled:
+        if event.holding or self._may_lack_a_message or not event.polled:
             return
         for grant in self.ledger.open_grants.values():
             if grant.is_async and grant.blocks.issubset(grant.landed.values()):

@@ -41,3 +41,21 @@ class HonoursCacheOptOut(Checker):
         if record and record.skips_cache and event.external_tokens:
             message = f"{event.request} opted out of cache reads, yet was given a load"
             self.fail(message, self._lookup.site if self._lookup else None)
+
+
+class KeysIsolateModels(Checker):
+    """Two engines over one store share no KV if their model or dtype differs. Unless the connector
+    claims this rule, that is a warning, since a deployment can give each model its own store."""
+
+    name, consequence = "keys-isolate-models", "corruption"
+    requires = Requirement("a second engine with another model")
+
+    def on_looked_up(self, event: trace.LookedUp) -> None:
+        self.exercised |= bool(self.ledger.engine and self.ledger.engine.second_engine != "same")
+
+    def on_wrong_kv(self, event: trace.WrongKV) -> None:
+        if event.is_another_models:
+            assert self.ledger.engine
+            differs = self.ledger.engine.second_engine
+            message = f"{event.description}: an engine with another {differs} computed that"
+            self.fail(message, None, latent=True, detail=differs)

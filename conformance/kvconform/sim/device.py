@@ -12,6 +12,7 @@ from kvconform.sim import (
     cuda,
     dynamo,
     files,
+    graphs,
     methods,
     npu,
     pointers,
@@ -42,6 +43,7 @@ class SimSession:
         self._simulation = Simulation(trace, schedule)
         self._scheduler = self._simulation.scheduler
         self._patches = contextlib.ExitStack()
+        self.io = self._simulation.io
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -121,6 +123,9 @@ class SimSession:
         if role == "file":
             self._patches.close()
         return self._scheduler.holds.pop(role)
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        return graphs.capture(self._simulation, launch)
 
     def held_streams(self, role: Role) -> list[StreamQueue]:
         held = [s for s in self._scheduler.streams if s.ready() and role in s.roles()]

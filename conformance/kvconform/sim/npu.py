@@ -49,13 +49,26 @@ def _swap_blocks_batch(
     swap_blocks_batch(sources, targets, sizes)
 
 
+def _format_of(tensor: torch.Tensor) -> int:
+    return getattr(tensor.untyped_storage(), "npu_format", _FORMAT_ND)
+
+
+def _cast(tensor: torch.Tensor, storage_format: int) -> torch.Tensor:
+    """A format is only a tag here. As on an NPU, it belongs to the storage, and a copy into a
+    tensor keeps that tensor's."""
+    cast = tensor.clone()
+    active().kept.append(storage := cast.untyped_storage())
+    vars(storage)["npu_format"] = storage_format
+    return cast
+
+
 def install() -> None:
     torch.utils.backend_registration.rename_privateuse1_backend("npu")
     functions = shim.DEVICE_MODULE | {"is_available": lambda: local.simulation is not None}
     classes = {"Stream": shim.Stream, "Event": shim.Event, "ExternalEvent": _ExternalEvent}
     npu = Library("torch.npu", **functions, **classes)
     torch._register_device_module("npu", npu)
-    torch_npu = Library("torch_npu", npu=npu, get_npu_format=shim.returning(_FORMAT_ND))
+    torch_npu = Library("torch_npu", npu=npu, get_npu_format=_format_of, npu_format_cast=_cast)
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu})
     shim.Stream.npu_stream = property(lambda stream: stream.stream_id)  # type: ignore[attr-defined]
     torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor.to("npu", **kwargs)  # type: ignore[attr-defined]

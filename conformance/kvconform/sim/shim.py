@@ -10,13 +10,13 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing import reductions
 
 from kvconform.core import source
-from kvconform.sim import libraries, tensors
+from kvconform.sim import graphs, libraries, tensors
 from kvconform.sim.libraries import unmodelled
 from kvconform.sim.simulation import DEFAULT_STREAM, active, local, unpooled_handles
 from kvconform.sim.streams import Mark
@@ -118,6 +118,7 @@ class Event:
             raise active().refuse("Event(interprocess=True)")
         self._id = next(_event_ids)
         self._latest: Mark | None = None
+        self._captured: graphs.CapturedRecord | None = None
 
     def _mark(self) -> Mark | None:
         """None if there is nothing to wait for: never recorded, or in an earlier example."""
@@ -127,13 +128,19 @@ class Event:
     def record(self, stream: Stream | None = None) -> None:
         simulation = active()
         simulation.point()
-        self._latest = simulation.record(stream.stream_id if stream else None)
+        handle, capture = stream.stream_id if stream else None, simulation.capture
+        if capture and capture.takes(queue := simulation.stream(handle)):
+            self._latest, self._captured = None, capture.record(queue)
+            return
+        self._latest, self._captured = simulation.record(handle), None
         simulation.trace.emit(Recorded(self._id, source.caller(), self._latest.stream.name))
 
     def wait(self, stream: Stream | None = None) -> None:
         active().point()
-        if mark := self._mark():  # the record that is current now, not when the stream gets here
-            active().wait(stream.stream_id if stream else None, mark, self._id)
+        handle = stream.stream_id if stream else None
+        record = self._captured or self._mark()  # the current one, not the one at the stream's turn
+        if record and not graphs.wait_for(active(), handle, record):
+            active().wait(handle, cast(Mark, record), self._id)
 
     def query(self) -> bool:
         mark = self._mark()
@@ -191,6 +198,11 @@ def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _is_capturing() -> bool:
+    capture = active().capture
+    return bool(capture and capture.takes(active().stream()))
+
+
 def _empty_cache() -> None:
     if active().allocator.release_free():
         active().synchronize_device()  # as freeing memory does
@@ -216,7 +228,7 @@ DEVICE_MODULE: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "current_device": _current_device,
     "set_device": returning(None),
     "get_device_name": returning("kvconform's simulator"),
-    "is_current_stream_capturing": returning(False),
+    "is_current_stream_capturing": _is_capturing,
     "mem_get_info": returning((TOTAL_MEMORY, TOTAL_MEMORY)),
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvconform.core import source
 from kvconform.core.errors import Unmodelled
 from kvconform.core.source import Site
 from kvconform.sim.allocator import CachingAllocator, Pool
+from kvconform.sim.io_faults import IoFaults
 from kvconform.sim.memory import MEMORY, AddressRanges, PinnedMemory
 from kvconform.sim.races import Clock, RaceDetector, Touch, merge
 from kvconform.sim.scheduler import Scheduler
@@ -24,6 +26,7 @@ from kvconform.trace import (
     CopyFailed,
     Crashed,
     Executed,
+    HookBlocked,
     Inconclusive,
     Operation,
     Race,
@@ -38,6 +41,7 @@ from kvconform.trace import (
 )
 
 if TYPE_CHECKING:
+    from kvconform.sim.graphs import Capture
     from kvconform.sim.switches import Switches
 
 DEFAULT_STREAM = 0
@@ -56,6 +60,7 @@ _HOST = -1
 Footprint = Callable[[], tuple[Sequence[Span], Sequence[Span]]]
 """The spans that an operation reads and writes. Asked when it runs: indices may come late."""
 
+_REFUSED = "CUDA error: the copy was refused (a fault injected by kvconform)"
 _ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 
 
@@ -100,6 +105,8 @@ class Simulation:
         self.events: dict[int, Any] = {}
         """By the raw handles that the subject has."""
         self.switches: Switches | None = None
+        self.io = IoFaults(trace, self.scheduler)
+        self.capture: Capture | None = None
         self.load_fault_armed = False
         self.loads_come_over_a_network = False
         """A fault then spares the device's own copies, whose failure would be fatal."""
@@ -198,6 +205,8 @@ class Simulation:
         return True
 
     def synchronize(self, mark: Mark, event_id: int | None = None) -> None:
+        if self.capture:
+            raise DeviceError("CUDA error: operation not permitted when stream is capturing")
         self._note_wait(mark, event_id, None)
         if not mark.reached():
             self.scheduler.block(mark.reached, stream=mark.stream)
@@ -235,11 +244,12 @@ class Simulation:
                 None,
                 None,
             )
-        can_fail = not self.loads_come_over_a_network or handle in NETWORK_STREAMS
-        if direction == "load" and self.load_fault_armed and can_fail:
-            self.load_fault_armed = False
-            self.trace.emit(CopyFailed(footprint()[1]))
-            raise DeviceError("CUDA error: the copy was refused (a fault injected by kvconform)")
+        if self.capture and self.capture.takes(stream := self.stream(handle)):
+            again = functools.partial(self.launch, label, run, footprint, site=site)
+            self.capture.add_launch(stream, functools.partial(again, direction=direction))
+            return Operation(label, site, stream.name, self.scheduler.current.name, self.trace.now)
+        if direction in ("load", "store"):
+            self._inject_faults(direction, handle, footprint)
         stream = self._ordered(handle)
         clock = stream.next_clock(self._host)
         read_clock = self._host.copy() if reads_early else clock
@@ -268,6 +278,32 @@ class Simulation:
         stream.push(execute, operation.roles)
         return operation
 
+    def _inject_faults(
+        self,
+        direction: Literal["load", "store"],
+        handle: int | None,
+        footprint: Footprint,
+    ) -> None:
+        """Between two engines only the network's copies fail, since the device's would be fatal."""
+        is_the_devices, io = handle not in NETWORK_STREAMS, self.io
+        if is_the_devices and self.loads_come_over_a_network:
+            return
+        if direction == "load" and (
+            self.load_fault_armed or (io.has_unreadable_memory and io.is_unreadable(footprint()[0]))
+        ):
+            self.load_fault_armed = False
+            io.note_failed_load(footprint()[0])
+            self.trace.emit(CopyFailed(footprint()[1]))
+            raise DeviceError(_REFUSED)
+        if is_the_devices and io.fails(direction):
+            raise DeviceError(_REFUSED)
+
+    def note_blocking(self, on: str) -> None:
+        """The current thread is about to wait for something other than the device."""
+        hook = self.trace.scheduler_hook
+        if hook and self.scheduler.current is self.scheduler.engine and (site := source.caller()):
+            self.trace.emit(HookBlocked(hook, on, site))
+
     def run_on_host(self, label: str, run: Callable[[], Any], footprint: Footprint) -> Any:
         self._host[_HOST] += 1
         task = self.scheduler.current
@@ -293,6 +329,8 @@ class Simulation:
             reader = Touch(operation, actor, clock[actor], False, False)
             if rivals := self.detector.read(reader, read_clock, reads):
                 self._report(reader, rivals)
+        if writes and self.io.has_unreadable_memory:
+            self.io.note_written(writes)
         changed = []
         for (start, end), old in zip(writes, before, strict=True) if writes else ():
             changed.append(MEMORY[start:end].tobytes() != old)

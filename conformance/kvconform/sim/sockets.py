@@ -1,17 +1,20 @@
 """Lets the other simulated threads run while one waits on a real socket or descriptor."""
 
 import contextlib
+import errno
 import importlib
 import select
 import selectors
 import socket
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from kvconform.core import source
-from kvconform.sim.simulation import local
+from kvconform.sim.simulation import active, local
 
 _real_select = select.select
+_sending: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _wait(look: Callable[[], Any], timeout: float | None) -> Any:
@@ -59,8 +62,21 @@ def _receive(original: Any, sock: socket.socket, *args: Any, **kwargs: Any) -> A
     def is_ready() -> bool:
         return sock.fileno() < 0 or bool(_real_select([sock], [], [], 0)[0])
 
+    _sending.discard(sock)
+    if can_wait:
+        active().note_blocking("a socket")
     if can_wait and not _wait(is_ready, timeout):
         raise TimeoutError("timed out")
+    return original(sock, *args, **kwargs)
+
+
+def _send(original: Any, sock: socket.socket, *args: Any, **kwargs: Any) -> Any:
+    """Only a request's first send fails, so that a connection which outlives the example is left
+    between two requests."""
+    is_first = sock not in _sending and sock.family != socket.AF_UNIX
+    if is_first and active().io.fails("socket"):
+        raise ConnectionResetError(errno.ECONNRESET, "Connection reset (injected by kvconform)")
+    _sending.add(sock)
     return original(sock, *args, **kwargs)
 
 
@@ -73,6 +89,7 @@ def _install_zmq(zmq: Any) -> None:
 
     def receive(original: Any, sock: Any, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
         if not flags & zmq.NOBLOCK:
+            active().note_blocking("a socket")
             _wait(lambda: sock.get(zmq.EVENTS) & zmq.POLLIN, seconds(sock.get(zmq.RCVTIMEO)))
         return original(sock, flags | zmq.NOBLOCK, *args, **kwargs)
 
@@ -89,5 +106,7 @@ def install() -> None:
             _replace(getattr(selectors, name), "select", _selector)
     for name in ("recv", "recv_into", "recvfrom", "accept"):
         _replace(socket.socket, name, _receive)
+    for name in ("send", "sendall"):
+        _replace(socket.socket, name, _send)
     with contextlib.suppress(ImportError):
         _install_zmq(importlib.import_module("zmq"))

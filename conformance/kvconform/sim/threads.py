@@ -10,6 +10,7 @@ import concurrent.futures.thread
 import contextlib
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -55,6 +56,8 @@ class Lock:
         if not blocking:
             scheduler.polled_in_vain()
             return False
+        if sys._getframe(1).f_code is threading.Condition.wait.__code__:  # and not a mere mutex
+            simulation.note_blocking("another thread")
         scheduler.wait_for_work(lambda: not self._lock.locked(), None if timeout < 0 else timeout)
         return self._lock.acquire(False)
 
@@ -128,6 +131,7 @@ def _join(thread: threading.Thread, timeout: float | None = None) -> None:
     if task is simulation.scheduler.current:
         raise RuntimeError("cannot join current thread")
     if not task.finished:
+        simulation.note_blocking("another thread")
         simulation.scheduler.block(lambda: task.finished, timeout)
     return None
 
@@ -142,6 +146,8 @@ def _is_alive(thread: threading.Thread) -> bool:
 
 
 def _sleep(seconds: float) -> None:
+    if local.simulation and seconds > 0:
+        local.simulation.note_blocking("a sleep")
     (local.simulation.scheduler.sleep if local.simulation else _real_sleep)(seconds)
 
 

@@ -19,6 +19,7 @@ from kvconform.stateful.strategies import (
     schedules,
     setups,
 )
+from kvconform.trace import IoKind
 
 _STEP_COUNTS = (1, 1, 1, 1, 1, 2, 3, 5, 12)
 step_counts = st.sampled_from(_STEP_COUNTS)
@@ -187,9 +188,9 @@ class LifecycleMachine(_EngineMachine):
         self.apply(actions.Reset(external=True, running=running))
 
     @precondition(offers("fail_load"))
-    @rule()
-    def fail_next_load(self) -> None:
-        self.apply(actions.FailLoad())
+    @rule(lasts=seldom)
+    def fail_next_load(self, lasts: bool = False) -> None:
+        self.apply(actions.FailLoad(lasts=lasts))
 
     @precondition(offers("fail_store"))
     @rule()
@@ -201,6 +202,21 @@ class LifecycleMachine(_EngineMachine):
     def lose_objects(self, every: int = 1, stays_listed: bool = False) -> None:
         """The store behind the connector drops every Nth object, or can no longer read it."""
         self.apply((actions.Damage if stays_listed else actions.Evict)(every=every))
+
+    @precondition(offers("io_error"))
+    @rule(of=st.sampled_from(get_args(IoKind)), nth=st.integers(1, 4))
+    def fail_one_call(self, of: IoKind, nth: int = 1) -> None:
+        self.apply(actions.IoError(of=of, nth=nth))
+
+    @precondition(offers("outage"))
+    @rule(of=st.sampled_from(get_args(IoKind)), seconds=st.sampled_from(WAITS))
+    def fail_all_calls_for_a_time(self, of: IoKind, seconds: int = 1) -> None:
+        self.apply(actions.Outage(of=of, seconds=seconds))
+
+    @precondition(lambda self: offers("soak")(self) and not self.view.stats.get("soaks"))
+    @rule()
+    def soak(self) -> None:
+        self.apply(actions.Soak())
 
     @precondition(lambda self: offers("restart")(self) and not self._was_restarted)
     @rule()

@@ -1,10 +1,10 @@
 """The machine that drives a ring of buffers for prefetched weights."""
 
 from hypothesis import strategies as st
-from hypothesis.stateful import invariant, rule
+from hypothesis.stateful import invariant, precondition, rule
 
 from kvconform.cases import actions
-from kvconform.stateful.machine import Machine
+from kvconform.stateful.machine import Machine, offers
 
 
 class RingMachine(Machine):
@@ -22,3 +22,20 @@ class RingMachine(Machine):
     @rule(times=st.integers(1, 3))
     def forward(self, times: int = 1) -> None:
         self.apply(actions.Forward(times=times))
+
+    @precondition(lambda self: "graphs" in self.generator.subject.capabilities)
+    @rule(times=st.integers(1, 3))
+    def replay_a_graph(self, times: int = 1) -> None:
+        self.apply(actions.Forward(times=times, graph=True))
+
+    @precondition(offers("fail_forward"))
+    @rule(nth=st.integers(1, 6))
+    def fail_a_pass(self, nth: int = 1) -> None:
+        self.apply(actions.FailForward(nth=nth))
+        self.forward()
+
+    @precondition(offers("reload"))
+    @rule()
+    def reload_the_weights(self) -> None:
+        self.apply(actions.Reload())
+        self.forward()

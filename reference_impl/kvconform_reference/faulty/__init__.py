@@ -24,6 +24,9 @@ VARIANTS = {
     # The other rules.
     "ring-without-wait": Variant(rings.RingWithoutWait, "slot-ownership", "ring"),
     "early-refill": Variant(rings.EarlyRefill, "slot-ownership", "ring"),
+    "out-of-step-after-an-error": Variant(rings.OutOfStepAfterAnError, "slot-ownership", "ring"),
+    "reloads-only-the-slot": Variant(rings.ReloadsOnlyTheSlot, "slot-ownership", "ring"),
+    "replays-without-join": Variant(rings.ReplaysWithoutJoin, "slot-ownership", "ring"),
     "store-without-wait": Variant(queues.StoreWithoutWait, "store-after-write", "queue"),
     "blocking-submit": Variant(queues.BlockingSubmit, "no-over-synchronisation", "queue"),
     "pageable-tier": Variant(queues.PageableTier, "async-copies-are-pinned", "queue"),
@@ -71,6 +74,16 @@ VARIANTS = {
     "stores-only-last-window": Variant(
         planners.StoresOnlyLastWindow, "matches-local-hits", "stores"
     ),
+    "keeps-failed-entries": Variant(
+        planners.KeepsFailedEntries, "failed-entry-is-dropped", "lifecycle"
+    ),
+    "raises-after-a-failed-store": Variant(
+        queues.RaisesAfterAFailedStore, "survives-io-errors", "lifecycle"
+    ),
+    "remembers-aborted-requests": Variant(
+        planners.RemembersAbortedRequests, "state-is-bounded", "lifecycle"
+    ),
+    "sleeps-in-lookup": Variant(planners.SleepsInLookup, "scheduler-never-blocks", "lifecycle"),
     "never-sleeps": Variant(planners.NeverSleeps, "keeps-engine-awake", "lifecycle"),
     "leaks-aborted-load": Variant(schedulers.LeaksAbortedLoad, "no-leak-at-rest", "lifecycle"),
 }

@@ -1,3 +1,4 @@
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -222,3 +223,29 @@ class StoresOnlyLastWindow(OffloadPlanner):
         for number, index in super().worth_storing(start, end, horizon):
             if index >= self.config.groups[number].first_live_block(horizon):
                 yield number, index
+
+
+class KeepsFailedEntries(OffloadPlanner):
+    """Goes on offering the entries of a failed load to other requests."""
+
+    def update(self, report: Report) -> None:
+        jobs = {job: ok or not self.in_flight[job][0].is_store for job, ok in report.jobs.items()}
+        super().update(replace(report, jobs=jobs))
+
+
+class RemembersAbortedRequests(OffloadPlanner):
+    """Keeps an entry for each request that is aborted while it loads."""
+
+    def finish(self, request: Request, is_loading: bool) -> bool:
+        holds = super().finish(request, is_loading)
+        if is_loading:
+            self.watermarks[request.id] = 0
+        return holds
+
+
+class SleepsInLookup(OffloadPlanner):
+    """Waits on the scheduler's thread, as a lookup in a remote index would."""
+
+    def lookup(self, request: Request, num_local: int) -> tuple[int, bool]:
+        time.sleep(0.001)
+        return super().lookup(request, num_local)

@@ -101,3 +101,12 @@ class SilentAfterShutdown(EventQueue):
     def submit(self, job_id: int, is_store: bool, blocks: list[int], slots: list[int]) -> None:
         if not self.closed:
             super().submit(job_id, is_store, blocks, slots)
+
+
+class RaisesAfterAFailedStore(EventQueue):
+    """Takes it that a copy to the host cannot fail."""
+
+    def is_done(self, job: Job) -> bool:
+        if job.is_store and not job.succeeded:
+            raise RuntimeError("a store has failed")
+        return super().is_done(job)

@@ -65,6 +65,7 @@ class Network:
 
     def call(self) -> bool:
         """Blocks as a library's remote call does, and says whether that succeeded."""
+        active().note_blocking("a remote call")
         if not self.faults.is_up:
             return False
         exchange = self.exchange()
@@ -77,6 +78,8 @@ class Network:
     def wait(self, is_ready: Callable[[], bool], seconds: float | None) -> bool:
         """Blocks until `is_ready()`, which the arrival of a late message may bring about."""
         scheduler, late = self._scheduler, self._late_arrivals
+        if seconds != 0:
+            active().note_blocking("a socket")
         deadline = math.inf if seconds is None else scheduler.now + seconds
 
         def block_until_the_next_arrival() -> bool:

@@ -85,9 +85,15 @@ class Socket:
         return self
 
     def close(self, *args: Any, **kwargs: Any) -> None:
-        """A thread that is already receiving stays blocked."""
+        """Drops what it has not been able to send. A thread that is receiving stays blocked."""
+        if self._address and not self._network.faults.is_up:
+            inbox = self._context.inbox_at(self._address)
+            for message in [message for message in inbox if message.client is self]:
+                inbox.remove(message)
 
-    __exit__ = disable_monitor = close
+    __exit__ = close
+
+    def disable_monitor(self) -> None: ...
 
     def setsockopt(self, option: zmq.SocketOption, value: Any) -> None:
         if option in self._seconds:
@@ -201,7 +207,9 @@ class AsyncSocket(Socket):
 
 class _Monitor:
     def __init__(self, socket: Socket) -> None:
-        self._socket, self.close = socket, socket.close
+        self._socket = socket
+
+    def close(self, linger: int | None = None) -> None: ...
 
     async def recv_multipart(self) -> list[bytes]:
         await event_loop.until(self._socket.has_lost_its_peer)

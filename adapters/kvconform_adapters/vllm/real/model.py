@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 
 from kvconform.model import Work
+from kvconform.model.cache_layer import CacheLayer
 from kvconform.sim.tensors import raw
 from kvconform_adapters.vllm import seams
 from kvconform_adapters.vllm.real.batches import Batches, RunnerInputs
@@ -44,6 +46,9 @@ class FingerprintModel(torch.nn.Module):
         }
         worker.config.compilation_config.static_forward_context.update(self.layers)
         self._hidden = self._activations(worker.setup.tokens_in_a_step)
+        of_first_group = [n for n, c in worker.caches.items() if c.group is worker.setup.groups[0]]
+        has_one = worker.setup.drafter_kv and len(of_first_group) > 1
+        self._drafters_layers = of_first_group[-1:] if has_one else []
         self.inputs: Any = None
         self.batch: list[Work] = []
         self.has_run = False
@@ -90,13 +95,23 @@ class FingerprintModel(torch.nn.Module):
         self.batch = self._batches.batch_for(self._runner_inputs())
         with raw():
             hidden = self._hidden[: self.inputs.num_tokens]
-        worker.bench.model.forward(
-            self.batch,
-            around_attention=_with_hooks if has_hooks else None,
-            layers=worker.layers,
-            is_last_rank=worker.rank == worker.setup.workers - 1,
-        )
+        self._context = get_forward_context() if has_hooks else None
+        is_last = worker.rank == worker.setup.workers - 1 and not self._drafters_layers
+        self._run([layer for layer in worker.layers if not self._is_the_drafters(layer)], is_last)
         return _for_the_next_stage(hidden) if worker.rank < worker.setup.sampling_rank else hidden
+
+    def _run(self, layers: list[CacheLayer], is_last: bool) -> None:
+        hooks = _with_hooks if self._context else None
+        self._worker.bench.model.forward(self.batch, None, hooks, layers, is_last)
+
+    def _is_the_drafters(self, layer: CacheLayer) -> bool:
+        return layer.name in self._drafters_layers
+
+    def run_the_drafter(self) -> None:
+        worker = self._worker
+        if layers := list(filter(self._is_the_drafters, worker.layers)):
+            with override_forward_context(self._context):
+                self._run(layers, worker.rank == worker.setup.workers - 1)
 
     def _runner_inputs(self) -> RunnerInputs:
         setup, accepted = self._worker.setup, None

@@ -58,11 +58,13 @@ class Drafter:
     supports_mm_inputs, draft_logits = False, None
     init_cudagraph_manager = add_request = on_requests_finished = _nothing
 
-    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, run: Callable[[], None], config: Any, *args: Any, **kwargs: Any) -> None:
+        self._run = run
         self._count, self.model = config.num_speculative_tokens, torch.nn.Module()
 
     def propose(self, batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Which of them are right is decided when they are verified."""
+        self._run()
         drafts: torch.Tensor = batch.idx_mapping.new_ones(
             (batch.num_reqs, self._count), dtype=torch.int64
         )

@@ -96,7 +96,8 @@ class RealWorker(Worker):
             config = copy.copy(config)
             config.model_config = model_config(self.setup.model_copy(update={"multimodal": False}))
         if self.setup.draft_tokens:
-            seams.patch(seams.module_of(GPUModelRunner), init_speculator=Drafter)
+            drafter = functools.partial(Drafter, lambda: self.model.run_the_drafter())
+            seams.patch(seams.module_of(GPUModelRunner), init_speculator=drafter)
         self._wrapper = WorkerWrapperBase(0, self.rank)
         arguments = {
             "vllm_config": config,
@@ -152,6 +153,8 @@ class RealWorker(Worker):
             caches = {name: layer.kv_cache for name, layer in self.model.layers.items()}
             self._note_caches(kv_cache_config, caches)
             self.model.follow(self._runner, self._backing.batches(self))
+            if self.setup.kv_checksum:  # its kernel reads the cache, so its results must wait too
+                seams.tap(self._runner.kv_connector, "_checksum", self._in_connector)
             if self.replays_full_graphs:
                 graphs = self._runner.cudagraph_manager
                 seams.tap(graphs, "dispatch", self._choose_graph)

@@ -10,6 +10,7 @@ from kvconform import trace
 from kvconform.cases.actions import Reset, Restart, Submit
 from kvconform.model.fingerprints import Tenant
 from kvconform.protocols import Engine
+from kvconform.rules.recovery import FAILURES_OF_ONE_ENTRY
 from kvconform.rules.tier.model import TierModel, is_modelled, is_one_chain, stores_each_block_once
 
 if TYPE_CHECKING:
@@ -26,7 +27,11 @@ class Audit:
         self._asked: set[int] = set()
         self._last_hit = 0
         self._was_granted_more_than_it_read = False
+        self._has_failed_a_load, self._repeats_left = False, FAILURES_OF_ONE_ENTRY
         self._bench.trace.subscribe(self)
+
+    def on_reported(self, event: trace.Reported) -> None:
+        self._has_failed_a_load |= bool(event.failed or event.invalid_blocks)
 
     def on_granted(self, event: trace.Granted) -> None:
         self._last_hit = event.local_tokens + event.external_tokens
@@ -69,6 +74,7 @@ class Audit:
             self._last_hit = 0
             self._engine.reset(external=False, running=False)
             self._probe(f"(replay of {name}, {tokens} tokens)", tokens, 1, prefix=name)
+            self._ask_again_while_loads_fail(name, tokens)
             hit = self._last_hit
             # The device has cached those blocks as loaded, and serves them to a shorter prompt.
             if hit and self._was_granted_more_than_it_read:
@@ -81,6 +87,14 @@ class Audit:
                 shorter = max(shorter, prompt)  # some connectors hit only whole prompts
             self._asked.update(hashes[shorter:tokens])
             tokens = shorter
+
+    def _ask_again_while_loads_fail(self, name: str, tokens: int) -> None:
+        while self._has_failed_a_load and self._repeats_left:
+            self._has_failed_a_load, self._last_hit = False, 0
+            self._repeats_left -= 1
+            self._engine.reset(external=False, running=False)
+            again = f"(replay of {name} after a failed load, {self._repeats_left} to go)"
+            self._probe(again, tokens, 1, prefix=name)
 
     def _probe_capacity(self) -> None:
         setup = self._setup

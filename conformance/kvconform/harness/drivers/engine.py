@@ -15,12 +15,15 @@ from kvconform.cases.actions import (
     FailMessage,
     FailStore,
     Fault,
+    IoError,
     Kill,
+    Outage,
     Pause,
     Reset,
     Restart,
     Resume,
     Retry,
+    Soak,
     Stall,
     Step,
     Submit,
@@ -31,11 +34,14 @@ from kvconform.harness.drivers.audit import Audit
 from kvconform.harness.drivers.driver import STEP_SECONDS, Driver, NotApplicable, stall_seconds
 from kvconform.harness.drivers.pausing import Pausing
 from kvconform.harness.drivers.prompts import Prompts
+from kvconform.harness.drivers.soak import soak
 from kvconform.harness.unclean_exit import UncleanExit
 from kvconform.protocols import (
     Bench,
+    CountedEngine,
     PairOfEngines,
     PausableEngine,
+    SimulatedSession,
     StoreFaults,
     StreamingEngine,
     Subject,
@@ -75,6 +81,8 @@ class EngineDriver(Driver):
         self._prompts = Prompts(setup, bench)
         self._outputs_seen = 0
         self._saw_failure = False
+        self._reads_may_fail = self._has_loaded_synchronously = False
+        self.io = cast(SimulatedSession, bench.device).io if bench.detects_races else None
         bench.trace.subscribe(self)
         self._engine = subject.engine(setup, bench)
 
@@ -89,6 +97,21 @@ class EngineDriver(Driver):
     @property
     def fallible_stores(self) -> list[StoreFaults]:
         return [store for store in self.bench.stores if store.fail_next_put is not None]
+
+    @property
+    def why_a_load_must_not_fail(self) -> str | None:
+        """vLLM recovers from a failed synchronous load only in the plainest engine. So until the
+        connector is seen to load asynchronously, it could be blamed for the engine's fault."""
+        setup = self.setup
+        is_plain = len(setup.groups) == 1 and not (setup.async_scheduling or setup.draft_tokens)
+        is_async = self.stats["loads"] and not self._has_loaded_synchronously
+        if (
+            is_plain
+            or is_async
+            or ("load-failure" in self.subject.capabilities and not setup.sync_load)
+        ):
+            return None
+        return "a synchronous load can fail only with one group, and no step in flight"
 
     @property
     def can_sleep(self) -> bool:
@@ -109,8 +132,9 @@ class EngineDriver(Driver):
         self.stats["loads"] += event.external_tokens > 0
         if event.external_tokens and event.is_async:
             self.loading.append(event.request)
-        elif event.external_tokens and self.load_will_fail:
-            self.bench.model.judges_by_tokens = True
+        elif event.external_tokens:
+            self._has_loaded_synchronously = True
+            self.bench.model.judges_by_tokens |= self.load_will_fail or self._reads_may_fail
 
     def on_reported(self, event: trace.Reported) -> None:
         self.loading = [request for request in self.loading if request not in event.received]
@@ -243,13 +267,36 @@ class EngineDriver(Driver):
     def fail_load(self, action: FailLoad) -> None:
         (self.subject.fail_loads or self.bench.device.fail_next_load)(True)
         self.load_will_fail = True
+        if self.io:
+            self.io.next_failed_load_lasts = action.lasts
+        self._reads_may_fail |= action.lasts
+
+    def io_error(self, action: IoError) -> None:
+        assert self.io
+        self.io.calls_to_spare[action.of], self._reads_may_fail = action.nth - 1, True
+
+    def outage(self, action: Outage) -> None:
+        assert self.io
+        self.io.outage, self._reads_may_fail = action.of, True
+        try:
+            self.wait(action)
+        finally:
+            self.io.outage = None
+
+    def soak(self, action: Soak) -> None:
+        self.stats["soaks"] += 1
+        self.bench.trace.emit(soak(self, cast(CountedEngine, self._engine).census))
 
     def fail_store(self, action: FailStore) -> None:
         self.fallible_stores[0].fail_next_put = True
 
     def evict(self, action: Evict) -> None:
-        if not sum(getattr(store, action.name)(action.every) for store in self.bench.stores):
+        hit = [store for store in self.bench.stores if getattr(store, action.name)(action.every)]
+        if not hit:
             raise NotApplicable("no store behind the connector holds anything")
+        self._reads_may_fail = True
+        if not all(store.is_expected for store in hit):
+            self.bench.trace.emit(trace.IoFailed("files were removed or cut short"))
 
     damage = evict
 
@@ -283,6 +330,9 @@ class EngineDriver(Driver):
     def stop_interfering(self) -> None:
         self._end_hooked_failures()
         self._disarm_the_network()
+        if self.io and self.io.calls_to_spare:
+            self.unmet.append("io_error met no such call")
+            self.io.calls_to_spare.clear()
         for store in self.bench.stores:
             if store.fail_next_put:
                 store.fail_next_put = False

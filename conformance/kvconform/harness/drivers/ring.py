@@ -1,53 +1,18 @@
-"""Drives a prefetch ring over modules that check the weights they compute from."""
+"""Drives an offloader of weights, for the `ring` suite."""
 
+import contextlib
 from collections.abc import Callable
+from functools import cached_property
+from typing import cast
 
 import torch
 
 from kvconform import trace
-from kvconform.cases.actions import Forward
-from kvconform.core.setups import MAX_MODULES, RingSetup
+from kvconform.cases.actions import FailForward, Forward, Reload
+from kvconform.core.setups import RingSetup
 from kvconform.harness.drivers.driver import Driver
-from kvconform.protocols import Bench, Mismatch, Subject
-
-# As many as leave every value exact in a float32.
-_BASES = (1 << 24) // MAX_MODULES - 1
-
-
-class FingerprintModule(torch.nn.Module):
-    """Each element of its parameters holds the module's number, plus a base."""
-
-    def __init__(self, number: int, rows: int, bench: Bench) -> None:
-        super().__init__()
-        self._number, self._bench = number, bench
-        self._base = 1 + bench.model.nonce % _BASES * MAX_MODULES
-        self._expected: dict[str, bytes] = {}
-        for name, shape in (("weight", (rows, 2)), ("bias", (2,))):
-            values = torch.full(shape, float(self._base + number))
-            self._expected[name] = values.numpy().tobytes()
-            on_device = values.to(bench.device.torch_device)
-            self.register_parameter(name, torch.nn.Parameter(on_device, requires_grad=False))
-
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        self._bench.trace.emit(trace.WeightsUsed(self._number))
-        parameters = {name: self.get_parameter(name) for name in self._expected}
-        for name, parameter in parameters.items():
-            if parameter.device != hidden_states.device or parameter.nbytes != len(
-                self._expected[name]
-            ):
-                description = f"module {self._number} ran without its {name} on the device"
-                self._bench.trace.emit(trace.WrongWeights(description, None))
-                return hidden_states
-            self._bench.device.expose(parameter)
-        runs = [(p.data_ptr(), self._expected[name]) for name, p in parameters.items()]
-        self._bench.device.compare(f"the forward of module {self._number}", runs, self._report)
-        return hidden_states
-
-    def _report(self, mismatch: Mismatch) -> None:
-        number = memoryview(mismatch.found).cast("f")[0] - self._base
-        whose = f"module {number:.0f}'s" if number in range(MAX_MODULES) else "unloaded"
-        description = f"module {self._number} computed from {whose} weights"
-        self._bench.trace.emit(trace.WrongWeights(description, mismatch.last_writer))
+from kvconform.model.weights import FingerprintModule, ForwardFailed
+from kvconform.protocols import Bench, Ring, SimulatedSession, Subject
 
 
 class RingDriver(Driver):
@@ -56,28 +21,60 @@ class RingDriver(Driver):
     ) -> None:
         super().__init__(subject, bench, checkpoint)
         assert subject.ring
-        modules: list[torch.nn.Module] = [
-            FingerprintModule(n, 1 + n % setup.shapes, bench) for n in range(setup.modules)
-        ]
+        self.setup = setup
+        self._modules = [FingerprintModule(n, setup, bench) for n in range(setup.modules)]
         self._input = torch.zeros(1, device=bench.device.torch_device)
-        self._layers = subject.ring(setup, modules, bench)
+        self._ring = cast(Ring, subject.ring(setup, list(self._modules), bench))
         bench.trace.subscribe(self)
 
     def on_executed(self, event: trace.Executed) -> None:
         self.stats["loads"] += 1
 
+    def _run_a_pass(self) -> None:
+        # No hold can make a refill overtake a module in the middle of a pass. A slow host does, so
+        # where only wrong bytes tell, every other pass is run by one.
+        is_slow = not self.bench.detects_races and self.stats["steps"] % 2
+        states = self._input
+        for layer in self._ring:
+            states = layer(states)
+            if is_slow:
+                self.bench.device.settle(0)
+
+    @cached_property
+    def _replay_the_graph(self) -> Callable[[], None]:
+        """As vLLM captures it, after one pass that warms up."""
+
+        def captured_pass() -> None:
+            self._run_a_pass()
+            self._ring.after_the_captured_pass()
+
+        self._run_a_pass()
+        self._ring.before_a_graph()
+        return cast(SimulatedSession, self.bench.device).capture(captured_pass)
+
     def forward(self, action: Forward) -> None:
         for _ in range(action.times):
             self.stats["steps"] += 1
-            # No hold can make a refill overtake a module in the middle of a pass. A slow host
-            # does, so where only wrong bytes tell, every other pass is run by one.
-            is_slow = not self.bench.detects_races and self.stats["steps"] % 2
-            states = self._input
-            for layer in self._layers:
-                states = layer(states)
-                if is_slow:
-                    self.bench.device.settle(0)
+            if action.graph:
+                replay = self._replay_the_graph
+                self._ring.before_a_graph()
+                replay()
+            else:
+                self._run_a_pass()
             self.settle(polled=False)
+
+    def fail_forward(self, action: FailForward) -> None:
+        self._modules[action.nth - 1].will_raise = True
+        with contextlib.suppress(ForwardFailed):
+            self._run_a_pass()
+        self.settle(polled=False)
+
+    def reload(self, action: Reload) -> None:
+        torch.get_device_module(self._input.device).synchronize()
+        self.bench.device.observe()
+        for module in self._modules:
+            for name, values in module.next_weights().items():
+                self._ring.load_weights(module, name, values)
 
     def drain(self) -> None:
         self.settle(polled=False)

@@ -44,7 +44,8 @@ def is_modelled(setup: EngineSetup) -> bool:
     are_merged = len(setup.groups) > 1 and setup.is_one_group_in_vllm
     is_usual &= not (setup.has_state and "window" in setup.kinds) and not setup.has_unequal_pages
     is_usual &= not (setup.has_state and setup.state_block < setup.largest_block)
-    return is_usual and setup.store_trigger == "on_compute" and not (setup.disk_tier or are_merged)
+    is_usual &= not (setup.disk_tier or setup.disk_backend or setup.async_init)
+    return is_usual and setup.store_trigger == "on_compute" and not are_merged
 
 
 @dataclass
@@ -246,5 +247,7 @@ class TierModel:
     def on_restarted(self, event: trace.Restarted) -> None:
         self.period.had_a_fault = True
 
-    def on_copy_failed(self, event: trace.CopyFailed) -> None:
+    def on_copy_failed(self, event: trace.CopyFailed | trace.IoFailed) -> None:
         self._has_failed_a_load = True
+
+    on_io_failed = on_copy_failed

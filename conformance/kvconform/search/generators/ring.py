@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from kvconform.core.setups import RingSetup
 from kvconform.search.generators.generator import Generator
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 class RingGenerator(Generator["RingDriver"]):
     driver: "RingDriver"
-    suite, length = "ring", 4
+    suite, length = "ring", 6
     weights: ClassVar[dict[str, float]] = {"forward": 4}
     roles = property(lambda self: ("compute", "load"))
 
@@ -27,10 +28,16 @@ class RingGenerator(Generator["RingDriver"]):
 
     def sizes(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))
-        return {
+        sizes: dict[str, Any] = {
             "modules": self.rng.integer(1, 10),
             "prefetch_step": self.rng.integer(1, 5),
             "group_size": group_size,
             "num_in_group": self.rng.integer(1, group_size),
             "shapes": self.pick((1, 1, 2, 3)),
         }
+        processing = self.pick(("nothing", "nothing", "rewritten", "rebound", "nz"))
+        for key, value in (("after_loading", processing), ("without_uva", self.chance(2))):
+            needs = RingSetup.model_validate({key: value}).capabilities
+            if needs and needs <= set(self.subject.capabilities):
+                sizes[key] = value
+        return sizes

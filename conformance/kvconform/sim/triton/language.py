@@ -92,7 +92,9 @@ def _converted(value: Any, dtype: "np.dtype[Any]") -> Any:
     return value.astype(dtype, copy=False)
 
 
-def cast(value: Any, dtype: Any) -> Any:
+def cast(value: Any, dtype: Any, bitcast: bool = False) -> Any:
+    if bitcast and not (dtype.is_integer and np.asarray(value).dtype.kind in "iu"):
+        raise TypeError("a bitcast of a floating-point number")
     value = value.address if type(value) is Pointer else value
     if type(dtype) is PointerType:
         return Pointer(value, dtype.element_ty)
@@ -181,6 +183,15 @@ def store(pointer: Pointer, value: Any, mask: Any = None, **hints: Any) -> None:
     if len(offsets):
         memory, index = _elements(accesses.overwritten, address, offsets, element)
         memory[index] = _converted(value, element.stored)
+
+
+def _atomic_add(pointer: Pointer, value: Any, mask: Any = None, **hints: Any) -> Any:
+    """Programs run one after another, so only the lanes of one block could collide."""
+    if type(pointer.address) is Block:
+        raise NotImplementedError("triton.language.atomic_add on a block of pointers")
+    before = load(pointer, mask)
+    store(pointer, before + value, mask)
+    return before
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -289,6 +300,7 @@ vars(tl).update(
     broadcast_to=np.broadcast_to,
     load=load,
     store=store,
+    atomic_add=_atomic_add,
     cast=cast,
     where=_where,
     maximum=_for_both(max, np.maximum),

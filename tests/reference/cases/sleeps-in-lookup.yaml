@@ -1,0 +1,4 @@
+format: 1
+suite: lifecycle
+actions:
+  - submit: {request: A, tokens: 9}
