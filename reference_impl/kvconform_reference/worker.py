@@ -23,10 +23,13 @@ class OffloadWorker:
         self.queue.flush()
 
     def after_forward(self, plan: Plan) -> Report:
+        self.start_stores(plan)
+        return self.report()
+
+    def start_stores(self, plan: Plan) -> None:
         for store in plan.stores:
             self.submit(store)
         self.held += plan.held
-        return self.report()
 
     def submit(self, transfer: Transfer) -> None:
         self.in_flight[transfer.job] = transfer

@@ -29,6 +29,7 @@ __all__ = ["ReferenceConnector", "parts_of"]
 @dataclass
 class PlanMetadata(KVConnectorMetadata):  # type: ignore[misc]
     plan: Plan
+    runs_a_drafter: bool
 
 
 @seams.stand_in
@@ -172,6 +173,7 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         )
         self.worker: Any = None
         self.plan, self.report = Plan(), Report()
+        self.has_a_drafter, self.runs_a_drafter = bool(vllm_config.speculative_config), False
         self.load_blocks: dict[str, list[int]] = {}
         self.invalid_blocks: set[int] = set()
 
@@ -193,7 +195,8 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.scheduler.grant(request, blocks.get_block_ids(), load_range.num_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> PlanMetadata:
-        return PlanMetadata(self.scheduler.build_plan(scheduler_output))
+        runs_a_drafter = self.has_a_drafter and scheduler_output.total_num_scheduled_tokens > 0
+        return PlanMetadata(self.scheduler.build_plan(scheduler_output), runs_a_drafter)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self.scheduler.update(connector_output)
@@ -228,6 +231,7 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """Flushes the stores of blocks that this step reuses. It is no place for loads, since
         the runner may zero their blocks afterwards."""
         self.plan = kv_connector_metadata.plan
+        self.runs_a_drafter = kv_connector_metadata.runs_a_drafter
         self.worker.before_forward(replace(self.plan, loads=[]))
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -239,10 +243,15 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def save_kv_layer(self, layer_name: str, *args: Any, **kwargs: Any) -> None: ...
 
     def wait_for_save(self) -> None:
-        """Not the place for stores: some releases skip it in a step with no tokens."""
+        """Only this hook comes after a drafter has written its KV. It cannot start all stores,
+        since some releases skip it in a step with no tokens."""
+        if self.runs_a_drafter:
+            self.worker.start_stores(self.plan)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        self.report = report = self.worker.after_forward(self.plan)
+        if not self.runs_a_drafter:
+            self.worker.start_stores(self.plan)
+        self.report = report = self.worker.report()
         ended = self.load_blocks.keys() if self.config.sync_load else report.received
         loaded = {request: self.load_blocks.pop(request, []) for request in list(ended)}
         if self.config.sync_load or not compat.REPORTS_FAILED_REQUESTS:
@@ -269,5 +278,9 @@ class ReferenceConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
 
 seams.require_overridden(
-    ReferenceConnector, has_pending_push_work=">=0.26", get_transfer_results=">=0.30"
+    ReferenceConnector,
+    has_pending_push_work=">=0.26",
+    get_transfer_results=">=0.30",
+    supports_load_range=">=0.36",
+    update_state_after_alloc_for_range=">=0.36",
 )

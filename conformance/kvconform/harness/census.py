@@ -1,5 +1,8 @@
 """Counts what a connector's own objects hold, without knowing the connector."""
 
+import functools
+import inspect
+import re
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -22,6 +25,16 @@ def _is_a_statistic(key: Any) -> bool:
     return isinstance(key, str) and key.replace("_", "").isalpha()
 
 
+@functools.cache
+def _limited_in(module: str) -> set[str]:
+    """The containers whose length that module's code compares with something, as a limit does."""
+    try:
+        text = inspect.getsource(sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return set()
+    return set(re.findall(r"len\((?:\w+\.)*(\w+)\) *(?:[<>]=?|==) *(?![01]\b)\w", text))
+
+
 def take(roots: Iterable[Any], is_own: Callable[[str], bool]) -> Census:
     """Follows attributes and entries into the objects whose modules `is_own`, and the globals of
     those modules. Any other object, such as a request, counts only as an entry."""
@@ -42,12 +55,18 @@ def take(roots: Iterable[Any], is_own: Callable[[str], bool]) -> Census:
         elif is_own(module := type(thing).__module__):
             seen.add(id(thing))
             owner = type(thing).__name__
-            unvisited += [(v, f"{owner}.{k}", is_an_entry) for k, v in _attributes(thing).items()]
+            limited = set[str]().union(*(_limited_in(c.__module__) for c in type(thing).__mro__))
+            unvisited += [
+                (value, f"{owner}.{name}", is_an_entry)
+                for name, value in _attributes(thing).items()
+                if name not in limited
+            ]
             if module in sys.modules and id(names := vars(sys.modules[module])) not in seen:
                 seen.add(id(names))
                 unvisited += [
                     (value, f"{module}.{name}", False)
                     for name, value in names.items()
                     if isinstance(value, _CONTAINERS) and not name.startswith("__")
+                    if name not in _limited_in(module)
                 ]
     return Census(entries, counts)

@@ -35,8 +35,9 @@ def _steady_growth(sizes: Sequence[Mapping[str, int]]) -> dict[str, int]:
 
 class StateIsBounded(Checker):
     """When the same prompt comes again and again, the connector's own containers stop growing, and
-    no count in them rises with aborted requests alone, as a leaked reference count does. This is a
-    warning, since the container may have a limit that so few requests do not reach."""
+    no count in them rises with aborted requests alone, as a leaked reference count does. A
+    container whose length the code compares with a limit is left out. This is a warning, since
+    another kind of limit may lie beyond so few requests."""
 
     name, consequence = "state-is-bounded", "leak"
     requires = Requirement("a soak")

@@ -199,7 +199,7 @@ _WITHOUT_A_RESULT: dict[str, _Call] = {
     "cudaEventQuery cuEventQuery": lambda event: _readiness(_event(event).query()),
     "cudaStreamDestroy cuStreamDestroy cudaEventDestroy cuEventDestroy": _nothing,
     "cudaGetLastError cudaPeekAtLastError cudaSetDevice cuInit": _nothing,
-    "cudaProfilerStart cudaProfilerStop": _nothing,
+    "cudaProfilerStart cudaProfilerStop cudaThreadExchangeStreamCaptureMode": _nothing,
 }
 _WITH_A_RESULT: dict[str, _Call] = {
     "cudaMalloc cuMemAlloc": _allocator("device"),

@@ -119,6 +119,7 @@ def _copy_each(targets: Any, origins: Any, non_blocking: bool = False) -> None:
 def _from_data(convert: Callable[..., Any], data: Any, **kwargs: Any) -> Any:
     device, pin_memory = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
     if not torch.is_tensor(data) and hasattr(data, "__cuda_array_interface__"):
+        active().kept.append(data)  # torch keeps the object alive too, and with it the memory
         data = _at_a_device_address(data.__cuda_array_interface__)
     data = _read_from_the_device(data)
     with raw() if isinstance(data, list) and not data else contextlib.nullcontext():

@@ -185,8 +185,13 @@ def set_stream(stream: Stream) -> None:
 
 @contextlib.contextmanager
 def _use_stream(stream: Stream | None) -> Iterator[None]:
-    with Stream(stream_id=stream.stream_id) if stream else contextlib.nullcontext():
+    """Through `torch.cuda.set_stream`, as in torch, since vLLM wraps that to follow the stream."""
+    outer = current_stream()
+    torch.cuda.set_stream(cast(Any, stream or outer))
+    try:
         yield
+    finally:
+        torch.cuda.set_stream(cast(Any, outer))
 
 
 def _current_device() -> int:
@@ -236,7 +241,6 @@ _ACCELERATOR: dict[str, Callable[..., Any]] = _ON_ANY_ACCELERATOR | {
     "current_device_index": _current_device,
     "set_device_index": returning(None),
     "get_memory_info": returning((TOTAL_MEMORY, TOTAL_MEMORY)),
-    "device_index": returning(contextlib.nullcontext()),
 }
 # These say only that no driver has been started, which is true.
 _UNTOUCHED = {"is_initialized", "classproperty"}
@@ -261,7 +265,7 @@ def asker_sees_the_device() -> bool:
 
 
 def _in_examples(original: Callable[..., Any], simulated: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
+    @functools.wraps(original, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         is_seen = local.simulation or (original.__name__ in _PROBES and asker_sees_the_device())
         return (simulated if is_seen else original)(*args, **kwargs)
@@ -300,6 +304,8 @@ def _refuse_sharing() -> None:
 def install(cuda_functions: dict[str, Callable[..., Any]], other_cuda_functions: Refusal) -> None:
     _cover(torch.cuda, cuda_functions, other_cuda_functions)
     _cover(torch.accelerator, _ACCELERATOR, unmodelled)
+    within = _in_examples(torch.accelerator.device_index, returning(contextlib.nullcontext()))
+    vars(torch.accelerator).update(device_index=within)
     for name in _UNMODELLED_CLASSES:
         cls = getattr(torch.cuda, name)
         cls.__new__ = staticmethod(unmodelled(f"torch.cuda.{name}"))

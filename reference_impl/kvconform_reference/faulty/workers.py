@@ -40,8 +40,8 @@ class FailsEveryLoad(OffloadWorker):
 class NeverSends(OffloadWorker):
     """Loses track of held requests."""
 
-    def after_forward(self, plan: Plan) -> Report:
-        return super().after_forward(Plan(stores=plan.stores))
+    def start_stores(self, plan: Plan) -> None:
+        super().start_stores(Plan(stores=plan.stores))
 
 
 class SlowReports(OffloadWorker):

@@ -90,6 +90,8 @@ class RealWorker(Worker):
             self._in_runner(self._load_model)
 
     def _load_model(self) -> None:
+        # vLLM remembers the last stream that was set, and would else make one of its own.
+        torch.cuda.set_stream(torch.cuda.current_stream())
         config = self.config
         config.load_config.load_format = "kvconform"
         if self.setup.multimodal:  # the model has no encoder, so the runner is not told

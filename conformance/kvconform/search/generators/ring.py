@@ -28,16 +28,19 @@ class RingGenerator(Generator["RingDriver"]):
 
     def sizes(self) -> dict[str, Any]:
         group_size = self.pick((1, 1, 2, 3))
-        sizes: dict[str, Any] = {
+        return {
             "modules": self.rng.integer(1, 10),
             "prefetch_step": self.rng.integer(1, 5),
             "group_size": group_size,
             "num_in_group": self.rng.integer(1, group_size),
             "shapes": self.pick((1, 1, 2, 3)),
         }
+
+    def setup(self, like: dict[str, Any] | None = None) -> dict[str, Any]:
+        sizes = dict(like or self.sizes())
         processing = self.pick(("nothing", "nothing", "rewritten", "rebound", "nz"))
         for key, value in (("after_loading", processing), ("without_uva", self.chance(2))):
             needs = RingSetup.model_validate({key: value}).capabilities
             if needs and needs <= set(self.subject.capabilities):
                 sizes[key] = value
-        return sizes
+        return super().setup(sizes)
