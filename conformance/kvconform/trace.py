@@ -343,7 +343,6 @@ class WrongKV(Event):
     block: int | None = None
     found: bytes = b""
     expected: bytes = b""
-    is_another_models: bool = False
 
 
 @dataclass

@@ -235,9 +235,9 @@ class Example:
         self.bench.trace.close()
 
     def _end_at_a_warning(self, event: trace.Crashed | trace.WrongKV) -> None:
-        """These two only warn, but all that follows would come of them."""
-        is_a_crash = isinstance(event, trace.Crashed)
-        if self.ledger.last_io_error if is_a_crash else getattr(event, "is_another_models", False):
+        """After these faults it is only a warning, but all that follows would come of it."""
+        is_past_an_error = self.ledger.last_io_error and isinstance(event, trace.Crashed)
+        if is_past_an_error or self.ledger.has_hit_across_models:
             self._cannot_go_on = True
             self.bench.trace.close()
 

@@ -235,18 +235,12 @@ class Model:
             wrong = WrongKV(
                 description, mismatch.last_writer, is_foreign, block, mismatch.found, expected
             )
-            wrong.is_another_models = bool(owner and self._are_of_two_models(found, wanted))
             if self.judges_by_tokens:
                 self._spoilt.setdefault((work.request, work.end), wrong)
             else:
                 self._trace.emit(wrong)
 
         self._device.compare(label, [read[0] for read in reads], report)
-
-    def _are_of_two_models(self, one: Fingerprint, other: Fingerprint) -> bool:
-        """Two engines with one model have the same layer numbers."""
-        first = {layer.number for layer in self.layers if not layer.first_block}
-        return (one.layer in first) != (other.layer in first)
 
     def pages_in(self, span: Span) -> Iterator[tuple[int, int]]:
         """The address and block id of each page that `span` overlaps."""

@@ -34,5 +34,5 @@ class LoadedKVCorrect(Checker):
         self.exercised |= event.external_tokens > 0
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
-        if not event.is_another_models:
+        if not self.ledger.has_hit_across_models:  # or `keys-isolate-models` judges it
             self.fail_on_contents(event.description, event.last_writer)

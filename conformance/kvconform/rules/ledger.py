@@ -89,6 +89,9 @@ class Ledger:
         """Pages read from a block that another request has only just left. The store may be that
         request's last, come too late: a corruption for other rules to find, and not waste."""
         self.last_io_error: str | None = None
+        self.has_hit_across_models = False
+        """Whether a load was granted for a prompt that an engine with another model has begun."""
+        self._engines_by_first_token: defaultdict[int, set[int]] = defaultdict(set)
         self.unused_hits = 0
         """Lookups that found something and were not followed by a grant."""
         self._grants: defaultdict[int, list[Grant]] = defaultdict(list)
@@ -140,6 +143,14 @@ class Ledger:
         for record in self._just_finished(self.trace.now):
             record.blocks_taken.update(*tables)
 
+    def _engines_that_began(self, event: trace.Granted | trace.Forwarded) -> set[int]:
+        """Notes this one among them. Empty unless the engines have different models."""
+        if not self.engine or self.engine.second_engine == "same":
+            return set()
+        engines = self._engines_by_first_token[self.requests[event.request].text.hashes[0]]
+        engines.add(self.model.layers_that_hold(event.block_tables)[0].first_block)
+        return engines
+
     def _close(self, request: str) -> None:
         self.open_grants.pop(request).closed_at = self.trace.now
 
@@ -162,6 +173,7 @@ class Ledger:
             return
         self.unused_hits -= 1
         self._note_taken(event.block_tables)
+        self.has_hit_across_models |= len(self._engines_that_began(event)) > 1
         end = event.local_tokens + event.external_tokens
         blocks = {
             block
@@ -178,6 +190,7 @@ class Ledger:
 
     def on_forwarded(self, event: trace.Forwarded) -> None:
         self._note_taken(event.block_tables)
+        self._engines_that_began(event)
         if (grant := self.open_grants.get(event.request)) and not grant.is_async:
             self._close(event.request)
         if record := self.requests.get(event.request):

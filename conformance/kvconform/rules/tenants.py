@@ -1,6 +1,7 @@
 """Rules on KV that is right for the tokens, but not this request's to have."""
 
 from kvconform import trace
+from kvconform.core.errors import describe
 from kvconform.rules.checker import Checker, Requirement
 
 
@@ -53,9 +54,11 @@ class KeysIsolateModels(Checker):
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.exercised |= bool(self.ledger.engine and self.ledger.engine.second_engine != "same")
 
-    def on_wrong_kv(self, event: trace.WrongKV) -> None:
-        if event.is_another_models:
-            assert self.ledger.engine
+    def on_wrong_kv(self, event: trace.WrongKV | trace.Crashed) -> None:
+        if self.ledger.engine and self.ledger.has_hit_across_models:
             differs = self.ledger.engine.second_engine
-            message = f"{event.description}: an engine with another {differs} computed that"
+            harm = event.description if isinstance(event, trace.WrongKV) else describe(event.error)
+            message = f"a request was given KV from an engine with another {differs}: {harm}"
             self.fail(message, None, latent=True, detail=differs)
+
+    on_crashed = on_wrong_kv
