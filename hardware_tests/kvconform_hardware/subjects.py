@@ -11,7 +11,12 @@ from kvconform.rules import RULES
 from kvconform.runner.session import Session
 
 BUNDLED_SUBJECTS = {
-    "vllm": ("vllm:OffloadingConnector", "vllm:SimpleCPUOffloadConnector", "vllm:prefetch"),
+    "vllm": (
+        "vllm:OffloadingConnector",
+        "vllm:SimpleCPUOffloadConnector",
+        "vllm:prefetch",
+        "vllm:uva",
+    ),
     "vllm_ascend": ("ascend:simple", "ascend:prefetch"),
 }
 

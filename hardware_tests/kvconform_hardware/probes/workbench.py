@@ -10,6 +10,8 @@ import torch
 
 from kvconform.harness.interpreter import Interpreter
 from kvconform.protocols import DeviceSession
+from kvconform.sim.device import SimSession
+from kvconform.sim.simulation import local
 from kvconform.trace import Inconclusive, Trace
 
 _PAUSE_SECONDS = 0.02
@@ -78,6 +80,19 @@ class Workbench:
         with self.module.stream(self.side):
             self.on_host.copy_(self.on_device, non_blocking=True)
         return self.side.record_event()
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        """In a CUDA graph. Returns what replays it."""
+        self.require_nvidia()
+        if isinstance(self.session, SimSession):
+            return self.session.capture(launch)
+        if local.simulation:
+            raise NotAsked("the simulator has no torch.cuda.CUDAGraph to rehearse with")
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        launch()
+        graph.capture_end()
+        return graph.replay
 
     def pause(self) -> None:
         self.session.settle(_PAUSE_SECONDS)

@@ -22,7 +22,9 @@ def _probes_in(module: str) -> list[str]:
     return [f"{module}:{f.name}" for f in functions if len(f.args.args) == 1 and f.name[0] != "_"]
 
 
-PROBES = [probe for module in ("streams", "copies", "driver") for probe in _probes_in(module)]
+PROBES = [
+    probe for module in ("streams", "copies", "driver", "graphs") for probe in _probes_in(module)
+]
 
 
 @pytest.mark.parametrize("probe", PROBES, ids=[probe.partition(":")[2] for probe in PROBES])
