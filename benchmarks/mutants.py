@@ -45,12 +45,12 @@ def _verdict(subject: str, tree: Path, seconds: int) -> str:
     command += ["--vllm", tree, "--against", RELEASE, "-n", "2"]
     command += [f"--seconds={seconds}", "--out", tree / "out"]
     with subprocess.Popen(command, cwd=tree.parent, stdout=subprocess.PIPE, text=True) as run:
-        failure = next((line for line in run.stdout if line.startswith("FAIL ")), None)
+        failure = next((line for line in run.stdout if line.startswith(("found ", "FAIL:"))), None)
         if failure:
             run.terminate()
         run.communicate()
     if failure:
-        return f"caught by {failure.split()[1]}"
+        return f"caught by {failure.split()[1] if failure.startswith('found') else 'the summary'}"
     return "survived" if run.returncode == 0 else f"survived, with exit status {run.returncode}"
 
 

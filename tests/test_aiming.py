@@ -80,7 +80,9 @@ def test_a_target_that_names_nothing_is_refused(loaded, tmp_path, given, message
 
 def test_a_search_has_the_pinned_keys_and_says_which_target_lines_ran(kvconform, user_folder):
     (user_folder / "kvconform.toml").write_text("[setup]\nsync-load = true\nhost_blocks = 64\n")
-    run = kvconform(*SEARCH, "--examples=12", "--target=kvconform_reference/host_tier.py:reserve")
+    run = kvconform(
+        *SEARCH, "--examples=12", "--target=kvconform_reference/host_tier.py:reserve", "-v"
+    )
     assert run.status == 0
     assert run.report["rules"]["sync-load-before-use"] == "held"
     assert run.report["rules"]["recv-after-data"] == "not exercised"

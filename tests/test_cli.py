@@ -162,7 +162,7 @@ def test_ctrl_c_keeps_the_findings_so_far(user_folder):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        next(line for line in process.stdout if "replay:" in line)
+        next(line for line in process.stdout if line.startswith("found "))
         process.send_signal(signal.SIGINT)
         assert "interrupted" in process.stdout.read()
     report = json.loads((user_folder / "kvconform-out" / "report.json").read_text())
@@ -178,6 +178,24 @@ def test_the_demo_catches_five_bugs(kvconform):
 def test_rules_lists_each_rule(kvconform):
     names = [line.split()[0] for line in kvconform("rules").stdout.splitlines() if line[0] != " "]
     assert names == list(RULES)
+
+
+def test_rules_explains_one_with_its_hooks_and_suggests_a_name(kvconform):
+    explained = kvconform("rules", "keeps-engine-awake").stdout
+    assert "Hooks: `has_pending_push_work`" in explained and "Right:" in explained
+    misspelt = kvconform("rules", "keeps-engine-awak")
+    assert (misspelt.status, "did you mean 'keeps-engine-awake'" in misspelt.stderr) == (2, True)
+
+
+def test_only_a_new_output_folder_is_hidden_from_git(kvconform, user_folder):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    (user_folder / "mine").mkdir()
+    for out in ("new", "mine"):
+        kvconform("run", "--suite=ring", "--seconds=0", "--out", out)
+    status = subprocess.run(
+        ["git", "status", "--short"], capture_output=True, text=True, check=True
+    )
+    assert status.stdout == "?? mine/\n"
 
 
 def test_fetch_needs_a_release(kvconform):

@@ -135,7 +135,10 @@ def test_a_named_case_is_suppressed_only_by_its_own_entry(kvconform, user_folder
     (user_folder / "kvconform_cases" / "mine.yaml").write_text(yaml.dump(case_with("priority", 4)))
     options = ("planted:subject", "--suite=lifecycle", "--seconds=0")
     run = kvconform("run", *options)
-    assert (run.status, "`kvconform baseline` refreshes" in run.stdout) == (1, True)
+    assert (run.status, "`kvconform baseline` refreshes" in " ".join(run.stdout.split())) == (
+        1,
+        True,
+    )
     assert (kvconform("baseline").status, kvconform("run", *options).status) == (0, 0)
 
 
@@ -186,7 +189,7 @@ def test_a_base_without_the_connector_is_refused(kvconform, checkouts, user_fold
 def test_only_a_deliberate_error_at_start_up_is_a_refusal(kvconform):
     slip = kvconform("run", "planted:slips_on_hybrid_models", *SEARCH)
     assert (slip.status, "IndexError" in slip.report["findings"][0]["message"]) == (1, True)
-    refusal = kvconform("run", "planted:refuses_large_blocks", *SEARCH)
+    refusal = kvconform("run", "planted:refuses_large_blocks", *SEARCH, "-v")
     assert (refusal.status, "blocks are too large" in refusal.stdout) == (0, True)
 
 
@@ -205,7 +208,7 @@ def test_a_refusal_that_the_base_does_not_make_fails_unless_it_is_left_out(
 
 def test_a_refusal_that_the_base_makes_too_is_no_finding(kvconform, checkouts):
     checkouts("refuses-priority", "refuses-priority")
-    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, "--strict")
+    run = kvconform("run", "mine:subject", "--against=base", *SEARCH, "--strict", "-v")
     assert (run.status, run.report["findings"]) == (0, [])
     assert "ValueError: no priority" in run.stdout
 

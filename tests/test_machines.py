@@ -16,7 +16,7 @@ from kvconform.stateful import LifecycleMachine, QueueMachine, RingMachine, Stor
 
 pytestmark = [pytest.mark.usefixtures("user_folder"), pytest.mark.xdist_group("machines")]
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "machines.md").read_text()
+MANUAL = (Path(__file__).parents[1] / "docs" / "guides" / "machines.md").read_text()
 EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 NO_SHRINKING = ["generate"]
 
@@ -47,7 +47,7 @@ def run_the_example(folder, subject, *options, replacements=()):
 def test_the_manuals_example_passes_on_the_reference_under_xdist(user_folder):
     result = run_the_example(user_folder, "reference", "-n1", replacements=[("=200", "=30")])
     assert result.returncode == 0, result.stdout
-    assert re.search(r"checked: \d\d rules held and 0 broke", result.stdout)
+    assert re.search(r"Checked: \d\d rules held and 0 broke", result.stdout)
 
 
 @pytest.mark.parametrize(

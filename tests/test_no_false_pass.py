@@ -222,7 +222,7 @@ def test_the_report_says_which_cases_the_change_has_fixed(session):
     for name, case in (("fixed.yaml", case_of(adapter="x")), ("other.yaml", case_of())):
         run.run_case(Path(name), case, optional=False)
     assert (run.report.verdict, run.report.fixed) == ("pass", ["fixed.yaml"])
-    assert "FIXED: fixed.yaml passes, and breaks eventually-completes" in summarise(run.report)
+    assert "FIXED fixed.yaml no longer breaks eventually-completes" in summarise(run.report)
 
 
 @pytest.mark.parametrize(("on_base", "verdict"), [("", "fail"), (ENGINES_FAULT, "pass")])

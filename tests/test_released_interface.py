@@ -36,7 +36,7 @@ COMMANDS = {
     "fetch": "kv-transfer-config vllm against",
     "baseline": f"{OF_A_RUN} link",
     "matrix": OF_A_RUN,
-    "merge": "out",
+    "merge": "out verbose",
     "schema": "",
     "demo": "out",
     "rules": "",
@@ -124,7 +124,7 @@ NAMES = {
         """rule consequence warning where message evidence subject case trace scaled_case
         departures title actions setup steps origin found_after_s known replay detail latent
         needs features pressure workload lines logged_errors reduced suspect rate baselined
-        preexisting new link others""",
+        preexisting new link others cause serve_line suspect_reason""",
     ),
     "methods of LifecycleMachine": (
         dir(LifecycleMachine),

@@ -47,6 +47,6 @@ def test_the_tutorial(installed, tmp_path):
     assert "FAIL loaded-kv-correct (corruption)" in planted
     assert "suspect: the connector" in planted
     report = (tmp_path / "kvconform-out" / "report.json").read_text()
-    assert "PASS: 0 findings" in fixed
+    assert "PASS: The run found no" in fixed
     assert "kvconform_cases/loaded-kv-correct-" in report
     assert str(installed / "kvconform" / "cases") in report

@@ -9,7 +9,7 @@ from kvconform.config.plugins import SubjectChoice
 from kvconform.core.errors import UsageError
 from kvconform.rules import Checker
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "machines.md").read_text()
+MANUAL = (Path(__file__).parents[1] / "docs" / "guides" / "machines.md").read_text()
 CHECK = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 SETTINGS = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
 SEARCH = ("run", "--no-cases", "--examples=30", "--search=walker")
@@ -34,9 +34,9 @@ def test_it_fails_a_search_and_a_replay_and_a_baseline_may_list_it(kvconform, wi
 
 def test_it_has_not_held_if_its_events_never_came(kvconform, with_check):
     with_check(CHECK)
-    run = kvconform(*SEARCH, "--suite=ring")
+    run = kvconform(*SEARCH, "--suite=ring", "-v")
     assert (run.status, run.report["rules"]["loads-are-short"]) == (0, "not exercised")
-    assert "not checked: loads-are-short" in run.stdout
+    assert "loads-are-short: none of its events came" in run.stdout
 
 
 def test_its_own_bug_is_not_the_subjects(kvconform, with_check):

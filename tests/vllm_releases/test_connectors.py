@@ -266,6 +266,45 @@ def test_a_fork_in_a_slot_of_the_last_rank_is_no_store_twice(session, tmp_path):
     assert run.report.rules["stores-are-reachable"] == "held"
 
 
+def finding_of(session, name):
+    run, path = (
+        session(subject="vllm:OffloadingConnector", vllm="0.35.0", worker="real"),
+        FOUND / name,
+    )
+    run.run_case(path, files.load(path), optional=False)
+    [finding] = run.report.findings
+    return finding
+
+
+@pytest.mark.xdist_group("0.35.0")
+def test_the_handler_of_a_fault_is_named_and_the_bad_store_is_marked(session, tmp_path):
+    finding = finding_of(session, "external-reset-under-running-request.yaml")
+    assert finding.lines[0].functions[:2] == ["_reset_cache", "reset_cache"]
+    marks = perfetto.loads((tmp_path / finding.trace).read_text()).marks
+    marked = [mark.text.split()[0] for mark in marks if mark.conflicts]
+    assert "store" in marked and "load" not in marked
+
+
+@pytest.mark.xdist_group("0.35.0")
+def test_a_hook_that_the_runner_calls_too_late_points_at_the_runner_and_still_fails(session):
+    finding = finding_of(session, "zeroed-under-a-store-with-a-step-in-flight.yaml")
+    assert (finding.suspect, finding.fails) == ("engine", True)
+    assert "model_runner.py" in finding.lines[-1].site
+    assert "handle_preemptions only on line" in finding.suspect_reason
+
+
+@pytest.mark.xdist_group("0.35.0")
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [
+        ("chunk-cut-to-nothing.yaml", "a budget of 12 tokens"),
+        ("stage-has-fewer-host-blocks.yaml", "in submit_store"),
+    ],
+)
+def test_a_hang_says_what_is_left_and_a_swallowed_crash_has_its_stack(session, name, evidence):
+    assert evidence in finding_of(session, name).evidence
+
+
 @pytest.mark.xdist_group("0.35.0")
 def test_a_long_race_keeps_the_steps_and_lines_that_decided_it(session, tmp_path):
     (path := tmp_path / "a.yaml").write_text(

@@ -1,6 +1,5 @@
 """With default settings, vLLM's connectors and others get no false pass and lose no data."""
 
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ import yaml
 
 from kvconform.cases.format import Case
 from kvconform.core.errors import UsageError
+from kvconform.rules.examples import examples
 from kvconform.runner.doctor import examine
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
@@ -93,8 +93,7 @@ def test_a_model_that_cannot_be_fetched_is_wrong_usage(session):
 
 
 def test_the_right_snippets_of_the_rule_reference_run(session):
-    text = (Path(__file__).parents[2] / "docs" / "rule_examples.toml").read_text()
-    snippets = {rule: example["right"] for rule, example in tomllib.loads(text).items()}
+    snippets = {rule: example.right for rule, example in examples().items()}
     snippets["misspelt"] = "return request.skip_reading_prefix_cache"
     errors = session(subject="vllm:reference", vllm="0.36.0").call("snippets:errors_of", snippets)
     assert list(errors) == ["misspelt"], errors

@@ -12,7 +12,7 @@ import pytest
 from kvconform_adapters.vllm import releases
 
 pytestmark = pytest.mark.vllm
-MANUAL = Path(__file__).parents[2] / "docs" / "connectors.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "connector.md"
 ISOLATED = [
     "unshare",
     "--map-root-user",

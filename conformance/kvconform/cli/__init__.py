@@ -69,8 +69,13 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("folder", nargs="+", type=Path, metavar="DIR", help="a shard's --out")
     schema = command("schema", "print a JSON Schema for editors")
     schema.add_argument("file", nargs="?", default="case", choices=("case", "settings", "baseline"))
-    command("demo", "show the five original bugs being caught, without vLLM", ["out"])
-    command("rules", "list the rules")
+    command("demo", "catch five of vLLM's past bugs in a small engine; needs no vLLM", ["out"])
+    rules = command("rules", "list the rules, or explain one")
+    rules.add_argument("name", nargs="?", metavar="NAME")
+    for subparser in (run, replay, baseline, merge):
+        subparser.add_argument(
+            "-v", "--verbose", action="store_true", help="print every finding and gap in full"
+        )
     promote = command("promote", "keep found cases as regression tests", ["cases"])
     promote.add_argument("case", nargs="+", type=Path, metavar="CASE")
     return parser
@@ -123,7 +128,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     caches = user_cache_path("kvconform") / "hypothesis"
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches))
     try:
-        status: int = getattr(commands, arguments.command)(arguments, Console())
+        console = Console(verbose=getattr(arguments, "verbose", False))
+        status: int = getattr(commands, arguments.command)(arguments, console)
     except UsageError as error:
         print(printable(f"kvconform: {error}"), file=sys.stderr)
         return 2

@@ -4,13 +4,12 @@ import contextlib
 import json
 import signal
 import tempfile
-import textwrap
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kvconform.cases import files
-from kvconform.cli import schemas
+from kvconform.cli import rule_text, schemas
 from kvconform.cli.init import write_settings
 from kvconform.config import plugins
 from kvconform.config import settings as settings_module
@@ -21,10 +20,9 @@ from kvconform.core.validation import is_version
 from kvconform.process.supervisor import Supervisor
 from kvconform.report import folder
 from kvconform.report.progress import Console
-from kvconform.report.text import summarise
+from kvconform.report.summary import Kind
+from kvconform.report.text import EVERY_FINDING, describe_finding, summarise
 from kvconform.results.report import EXIT_STATUS, Report, by_cause
-from kvconform.rules import RULES
-from kvconform.rules.checker import WARNINGS
 from kvconform.runner.doctor import examine
 from kvconform.runner.matrix import Matrix, parse_releases
 from kvconform.runner.session import Session, regression_cases
@@ -51,8 +49,11 @@ def _supervising(report: Report) -> Iterator[Supervisor]:
             report.mark_inconclusive("the run was interrupted")
 
 
-def _conclude(report: Report, out: Path, console: Console) -> int:
-    console.say(f"\n{summarise(report)}\nreport: {folder.write(report, out)}")
+def _conclude(
+    report: Report, out: Path, console: Console, in_full: Collection[Kind] = ("new",)
+) -> int:
+    console.say(f"\n{summarise(report, console.verbose, in_full)}")
+    console.say(f"report ({report.verdict}): {folder.write(report, out)}")
     return EXIT_STATUS[report.verdict]
 
 
@@ -94,10 +95,7 @@ def merge(arguments: Namespace, console: Console) -> int:
     if sources.isdisjoint({out.resolve(), out.resolve() / "report.json"}):
         folder.take_back(out)
     out = _merged_settings(arguments).out
-    report = folder.merge(arguments.folder, out)
-    for finding in by_cause(report.findings):
-        console.show_finding(finding)
-    return _conclude(report, out, console)
+    return _conclude(folder.merge(arguments.folder, out), out, console)
 
 
 def schema(arguments: Namespace, console: Console) -> int:
@@ -163,6 +161,7 @@ def matrix(arguments: Namespace, console: Console) -> int:
     settings = _merged_settings(arguments)
     releases = parse_releases(wanted)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    folder.make(settings.out, parts=())
     table = Matrix.fill(settings, releases, console.say)
     console.say(f"\n{table}\nreport: {table.write(settings.out)}")
     return table.exit_status
@@ -177,12 +176,12 @@ def replay(arguments: Namespace, console: Console) -> int:
     with _supervising(report) as supervisor:
         for path, settings in plans.items():
             settings = settings.model_copy(update={"against": flags.against})
-            session = Session(settings, supervisor, console.show_finding, debug=arguments.pdb)
+            session = Session(settings, supervisor, debug=arguments.pdb)
             console.say(f"{path}: {session.title}")
             session.run_case(path, cases[path], optional=False, reduce=arguments.reduce)
             report.absorb(session.report)
             report.stats.examples += 1
-    return _conclude(report, from_file.overridden_by(flags).out, console)
+    return _conclude(report, from_file.overridden_by(flags).out, console, EVERY_FINDING)
 
 
 def demo(arguments: Namespace, console: Console) -> int:
@@ -193,12 +192,10 @@ def demo(arguments: Namespace, console: Console) -> int:
         for path, case in files.load_folder(files.BUNDLED / "founding").items():
             [failure] = [f for f in case.known_failures if f.subject.startswith("reference:")]
             print(f"\n== {case.title}" + (f"\n   {case.source}" if case.source else ""))
-            session = Session(
-                settings.overridden_by(Settings(subject=failure.subject)),
-                supervisor,
-                console.show_finding,
-            )
+            session = Session(settings.overridden_by(Settings(subject=failure.subject)), supervisor)
             session.run_case(path, case, optional=False)
+            for finding in by_cause(session.report.findings):
+                print(f"\n{describe_finding(finding)}")
             verdict = correct.run_case(path, case, optional=False).verdict
             print(f"  the same case on the reference: {verdict}")
             if verdict != "pass" or failure.rule not in [f.rule for f in session.report.findings]:
@@ -211,14 +208,7 @@ def demo(arguments: Namespace, console: Console) -> int:
 
 
 def rules(arguments: Namespace, console: Console) -> int:
-    for name, checker in RULES.items():
-        remark = ""
-        if checker.only_if_claimed:
-            remark = "; checked only if claimed"
-        elif checker.consequence in WARNINGS:
-            remark = "; a warning unless claimed or --strict"
-        print(f"{name} ({checker.consequence}{remark})")
-        print(textwrap.indent(textwrap.fill(checker.statement(), 96), "    "))
+    console.say(rule_text.explanation(arguments.name) if arguments.name else rule_text.listing())
     return 0
 
 

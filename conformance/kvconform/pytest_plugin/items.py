@@ -241,9 +241,8 @@ class KVConformPlugin:
         terminalreporter.section("kvconform")
         for loaded in self._report.loaded:
             terminalreporter.line(printable(f"loaded: {loaded}"))
-        for finding in by_cause(self._report.findings):
-            if finding.warning:
-                terminalreporter.line(describe_finding(finding))
-        terminalreporter.line(summarise(self._report))
+        # pytest has printed each failure in full already.
+        verbose = terminalreporter.verbosity > 0
+        terminalreporter.line(summarise(self._report, verbose, in_full=()))
         page = folder.write(self._report, self.settings.out)
-        terminalreporter.line(printable(f"report: {page}"))
+        terminalreporter.line(printable(f"report ({self._report.verdict}): {page}"))

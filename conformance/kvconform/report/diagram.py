@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvconform.results.timeline import Mark, Timeline
+from kvconform.results.timeline import SCHEDULER, Mark, Timeline
 
 ROW = 22
 _GUTTER = 16
@@ -13,6 +13,7 @@ _STEP_COLUMN = 64
 _CHARACTER = 7.3  # of a 12-pixel monospace font
 _WIDEST_TEXT = 38
 _STEPS_SHOWN = 14
+_NEIGHBOURS, _ACTIONS_IN_FOCUS = 8, 3
 
 
 class Box(NamedTuple):
@@ -40,11 +41,27 @@ class Column(NamedTuple):
 
 
 def _clipped(text: str) -> str:
-    return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 1] + "…"
+    """Cuts the middle out, because a label ends with its answer, such as `8 hit`."""
+    half = _WIDEST_TEXT // 2
+    return text if len(text) <= _WIDEST_TEXT else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def _is_routine(mark: Mark) -> bool:
     return mark.kind in ("compute", "record", "wait") or mark.text.startswith("run ")
+
+
+def _is_key(mark: Mark) -> bool:
+    return mark.conflicts or mark.leads_to_conflict or mark.kind == "failure"
+
+
+def _in_focus(timeline: Timeline) -> set[int]:
+    """The indices of the marks at fault, of those just before them, and of the last actions."""
+    marks = timeline.marks
+    key = [index for index, mark in enumerate(marks) if _is_key(mark)] or [len(marks) - 1]
+    lanes = {SCHEDULER, *(marks[index].lane for index in key)}
+    near = {index - back for index in key for back in range(1 + _NEIGHBOURS // len(key))}
+    actions = [index for index, mark in enumerate(marks) if mark.kind == "action"]
+    return {*actions[-_ACTIONS_IN_FOCUS:], *(i for i in near if i >= 0 and marks[i].lane in lanes)}
 
 
 def _steps_to_show(timeline: Timeline) -> set[int]:
@@ -52,11 +69,7 @@ def _steps_to_show(timeline: Timeline) -> set[int]:
     marks: defaultdict[int, list[Mark]] = defaultdict(list)
     for mark in timeline.marks:
         marks[mark.step].append(mark)
-    key = [
-        step
-        for step, group in marks.items()
-        if any(m.conflicts or m.leads_to_conflict or m.kind == "failure" for m in group)
-    ]
+    key = [step for step, group in marks.items() if any(map(_is_key, group))]
     if len(marks) <= _STEPS_SHOWN // 2:
         return set(marks)
     texts = {step: [m.text for m in group if not _is_routine(m)] for step, group in marks.items()}
@@ -75,10 +88,12 @@ class Diagram:
     height: float = 0
 
     @classmethod
-    def of(cls, timeline: Timeline) -> "Diagram":
+    def of(cls, timeline: Timeline, focused: bool = False) -> "Diagram":
         diagram, steps = cls(), _steps_to_show(timeline)
         shown = {index: mark for index, mark in enumerate(timeline.marks) if mark.step in steps}
-        owners = [timeline.owners[step] for step in steps]
+        if focused:
+            shown = {index: timeline.marks[index] for index in sorted(_in_focus(timeline))}
+        owners = [timeline.owners[mark.step] for mark in shown.values()]
         if any(owners):
             heading = f"block {timeline.block}'s owner" if timeline.block else "blocks in use"
             diagram._add_column("", heading, owners)

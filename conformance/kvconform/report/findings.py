@@ -1,4 +1,4 @@
-"""Makes a finding of what the child found, with a case that remembers its subject."""
+"""Turns what the child found into a finding, and into a case that records its subject."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ from kvconform.rules.comparison import NoWorseThanTheBase
 from kvconform.rules.engine_health import REFUSAL
 
 REPLAY_FOLDER = "replay"
-"""Within the output folder, so that a replay leaves the report that it came from whole."""
+"""Where a finding's replay command writes, so that it does not replace the original report."""
 
 
 def _anchored(release: str) -> str:
@@ -62,12 +62,16 @@ def _replay_command(case: Case, path: Path, settings: Settings, needs_the_base: 
     return shlex.join([*words, "--out", as_typed(settings.out / REPLAY_FOLDER)])
 
 
+def replay_options(finding: Finding) -> list[str]:
+    """The options of the finding's replay command, without `--out`."""
+    options = shlex.split(finding.replay)[3:]
+    return options[:-2] if options[-2:-1] == ["--out"] else options
+
+
 def replay_command_from(folder: str, finding: Finding) -> str:
-    """The finding's command, for an output folder that is now called so."""
-    command, verb, _, *options = shlex.split(finding.replay)
-    options = options[:-2] if options[-2:-1] == ["--out"] else options
+    """The finding's replay command, for an output folder that has been moved to `folder`."""
     case, out = (str(Path(folder, name)) for name in (finding.case, REPLAY_FOLDER))
-    return shlex.join([command, verb, case, *options, "--out", out])
+    return shlex.join(["kvconform", "replay", case, *replay_options(finding), "--out", out])
 
 
 def _in_full(case: Case, subject: SubjectInfo) -> dict[str, Any]:
@@ -78,7 +82,7 @@ def _in_full(case: Case, subject: SubjectInfo) -> dict[str, Any]:
 
 
 def _cause_of(found: Found, case: Case, subject: SubjectInfo) -> Cause | None:
-    """Of the known causes that fit, the one whose case this is, or else the most specific."""
+    """The known cause that fits. If several do, the one that lists this case, or the narrowest."""
     present = {*subject.always_on, *names_in(case.setup), *conditions_in(case.kv_transfer_config)}
     # What every example has may be needed too, although no test could take it away.
     needed = {*found.signature.conditions, *subject.always_on, *present.difference(CONDITIONS)}
@@ -145,7 +149,8 @@ def describe(
         lines=found.lines,
         logged_errors=found.logged_errors,
         reduced=found.is_reduced,
-        suspect=found.suspect,
+        suspect="engine" if found.engines_order else found.suspect,
+        suspect_reason=found.engines_order,
         rate=found.rate,
         replay=_replay_command(case, settings.out / path, settings, needs_the_base),
     )

@@ -1,12 +1,13 @@
-"""The output folder: the report in its four forms, and each finding's case and trace."""
+"""The output folder: the report in its four forms, and each finding's case, trace and issue."""
 
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from kvconform.cases import files as case_files
 from kvconform.core.errors import UsageError
-from kvconform.report import junit, markdown, page, perfetto
+from kvconform.report import issue, junit, markdown, page, perfetto
 from kvconform.report.findings import as_typed, replay_command_from
 from kvconform.results.report import Report, unexcused
 
@@ -60,9 +61,13 @@ def save(texts: Mapping[str, str], folder: Path) -> None:
             raise UsageError(f"--out: cannot write {folder / name}: {error.strerror}") from None
 
 
-def make(folder: Path) -> None:
+def make(folder: Path, parts: Sequence[str] = ("cases/scaled", "traces", "issues")) -> None:
+    """A new folder is hidden from git. One that exists already may hold the user's own files."""
     try:
-        for name in ("cases/scaled", "traces"):
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / ".gitignore").write_text("# Written by kvconform.\n*\n")
+        for name in parts:
             (folder / name).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"--out: cannot create {folder}: {error.strerror}") from None
@@ -73,13 +78,18 @@ def write(report: Report, folder: Path) -> Path:
     make(folder)
     traces = (finding.trace for finding in report.findings if finding.trace)
     timelines = {name: perfetto.loads((folder / name).read_text("utf-8")) for name in traces}
+    logs = sorted(f"logs/{log.name}" for log in folder.glob("logs/*.log"))
     forms = {
         "report.json": report.model_dump_json(indent=2) + "\n",
-        "report.html": page.render(report, timelines),
+        "report.html": page.render(report, timelines, logs),
         "junit.xml": junit.render(report),
         "summary.md": markdown.render(report),
     }
     save(forms, folder)
+    for finding in report.findings:
+        with contextlib.suppress(UsageError):  # a case may be too long to be read back
+            case = case_files.load(folder / finding.case)
+            save({finding.issue: issue.render(finding, case, report.device)}, folder)
     return folder / "report.html"
 
 

@@ -1,12 +1,12 @@
-"""`junit.xml`: a test for each case that was replayed, and one for each rule."""
+"""`junit.xml`: the summary, a test for each rule, and one for each case that was replayed."""
 
 from pathlib import Path
 from xml.etree import ElementTree
 
 from kvconform.cases import files
-from kvconform.report.scope import not_checked
-from kvconform.report.text import describe_finding, printable, what_has_changed
-from kvconform.results.report import Finding, Report, by_cause
+from kvconform.report.summary import Summary
+from kvconform.report.text import describe_finding, in_detail, printable, summarise
+from kvconform.results.report import Finding, Report
 
 
 def _add(
@@ -29,10 +29,13 @@ def _add_findings(test: ElementTree.Element, findings: list[Finding]) -> None:
 def render(report: Report) -> str:
     root = ElementTree.Element("testsuites")
     suite = _add(root, "testsuite", name=f"kvconform: {report.title}")
-    for rule, state in report.rules.items():
+    summary = Summary.of(report)
+    test = _add(suite, "testcase", classname="kvconform", name="summary")
+    _add(test, "system-out", summarise(report, in_full=()))
+    for rule in dict.fromkeys([*(finding.rule for finding in summary.findings), *report.rules]):
         test = _add(suite, "testcase", classname="kvconform.rules", name=rule)
-        _add_findings(test, by_cause(f for f in report.findings if f.rule == rule))
-        if state == "not exercised":
+        _add_findings(test, [finding for finding in summary.findings if finding.rule == rule])
+        if (state := report.rules.get(rule)) == "not exercised":
             _add(test, "skipped", message=state)
     for case in report.cases:
         test = _add(
@@ -44,14 +47,13 @@ def render(report: Report) -> str:
     test = _add(suite, "testcase", classname="kvconform", name="conclusive")
     if report.inconclusive:
         _add(test, "error", "\n".join(report.inconclusive), message="inconclusive")
-    if sentences := [*report.reasons("left out"), *not_checked(report)]:
+    if topics := summary.scope["Not checked"]:
         test = _add(suite, "testcase", classname="kvconform", name="not checked")
-        _add(test, "skipped", "\n".join(sentences), message=sentences[0])
+        _add(test, "skipped", in_detail(topics), message="; ".join(t.phrase for t in topics))
     if report.against:
         test = _add(suite, "testcase", classname="kvconform", name="no worse than the base")
         if regressions := report.worse_than_base:
             _add(test, "failure", "\n".join(regressions), message=regressions[0])
-        _add(test, "system-out", "\n".join(what_has_changed(report)))
     counts = {
         "tests": "testcase",
         "failures": "*/failure",

@@ -2,53 +2,49 @@
 
 import re
 
-from kvconform.report.scope import checked, not_checked
-from kvconform.report.text import describe_finding, outcome, printable, what_has_changed
-from kvconform.results.report import Report, by_cause
+from kvconform.report.summary import Summary
+from kvconform.report.text import in_brief, in_detail, lines_of, printable
+from kvconform.results.report import Report
 
 # GitHub drops a summary of more than 1 MiB.
-_MAX_FINDINGS = 25
-_MAX_CHARACTERS = 8000
+_MAX_CHARACTERS = 60_000
 
 
-def _fenced(text: str) -> str:
-    text = printable(text)[:_MAX_CHARACTERS]
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+def _backticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[^a-z -]", "", name)
+def fenced(text: str, language: str = "text") -> str:
+    text = printable(text).strip("\n")
+    fence = _backticks(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def code(text: str) -> str:
+    """An inline span, within which nothing is markup, a link or a mention."""
+    text = printable(text).replace("\n", " ")
+    ticks, space = _backticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
+def _block(text: str) -> str:
+    cut = "\n[the rest is in report.html]" * (len(text) > _MAX_CHARACTERS)
+    return fenced(printable(text)[:_MAX_CHARACTERS] + cut)
 
 
 def render(report: Report) -> str:
+    summary = Summary.of(report)
     parts = [
         f"## kvconform: {report.verdict.upper()}",
-        _fenced(report.title),
-        f"{outcome(report)}.",
+        summary.verdict,
+        f"Next: {summary.next_step}",
+        *[f"Tested: {code(report.title)}"] * bool(report.title),
     ]
-    causes = by_cause(report.findings)
-    if report.inconclusive:
-        parts += [
-            "### Inconclusive",
-            _fenced("\n".join(report.inconclusive + report.logged_errors)),
-        ]
-    for finding in causes[:_MAX_FINDINGS]:
-        parts.append(f"### {finding.label} {_plain(finding.rule)} ({finding.consequence})")
-        parts.append(_fenced(describe_finding(finding)))
-    if rest := causes[_MAX_FINDINGS:]:
-        parts.append(f"{len(rest)} more are in `report.html`.")
-    if news := what_has_changed(report):
-        parts += ["### What has changed", _fenced("\n".join(news))]
-    scope = {
-        "Checked": checked(report),
-        "Not checked": [*report.reasons("left out"), *not_checked(report)],
-        "Notes": report.notes,
-    }
-    for heading, sentences in scope.items():
-        parts += [f"### {heading}", _fenced("\n".join(sentences))] * bool(sentences)
-    rows = ["| Rules | |", "|---|---|"]
-    for state in ("broken", "held", "not exercised"):
-        names = [_plain(rule) for rule, its_state in report.rules.items() if its_state == state]
-        rows += [f"| {len(names)} {state} | {', '.join(names)} |"] * bool(names)
-    return "\n\n".join([*parts, "\n".join(rows)]) + "\n"
+    for section in summary.sections:
+        lines = lines_of(section, in_full=section.kind == "new")
+        parts += [f"### {section.heading}", _block("\n".join(lines))]
+    parts += ["### Scope", _block("\n".join(in_brief(summary)))]
+    for heading, topics in summary.scope.items():
+        details = f"<details><summary>{heading}, in detail</summary>"
+        parts += [details, _block(in_detail(topics)), "</details>"] * bool(topics)
+    return "\n\n".join(parts) + "\n"

@@ -1,48 +1,45 @@
 """`report.html`: one file that loads nothing and runs nothing."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 
-from kvconform.cases import files
-from kvconform.report import scope, text
 from kvconform.report.diagram import Diagram
+from kvconform.report.facts import facts_of, gist
 from kvconform.report.findings import replay_command_from
-from kvconform.results.report import Report, by_cause
+from kvconform.report.summary import Summary
+from kvconform.report.text import printable
+from kvconform.results.report import Report
 from kvconform.results.timeline import Timeline
 from kvconform.rules import RULES
 
-_STATES = ("broken", "held", "not exercised")
+
+def _prose(text: str) -> Markup:
+    """Escapes the text, and sets what it has between backticks as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
-def render(report: Report, timelines: Mapping[str, Timeline]) -> str:
-    """`timelines` are by the findings' `trace`."""
+def render(report: Report, timelines: Mapping[str, Timeline], logs: Sequence[str]) -> str:
+    """`timelines` are by the findings' `trace`, and `logs` are paths within the output folder."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    causes = by_cause(report.findings)
-    timelines_shown = (timelines.get(finding.trace or "") for finding in causes)
-    diagrams = [Diagram.of(t) if t and t.marks else None for t in timelines_shown]
-    rules = sorted(report.rules.items(), key=lambda item: _STATES.index(item[1]))
-    return environment.get_template("page.html.j2").render(
-        report=report,
-        findings=list(zip(causes, diagrams, strict=True)),
-        rules=[(n, state, RULES.get(n)) for n, state in rules],
-        outcome=text.outcome(report),
-        checked=scope.checked(report),
-        not_checked=[*report.reasons("left out"), *scope.not_checked(report)],
-        what_has_changed=text.what_has_changed(report),
+    environment.filters["prose"] = _prose
+    environment.globals.update(
+        diagram_of=Diagram.of,
+        facts_of=facts_of,
+        gist=gist,
         replay_here=functools.partial(replay_command_from, "."),
-        name_of=lambda file: files.name_of(Path(file)),
-        suspects=text.SUSPECTS,
-        setup_of=text.setup_of,
-        at_scale=text.at_scale,
-        about_the_cause=text.about_the_cause,
+    )
+    return environment.get_template("page.html.j2").render(
+        report=report, summary=Summary.of(report), timelines=timelines, logs=logs, rules=RULES
     )

@@ -49,7 +49,7 @@ def summary(files: Mapping[str, FileCoverage]) -> str:
     lines, branches = (sum(getattr(f, n) for f in files.values()) for n in ("lines", "branches"))
     run = lines - sum(len(file.missed_lines) for file in files.values())
     taken = branches - sum(len(file.missed_branches) for file in files.values())
-    text = f"{run} of {lines} lines and {taken} of {branches} branches of the connector's code"
+    text = f"{run} of {lines} lines and {taken} of {branches} branches of the connector"
     for kind in AIMED:
         if total := sum(len(getattr(file, f"{kind}_lines")) for file in files.values()):
             text += f", with {total - len(never_run(files, kind))} of the {total} {kind} lines"

@@ -205,6 +205,9 @@ class Found(BaseModel):
     entry: Entry | None = None
     """The one that suppresses it."""
     suspect: Suspect | None = None
+    """By a replay on the reference connector. Only that test may excuse a failure."""
+    engines_order: str | None = None
+    """Set if the order of the engine's calls left the connector no way to avoid the failure."""
     rate: str | None = None
     scaled: Scaled | None = None
     serve_line: str | None = None

@@ -1,4 +1,4 @@
-"""`report.json`. docs/reports.md describes each field; a released field is never removed."""
+"""`report.json`. docs/reference/reports.md describes the fields, which are never removed."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -44,9 +44,6 @@ class Line(BaseModel):
     functions: list[str]
     """Its own, and then its callers."""
 
-    def __str__(self) -> str:
-        return f"{self.role}: {self.site} in {' < '.join(self.functions)}"
-
 
 class Cause(BaseModel):
     """The known cause that a finding matches."""
@@ -90,6 +87,8 @@ class Finding(BaseModel):
     logged_errors: list[str] = Field(default_factory=list)
     reduced: bool = True
     suspect: Suspect | None = None
+    suspect_reason: str | None = None
+    """Set if the suspect does not come from a replay on the reference connector."""
     rate: str | None = None
     baselined: bool = False
     preexisting: bool = False
@@ -111,6 +110,12 @@ class Finding(BaseModel):
         return "fails" if self.fails else "base" if self.preexisting else "baseline"
 
     @property
+    def is_known(self) -> bool:
+        """With a base, a finding that only looks like a known bug is still new."""
+        looks_known = bool(self.cause or self.known) and not self.new
+        return self.baselined or self.preexisting or looks_known
+
+    @property
     def is_corruption(self) -> bool:
         return self.consequence == "corruption"
 
@@ -121,6 +126,10 @@ class Finding(BaseModel):
     @property
     def label(self) -> str:
         return "WARN" if self.warning else "KNOWN" if self.baselined else "FAIL"
+
+    @property
+    def issue(self) -> str:
+        return f"issues/{Path(self.case).stem}.md"
 
     @property
     def files(self) -> list[str]:
@@ -158,7 +167,7 @@ class Finding(BaseModel):
         return self.signature.explains(other.signature)
 
     def seems_to_cause(self, other: "Finding") -> bool:
-        """Whether `other` is in the same place, and takes at least the same faults and features.
+        """Whether `other` is in the same place, and needs at least the same faults and features.
         One missing wait races with several kernels, so a corruption's detail does not count."""
         if not self._is_beside(other) or self.cause != other.cause:
             return False

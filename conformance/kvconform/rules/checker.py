@@ -1,4 +1,4 @@
-"""What every rule is made of."""
+"""The base class of the rules, and the violation that a rule reports."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Requirement(NamedTuple):
     """The key under `[capabilities]` that provides it."""
 
 
-HOST_TIER = Requirement("a host tier of known size", "host_tier")
+HOST_TIER = Requirement("a CPU tier of known size", "host_tier")
 COPY_QUEUE = Requirement("a copy queue", "queue")
 
 
@@ -136,13 +136,13 @@ class Checker:
         self._violations.append(violation)
 
     def withdraw_wrong_contents(self) -> None:
-        """Before failing on their cause, which unlike them shows under every schedule."""
+        """Withdraws a report of wrong bytes, so that the race behind them can be reported."""
         if self._reported and self._is_about_contents:
             self._violations.remove(self._reported)
             self._reported, self._is_about_contents = None, False
 
     def fail_on_contents(self, message: str, writer: Operation | None) -> None:
-        """For wrong bytes, which point at whatever wrote them last."""
+        """Reports wrong bytes, at the line that wrote them last."""
         self._is_about_contents = self._is_about_contents or not self._reported
         if writer:
             self.fail(message, writer.site, f"written by {writer}", detail=writer.kind)

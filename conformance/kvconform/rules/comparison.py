@@ -22,11 +22,11 @@ class Measures:
 
 
 class NoWorseThanTheBase(Checker):
-    """With `--against`, a case hits at least as many tokens as on the base, and no more of its
-    requests fail. It stores more pages only if it hits more."""
+    """With `--against`, a case hits at least as many tokens as it does on the base, and no more of
+    its requests fail. The case stores more pages only if it also hits more tokens."""
 
     name, consequence = "no-worse-than-the-base", "waste"
-    requires = Requirement("a base")
+    requires = Requirement("`--against`")
     _is_auditing = False
 
     def setup(self) -> None:

@@ -5,7 +5,8 @@ from kvconform.rules.checker import HOST_TIER, Checker, Requirement
 
 
 class StoreOnlyValidKV(Checker):
-    """Each page that is stored is one whole page that the model computed."""
+    """Each stored page is a whole page of KV that the model computed. A page is one layer's part of
+    a block."""
 
     name, consequence = "store-only-valid-kv", "corruption"
     requires = HOST_TIER
@@ -25,7 +26,8 @@ class StoreOnlyValidKV(Checker):
 
 
 class LoadedKVCorrect(Checker):
-    """Every slot that attention reads holds the KV of that very prefix, layer and weights."""
+    """Every slot that attention reads holds the KV that this layer computes for the request's exact
+    prefix with the current weights."""
 
     name, consequence = "loaded-kv-correct", "corruption"
     requires = Requirement("a load")

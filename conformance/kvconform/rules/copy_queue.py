@@ -8,8 +8,9 @@ from kvconform.rules.ledger import Ledger
 
 
 class DistinctEventPerStore(Checker):
-    """The event that a store waits for is not recorded again between the store's submission and
-    its wait. Reusing it afterwards is fine."""
+    """The CUDA event that a store waits for is not recorded again while that store is still queued.
+    Otherwise the store waits for later compute than its own. The event may be reused after the
+    wait."""
 
     name, consequence = "distinct-event-per-store", "delay"
     requires = COPY_QUEUE
@@ -59,7 +60,8 @@ class DistinctEventPerStore(Checker):
 
 
 class NoOverSynchronisation(Checker):
-    """Submitting and polling never make the engine's thread wait for the device."""
+    """Submitting a copy and polling for completed copies never make the engine's thread wait for
+    the GPU."""
 
     name, consequence = "no-over-synchronisation", "delay"
     requires = COPY_QUEUE
@@ -77,11 +79,11 @@ class NoOverSynchronisation(Checker):
 
 
 class AsyncCopiesArePinned(Checker):
-    """A copy between the KV cache and a host tier that is meant to be asynchronous uses pinned
-    memory. With pageable memory the driver may stage it, and make the calling thread wait."""
+    """An asynchronous copy between the KV cache and the CPU tier uses pinned host memory. With
+    pageable memory, the driver may stage the copy and block the calling thread."""
 
     name, consequence = "async-copies-are-pinned", "delay"
-    requires = Requirement("asynchronous copies to a host tier, on the simulator")
+    requires = Requirement("asynchronous copies to a CPU tier, on the simulator")
 
     def on_stored(self, event: trace.Stored | trace.Loaded) -> None:
         subject, copy = self.ledger.subject, event.operation
@@ -135,8 +137,9 @@ class _Drains(Checker):
 
 
 class FlushDrainsQueue(_Drains):
-    """Once a flush has returned, no further kernel runs on the compute stream until every job that
-    was submitted before it, launched or not, is copied. The host or that stream may do the wait."""
+    """After a flush has returned, no kernel runs on the compute stream until every job that was
+    submitted before the flush has been copied, including jobs that were not launched yet. Either
+    the host or the compute stream may do the waiting."""
 
     name, consequence = "flush-drains-queue", "delay"
     requires = COPY_QUEUE
@@ -144,10 +147,10 @@ class FlushDrainsQueue(_Drains):
 
 
 class DrainsAtShutdown(_Drains):
-    """Shutdown completes the queued jobs and ends the queue's threads."""
+    """Shutdown completes the queued copy jobs and ends the copy queue's threads."""
 
     name, consequence = "drains-at-shutdown", "waste"
-    requires = Requirement("a claim")
+    requires = Requirement("an entry in `claims`")
     only_if_claimed = True
     draining_call = "shutdown"
 
@@ -157,10 +160,11 @@ class DrainsAtShutdown(_Drains):
 
 
 class RefusesLateSubmissions(Checker):
-    """A job submitted after shutdown raises, instead of never completing."""
+    """A copy queue raises an error for a job that is submitted after shutdown, instead of accepting
+    a job that will never complete."""
 
     name, consequence = "refuses-late-submissions", "hang"
-    requires = Requirement("a claim")
+    requires = Requirement("an entry in `claims`")
     only_if_claimed = True
     _shut_down = False
 

@@ -1,6 +1,7 @@
 """Rules on the engine staying alive, making progress and giving everything back."""
 
 import pickle
+import traceback
 
 from kvconform import trace
 from kvconform.core import source
@@ -12,8 +13,16 @@ REFUSAL = "refusal"
 _IF_MEANT = "\nif the refusal is meant, add the feature to leave_out"
 
 
+def _stack_at(site: source.Site) -> str:
+    """For an error of the device, which is reported before it is raised in the subject, if ever."""
+    if source.callers()[:1] == [site]:
+        return source.subject_stack(traceback.walk_stack(None))
+    return f"in work that was launched at {site} in {site.function}"
+
+
 class RolesShareNothing(Checker):
-    """Metadata pickles and is not altered once sent, and the scheduler's output is left alone."""
+    """The connector's metadata can be pickled and does not change after it has been sent to the
+    workers. `build_connector_meta` does not modify the scheduler's output."""
 
     name, consequence = "roles-share-nothing", "crash"
 
@@ -40,7 +49,8 @@ class RolesShareNothing(Checker):
 
 
 class KeepsEngineAwake(Checker):
-    """A connector asks for steps while it has work in flight, and stops asking when it has none."""
+    """`has_pending_push_work` returns True while the connector needs further engine steps to finish
+    its transfers, and False afterwards. An idle engine takes no steps otherwise."""
 
     name, consequence = "keeps-engine-awake", "leak"
 
@@ -52,12 +62,15 @@ class KeepsEngineAwake(Checker):
     def on_rested(self, event: trace.Rested) -> None:
         self.exercised = True
         if event.used_blocks and not event.after_waking:
-            message = f"the idle engine freed {event.used_blocks} of its blocks only once woken"
+            message = (
+                f"the idle engine freed {event.used_blocks} of its blocks only when a request came"
+            )
             self.fail(message, None, detail="sleeps early")
 
 
 class _HostCapacity(Checker):
-    """Under LRU, a prompt that fits the tier displaces all that is not pinned, and not itself."""
+    """Finds pinned entries: under LRU, a prompt as large as the tier evicts all that is
+    unpinned."""
 
     relies_on_capacity = True
 
@@ -95,24 +108,26 @@ class _HostCapacity(Checker):
 
 
 class LookupRepeatable(_HostCapacity):
-    """Lookups that are repeated or abandoned leave nothing pinned."""
+    """Calling `get_num_new_matched_tokens` repeatedly, or for a request that is never scheduled,
+    leaves no entry of the CPU tier pinned."""
 
     name, consequence = "lookup-repeatable", "leak"
     requires = HOST_TIER
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if self.ledger.unused_hits:
-            message = "after hits that were never loaded, part of the host tier stays pinned"
+            message = "after hits that were never loaded, part of the CPU tier stays pinned"
             self._require_capacity(event, message, "")
 
 
 class NoLeakAtRest(_HostCapacity):
-    """A drained engine keeps no request, block or pin, nothing moves after shutdown, and a killed
-    engine's shared memory is gone or in use again once another has started. A host tier that
-    refuses a reset at rest gets a warning, since a pin is the usual cause."""
+    """An idle engine keeps no request, no GPU block and no pinned entry of the CPU tier. No copy
+    runs after shutdown. After an engine is killed, the next engine removes or reuses its shared
+    memory. If an idle connector refuses `reset_cache`, the finding is a warning, because a pinned
+    entry is the usual cause."""
 
     name, consequence = "no-leak-at-rest", "leak"
-    requires = Requirement("a host tier that it can probe")
+    requires = Requirement("a CPU tier that can be probed")
     _shut_down = False
 
     @property
@@ -135,7 +150,7 @@ class NoLeakAtRest(_HostCapacity):
 
     def on_capacity_probed(self, event: trace.CapacityProbed) -> None:
         if not self.ledger.unused_hits:
-            message = "with nothing in flight, part of the host tier stays pinned"
+            message = "with nothing in flight, part of the CPU tier stays pinned"
             self._require_capacity(event, message, "pins")
 
     def on_reset_probed(self, event: trace.ResetProbed) -> None:
@@ -143,7 +158,7 @@ class NoLeakAtRest(_HostCapacity):
         if not event.was_refused:
             return
         self.fail(
-            "with nothing in flight, the connector refuses a reset that a new one takes",
+            "with nothing in flight, the connector refuses a reset that a new connector accepts",
             None,
             "a block may still be pinned; after a weight update, its old KV would stay",
             latent=True,
@@ -183,7 +198,8 @@ class NoLeakAtRest(_HostCapacity):
 
 
 class DevicePortable(Checker):
-    """On an NPU, the subject uses no more of CUDA than what vllm-ascend maps to `torch.npu`."""
+    """On an NPU, the connector calls only those CUDA functions that vllm-ascend maps to
+    `torch.npu`."""
 
     name, consequence = "device-portable", "crash"
     requires = Requirement("an NPU")
@@ -196,9 +212,10 @@ class DevicePortable(Checker):
 
 
 class NoCrashOnLegalInput(Checker):
-    """Nothing that the engine may legally do makes the subject raise or die, and it refuses no
-    set-up that the base of `--against` starts with. To log and go on after an exception that only a
-    bug explains, such as Python's `TypeError`, is a warning."""
+    """No legal sequence of calls from the engine makes the code under test raise an exception or
+    die. With `--against`, the code also starts with every set-up that the base starts with. If the
+    code logs and swallows an exception that only a bug explains, such as a `TypeError`, the finding
+    is a warning."""
 
     name, consequence = "no-crash-on-legal-input", "crash"
     # Not `KeyError`, which is a common way to find that something has been evicted.
@@ -211,7 +228,9 @@ class NoCrashOnLegalInput(Checker):
         error = event.error
         detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"
         message = f"the subject raised {describe(error)}"
-        self.fail(message, event.site, source.stack_of(error), detail=detail)
+        self.fail(
+            message, event.site, source.stack_of(error) or _stack_at(event.site), detail=detail
+        )
 
     def on_error_logged(self, event: trace.ErrorLogged) -> None:
         if isinstance(error := event.error, self._OF_BUGS) and not source.is_deliberate(error):

@@ -102,7 +102,8 @@ def _is_late(event: trace.Loaded, grant: Grant) -> bool:
 
 
 class LoadWhatWasGranted(_OnLoads):
-    """A load changes only blocks that hold the tokens granted to it."""
+    """A load writes only to the blocks that hold the external tokens given to
+    `update_state_after_alloc`."""
 
     name, consequence = "load-what-was-granted", "corruption"
     requires = Requirement("a load that the device sees")
@@ -129,7 +130,7 @@ class _LoadBeforeUse(_OnLoads):
 
 
 class SyncLoadBeforeUse(_LoadBeforeUse):
-    """A synchronous load of a layer is ordered before that layer's attention."""
+    """A synchronous load of a layer's KV is ordered before that layer's attention kernel."""
 
     name, consequence = "sync-load-before-use", "corruption"
     requires = Requirement("a synchronous load")
@@ -137,7 +138,8 @@ class SyncLoadBeforeUse(_LoadBeforeUse):
 
 
 class RecvAfterData(_LoadBeforeUse):
-    """A load is reported received only once its writes precede any later access."""
+    """A request appears in `finished_recving` only when the writes of its load are ordered before
+    every later access to its blocks."""
 
     name, consequence = "recv-after-data", "corruption"
     requires = Requirement("an asynchronous load")
@@ -145,7 +147,7 @@ class RecvAfterData(_LoadBeforeUse):
 
 
 class LoadAfterPriorAccess(_OnLoads):
-    """A load is ordered after earlier kernels and stores that use its destination."""
+    """A load waits for the earlier kernels and stores that use its destination blocks."""
 
     name, consequence = "load-after-prior-access", "corruption"
     requires = Requirement("a load that the device sees")
@@ -160,14 +162,14 @@ class _OnStores(_Ordering):
 
 
 class StoreAfterWrite(_OnStores):
-    """A store is ordered after the kernels that write what it reads."""
+    """A store waits for the kernels that write the blocks that it copies."""
 
     name, consequence = "store-after-write", "corruption"
     requires = Requirement("a store that the simulator sees")
 
 
 class SourceKeptUntilRead(_OnStores):
-    """A store's source is not overwritten before the store has read it."""
+    """A GPU block is not overwritten until every store of that block has finished reading it."""
 
     name, consequence = "source-kept-until-read", "corruption"
     requires = Requirement("a store that the simulator sees")
@@ -177,7 +179,8 @@ class SourceKeptUntilRead(_OnStores):
 
 
 class PublishAfterStore(_OnStores):
-    """Host memory is not read before its store completes, nor rewritten under a load."""
+    """A load does not read host memory until the store into that memory has completed, and no store
+    overwrites host memory that a load is still reading."""
 
     name, consequence = "publish-after-store", "corruption"
     requires = Requirement("a store that the simulator sees")
@@ -188,8 +191,8 @@ class PublishAfterStore(_OnStores):
 
 
 class SlotOwnership(_Ordering):
-    """A module computes only from its own weights, and a device buffer is refilled only after
-    its last reader."""
+    """With weight offloading, each module computes from its own weights, and a GPU buffer is
+    refilled only after the last kernel that reads it."""
 
     name, consequence = "slot-ownership", "corruption"
     requires = Requirement("a prefetch ring")

@@ -25,7 +25,8 @@ _UNSEEN = _Wait(_SCHEDULER, "no hook")
 
 
 class EventuallyCompletes(Checker):
-    """With nothing held back and no faults, every request ends and no call blocks for good."""
+    """Once no stream is delayed and no fault is injected, every request finishes and no call blocks
+    for ever."""
 
     name, consequence = "eventually-completes", "hang"
 
@@ -77,7 +78,7 @@ class EventuallyCompletes(Checker):
         name = min(stuck, key=lambda name: _MOST_TELLING_FIRST.index(stuck[name].state))
         names, wait = ", ".join(event.requests), stuck[name]
         self.fail(
-            f"{names} made no progress in {event.steps} unhindered steps: {name} {wait.state}",
+            f"{names} made no progress in {event.steps} steps with no fault or delay: {name} {wait.state}",
             None,
             "\n".join(
                 f"{name} {state}; last came {hook}" + (f", at {site}" if site else "")
@@ -87,5 +88,5 @@ class EventuallyCompletes(Checker):
         )
 
     def on_deadlocked(self, event: trace.Deadlocked) -> None:
-        message = "the engine's thread is blocked for good"
+        message = "the engine's thread is blocked for ever"
         self.fail(message, event.site, event.threads, detail="deadlock")

@@ -8,7 +8,8 @@ from kvconform.rules.ledger import Grant
 
 
 class LookupShape(Checker):
-    """A lookup answers None or a count that fits the request, and is asynchronous only on a hit."""
+    """`get_num_new_matched_tokens` returns None, or a token count that fits in the rest of the
+    request. It asks for an asynchronous load only if that count is above zero."""
 
     name, consequence = "lookup-shape", "crash"
 
@@ -28,7 +29,8 @@ class LookupShape(Checker):
 
 
 class OneReleasePerRequest(Checker):
-    """A finished request is reported once, after all its transfers: the first report frees it."""
+    """A finished request appears only once in `finished_sending` or `finished_recving`, after all
+    of its transfers have ended, because the scheduler frees the request on the first report."""
 
     name, consequence = "one-release-per-request", "crash"
     requires = Requirement("a report on a finished request")
@@ -46,7 +48,8 @@ class OneReleasePerRequest(Checker):
 
 
 class RecvExactlyOnce(Checker):
-    """Each asynchronous load is reported received once, even if it failed or was aborted."""
+    """Each asynchronous load appears in `finished_recving` exactly once, even if the load failed or
+    its request was aborted."""
 
     name, consequence = "recv-exactly-once", "hang"
     requires = Requirement("an asynchronous load")
@@ -66,8 +69,9 @@ class RecvExactlyOnce(Checker):
 
 
 class SendOnlyIfHeld(Checker):
-    """A request is reported sent only after the finish hook asked to hold its blocks. If the
-    worker reports it sooner, `update_connector_output` must keep that from the scheduler."""
+    """A request appears in `finished_sending` only after `request_finished` has returned True for
+    it. If the worker reports the request sooner, `update_connector_output` must hide that report
+    from the scheduler."""
 
     name, consequence = "send-only-if-held", "crash"
     requires = Requirement("a report on a finished request")
@@ -82,7 +86,8 @@ class SendOnlyIfHeld(Checker):
 
 
 class FailureInTime(Checker):
-    """A failed load is reported as failed no later than it is reported received."""
+    """The failure of a load is reported no later than the step in which its request appears in
+    `finished_recving`."""
 
     name, consequence = "failure-in-time", "corruption"
     requires = Requirement("a failed load")
@@ -108,7 +113,8 @@ class FailureInTime(Checker):
 
 class LoadsSucceed(Checker):
     """A load is not reported as failed unless the case has injected a fault. If other requests ran
-    beside it, that is only a warning, since their stores may have evicted what it had hit."""
+    at the same time, the finding is only a warning, because their stores may have evicted the
+    hit."""
 
     name, consequence = "loads-succeed", "crash"
     requires = Requirement("a load")
@@ -156,8 +162,8 @@ class LoadsSucceed(Checker):
 
 
 class PromptRelease(Checker):
-    """A load that has landed is reported within ten steps, and so is a held request whose lease
-    has run out."""
+    """A request appears in `finished_recving` within ten steps after its load has completed. In a
+    P/D pair, a request is also released within ten steps after its lease has run out."""
 
     name, consequence = "prompt-release", "delay"
     requires = Requirement("an asynchronous load")

@@ -5,11 +5,11 @@ from kvconform.rules.checker import Checker, Requirement
 
 
 class KeysIsolateTenants(Checker):
-    """KV that was computed under one cache salt, LoRA adapter or image is never served under
-    another."""
+    """KV that was computed with one cache salt, LoRA adapter or image is never served to a request
+    that has another."""
 
     name, consequence = "keys-isolate-tenants", "corruption"
-    requires = Requirement("a second tenant")
+    requires = Requirement("a second cache salt, adapter or image")
 
     def setup(self) -> None:
         self._first_tenants: dict[int, object] = {}
@@ -26,7 +26,8 @@ class KeysIsolateTenants(Checker):
 
 
 class HonoursCacheOptOut(Checker):
-    """A request that opts out of cache reads, as one for prompt logprobs does, loads nothing."""
+    """No KV is loaded for a request that has `skip_reading_prefix_cache`, such as a request for
+    prompt logprobs."""
 
     name, consequence = "honours-cache-opt-out", "corruption"
     requires = Requirement("a request that opts out")
@@ -39,5 +40,5 @@ class HonoursCacheOptOut(Checker):
     def on_granted(self, event: trace.Granted) -> None:
         record = self.ledger.requests.get(event.request)
         if record and record.skips_cache and event.external_tokens:
-            message = f"{event.request} opted out of cache reads, yet was given a load"
+            message = f"{event.request} opted out of cache reads, but KV was loaded for it"
             self.fail(message, self._lookup.site if self._lookup else None)

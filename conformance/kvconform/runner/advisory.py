@@ -45,6 +45,6 @@ class Advisory:
             applies = cause.is_in(subject.name, subject.vllm_version) and cause.is_serious
             if applies and cause.title not in shown and not self._first_unmet(cause):
                 yield (
-                    f'this deployment has the features of the known cause "{cause.title}", which '
-                    "did not show in this run"
+                    f'this deployment has the features of the known cause "{cause.title}". That '
+                    "bug did not show in this run, but it may still affect the server"
                 )

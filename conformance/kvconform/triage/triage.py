@@ -74,7 +74,7 @@ class Triage:
         return tally
 
     def take_replayed(self, outcome: Outcome, case: Case, replay: Replay) -> Tally:
-        """Somebody wrote or kept the case for a reason, so every failure of it is reported."""
+        """Reports every failure of a saved case, even one that an earlier finding explains."""
         for violation in outcome.violations:
             self._tally.violations[violation.rule] += 1
             failure = Failure(outcome, violation)
@@ -104,7 +104,7 @@ class Triage:
         return self._exits_first and self._has_failed
 
     def _corrupt_variants(self) -> list[Outcome]:
-        """While a warning or a known failure is reduced, a variant may show other wrong data."""
+        """The variants that showed other wrong data while a finding was being reduced."""
         variants, self._retrier.corrupt = self._retrier.corrupt, {}
         return [outcome for place, outcome in variants.items() if place not in self._judged]
 
@@ -135,8 +135,8 @@ class Triage:
         return self._policy.decide(failure.violation, bool(entry), is_on_base, is_the_engines)
 
     def _was_shown(self, failure: Failure, standing: Standing) -> bool:
-        """One lookup gives every miss the same place, so only conditions tell its bugs apart.
-        What the base has too is shown once for each place."""
+        """Whether a reported finding has this place and no condition that this failure lacks.
+        For a failure that the base has too, the place alone counts."""
         return any(
             standing in ALREADY_KNOWN or known.signature.outline.subsumes(failure.signature)
             for known in self._known_at(failure.violation, standing)
@@ -166,7 +166,7 @@ class Triage:
                 self._reduce_and_report(failure, upheld)
 
     def _show(self, failure: Failure, standing: Standing) -> None:
-        """A warning, or what the base has too. Only a new warning is worth reducing."""
+        """Reports a warning or a pre-existing failure. Only a new warning is reduced."""
         if self._was_shown(failure, standing):
             self._tally.suppressed.update([BY_THE_BASE] * (standing == "base"))
             return
@@ -186,7 +186,7 @@ class Triage:
         entry: Entry | None = None,
         case: Case | None = None,
     ) -> Found:
-        """What is known already gets no timeline and no suspect."""
+        """Builds the message for a failure. A known failure gets no timeline and no suspect."""
         found, standing = as_found(failure, signature), self._standing(failure, entry)
         found.serve_line = serve_line(self._interpreter.subject, case or failure.case)
         if standing not in ALREADY_KNOWN:
@@ -205,8 +205,8 @@ class Triage:
         return suspect(self._interpreter, failure.case, failure.violation) == "engine"
 
     def _test_explanations(self, failure: Failure) -> tuple[Failure, list[Known]]:
-        """A known bug is no explanation if the failure stays without something that the bug needs.
-        Returns the failure without those things, and the known bugs that are left."""
+        """Rules out each known bug that needs a condition without which the failure stays.
+        Returns the failure without those conditions, and the known bugs that are left."""
 
         @functools.cache
         def stays_without(condition: str) -> Failure | None:
@@ -240,7 +240,7 @@ class Triage:
         return known is not None
 
     def _reduce_and_report(self, example: Failure, upheld: Sequence[Known]) -> None:
-        """`upheld` are known failures that match but for a fault, which may only shift timing."""
+        """Reduces and reports. `upheld` are known failures that match except for a fault."""
         if not upheld:
             self._send(Reducing(found=as_found(example)))
         failure, is_reduced = reduce(

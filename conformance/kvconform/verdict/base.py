@@ -79,7 +79,7 @@ class Base:
         return self._subject.import_roots
 
     def check(self, changed: SubjectInfo) -> Report:
-        """What follows from the two descriptions. Compared with itself, any code would pass."""
+        """Compares the two subjects' features, and refuses a base that is the subject itself."""
         base, checkout = self._subject, self._checkout
         if checkout and not any(
             Path(file).is_relative_to(checkout) and file not in changed.files for file in base.files
@@ -90,11 +90,13 @@ class Base:
                 f"connector, at its top or in src/; the connector came from {found}"
             )
         if base.out_of_reach:
-            reason = f"the base cannot be run, so all counts as new: {base.out_of_reach}"
+            reason = f"the base cannot be run, so every failure counts as new: {base.out_of_reach}"
             return Report(not_checked=left_out(reason))
         report = Report()
         if not checkout and base.import_roots == changed.import_roots:
-            report.notes.append("the base is the very code that is tested, so nothing can be new")
+            report.notes.append(
+                "the base is the same code as the subject, so no finding can be new"
+            )
         missing = set() if changed.out_of_reach else _features_of(base) - _features_of(changed)
         # A renamed name is no regression, and makes the run only inconclusive.
         missing -= {loss.feature for loss in changed.losses}

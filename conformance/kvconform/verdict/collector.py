@@ -50,8 +50,8 @@ from kvconform.verdict.baseline_matches import BaselineMatches
 
 _MAX_LOSSES = 3
 _REFRESH = (
-    "a failure is in the same place as an entry of the baseline, which does not suppress it. If it "
-    "is an old one, `kvconform baseline` refreshes the file"
+    "a failure is in the same function as a baseline entry, but the entry does not cover it. If "
+    "the bug is an old one, `kvconform baseline` refreshes the file"
 )
 
 
@@ -194,7 +194,7 @@ class Collector:
             return list(self._decided(lost.found, entries, case))
 
     def begin(self, *suites: str) -> None:
-        """What must be known before the first job, since none of it can wait until mid-job."""
+        """Describes the subject, the base and the baseline, before any job is sent."""
         subject, matches = self.subject, self._matches
         described = self._blank_report()
         described.vllm, described.device_details = subject.vllm_version, subject.device
@@ -214,7 +214,7 @@ class Collector:
                 self.replay(Case.model_validate(data), reduce=True)
 
     def replay_what_probing_saw(self) -> None:
-        """Wrong data, a death or a hang, which a search need not come upon again."""
+        """Replays the cases in which probing saw wrong data, a death or a hang."""
         for case in map(
             Case.model_validate, self.subject.corrupting + self._process.lost_in_probing
         ):
@@ -244,7 +244,7 @@ class Collector:
         return collected
 
     def collect(self, messages: Iterable[Message], into: Collected) -> View | None:
-        """To the end of the job, or until the child shows a view and waits for a command."""
+        """Takes messages until the job ends, or until the child shows a view and waits."""
         unreduced = None
         try:
             for message in messages:
@@ -279,7 +279,7 @@ class Collector:
     def _decided(
         self, found: Found, entries: Iterable[Entry], case: Case | None
     ) -> tuple[Found, Tally]:
-        """For a death or a hang, which the child could not triage."""
+        """Decides the standing of a death or a hang, which the child could not triage."""
         subject, violation = self.subject, found.violation
         entry = next((entry for entry in entries if entry.describes(violation)), None)
         base, data = None if entry else self._base, case.to_data() if case else found.case

@@ -8,16 +8,16 @@ from kvconform.results.report import Gap, left_out, unexcused, unseen
 from kvconform.rules.ordering import LoadWhatWasGranted
 
 _UNSEEN = (
-    "races of the connector's {}, unless they gave wrong bytes: the simulator saw none of those "
-    "copies, which native code must have made"
+    "races of the connector's {}, unless they gave wrong bytes, because the simulator saw none of "
+    "those copies (native code must have made them)"
 )
 _UNTRACED = (
     "none of the connector's {} was traced on this device, so none could be held back to show a "
     "race. Only Tensor.copy_, swap_blocks_batch and cuMemcpyBatchAsync are traced"
 )
 _UNKNOWN_TIER = (
-    "leaks in the connector's own tier were not checked, since its size is not known: host_tier "
-    "under [capabilities] declares it"
+    "leaks in the connector's own tier were not checked, since its size is not known: declare it "
+    "as host_tier under [capabilities]"
 )
 
 
@@ -31,7 +31,7 @@ def _refusals(suite: str, tally: Tally) -> list[Gap]:
 
 def _not_offered(subject: SubjectInfo) -> Iterator[str]:
     if "load-failure" not in subject.capabilities:
-        yield "no load was made to fail: the subject declares no way to"
+        yield "no load was made to fail: the subject declares no way to fail one (see `fault_hook`)"
     if subject.vllm_version and subject.detects_races and "ranks" not in subject.capabilities:
         yield "only one rank ran: `ranks` under [model] asks for more"
 
@@ -56,7 +56,9 @@ def gaps(tallies: Mapping[str, Tally], on_engines: Tally, subject: SubjectInfo) 
     examples = sum(tally.stats["examples"] for tally in engine)
     # A connector that always misses breaks no rule, and has proved nothing.
     if examples and not any(tally.stats["loads"] for tally in engine):
-        found += unexcused(f"the connector never loaded anything in {examples} examples")
+        has_stepped = any(tally.stats["steps"] for tally in engine)
+        what = "the connector never loaded anything" if has_stepped else "no engine step ran"
+        found += unexcused(f"{what} in {examples} examples")
     if 2 * (cut_short := sum(tally.suppressed[BY_THE_ENGINE] for tally in engine)) > examples:
         found += unexcused(f"a fault of the engine ended {cut_short} of {examples} examples early")
     return found + _of_the_copies(on_engines, subject)

@@ -16,12 +16,12 @@ _LAST_OUTPUT_TOKENS = 7
 
 
 class ComputedIsStored(TierChecker):
-    """An eager tier with room stores each aligned full-attention segment that a completed request
-    has computed, except for the last few tokens of its output. So what is stored does not depend
-    on the token budget, and what was evicted is stored again. If the only request is longer than
-    the tier, the prefix that fits is stored. A lazy tier stores a finished prompt's block before
-    the GPU evicts it, given a step in which to. If the tier stores only on preemption, a preempted
-    request resumes from it."""
+    """If the CPU tier stores eagerly and has room, it must store every whole full-attention chunk
+    that a completed request has computed, except for the last few output tokens. So the token
+    budget does not change what is stored, and an evicted chunk is stored again. If the only running
+    prompt exceeds the CPU tier, the prefix that fits must be stored. A lazy tier must store a
+    finished prompt's block before the GPU evicts the block, if it had a step in which to do so. If
+    the tier stores only on preemption, a preempted request must resume from the tier."""
 
     name, consequence = "computed-is-stored", "waste"
 

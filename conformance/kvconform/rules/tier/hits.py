@@ -25,9 +25,10 @@ class _HitsWhatIsResident(TierChecker):
 
 
 class StoresAreReusable(_HitsWhatIsResident):
-    """A prompt hits up to the last aligned boundary for which all pages were stored, if the tier
-    was never full. With speculative tokens, one segment less will do. A disk tier serves what the
-    host tier before it has evicted, whatever resets and faults came before the store."""
+    """If the CPU tier was never full, a prompt must hit up to the last aligned boundary for which
+    all pages were stored. With speculative tokens, the hit may end one boundary earlier. A disk
+    tier must serve what the CPU tier has evicted, whatever resets and faults came before the
+    store."""
 
     name, consequence = "stores-are-reusable", "waste"
 
@@ -45,7 +46,7 @@ class StoresAreReusable(_HitsWhatIsResident):
         if setup.draft_tokens and self._has_a_fork(self.ledger.requests[event.request]):
             self.exempt("with speculative tokens, a fork's last shared page has another key")
         elif event.hit_tokens < (due := self._tokens_due(event, setup)):
-            message = f"{due} tokens of {event.request} were stored, yet it hit {event.hit_tokens}"
+            message = f"{due} tokens of {event.request} were stored, but {event.hit_tokens} hit"
             self.fail(message, event.site, detail="short" if event.hit_tokens else "miss")
 
     def on_disk_probed(self, event: trace.DiskProbed) -> None:
@@ -59,9 +60,9 @@ class StoresAreReusable(_HitsWhatIsResident):
 
 
 class EvictsLeastRecent(_HitsWhatIsResident):
-    """A prefix must still hit in a full LRU tier if it fits there with every block that was used
-    beside it or after it. So a prompt's end is evicted before its start. A request uses its whole
-    prompt, also the part that hits on the GPU."""
+    """In a full LRU tier, a prefix must still hit if it fits in the tier together with every block
+    that was used at the same time or later. So the end of a prompt is evicted before its start. A
+    request counts as using its whole prompt, including the part that hits on the GPU."""
 
     name, consequence = "evicts-least-recent", "waste"
 
@@ -70,16 +71,17 @@ class EvictsLeastRecent(_HitsWhatIsResident):
         is_judged = tier.is_shown_by(event) and tier.why_it_may_have_dropped == FULL
         if setup and is_judged and event.hit_tokens < (due := self._tokens_due(event, setup)):
             message = (
-                f"{event.request} hit {event.hit_tokens} tokens, although its first {due} fit in "
-                "the tier beside all that was used since"
+                f"{event.request} hit {event.hit_tokens} tokens, although its first {due} tokens "
+                "fit in the CPU tier with every block that was used since"
             )
             self.fail(message, event.site)
 
 
 class MatchesLocalHits(TierChecker):
-    """A prefix that hit on the GPU must hit in an eager tier with room, once the GPU has lost it.
-    That includes the window or the Mamba state at its end. A tier need not store a state from
-    within a block, but if it does, it needs that partial block's KV too."""
+    """A prefix that hit on the GPU must hit in the CPU tier after the GPU evicts it, if the tier
+    stores eagerly and has room. That includes the sliding window or the Mamba state at the end of
+    the prefix. The tier need not store a Mamba state from the middle of a block, but if it does, it
+    must store the KV of that partial block too."""
 
     name, consequence = "matches-local-hits", "waste"
 
@@ -139,7 +141,7 @@ class MatchesLocalHits(TierChecker):
             self.exercised = True
             if event.hit_tokens < end:
                 message = (
-                    f"the device had served the first {end} tokens of {event.request}, "
-                    f"but the tier then hit {event.hit_tokens}"
+                    f"the first {end} tokens of {event.request} had hit on the GPU, but once it "
+                    f"had evicted them, only {event.hit_tokens} hit in the CPU tier"
                 )
                 self.fail(message, event.site, detail="partial" * bool(end % setup.largest_block))

@@ -8,8 +8,8 @@ from kvconform.rules.checker import Checker
 
 
 class LazyTier:
-    """Such a tier looks one step ahead in the free queue. So it is judged only while one request
-    runs, with no hit: a hit or a second request can take more blocks than a step has tokens for."""
+    """Judges a lazy tier only while a single request runs without a hit. Such a tier looks one step
+    ahead in the free queue, and a hit or a second request can take more blocks than that."""
 
     def __init__(self, checker: Checker, setup: EngineSetup) -> None:
         self._checker, self._ledger, self._setup = checker, checker.ledger, setup

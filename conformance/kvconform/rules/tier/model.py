@@ -34,7 +34,7 @@ def is_one_chain(setup: EngineSetup) -> bool:
 
 
 def stores_each_block_once(setup: EngineSetup) -> bool:
-    """At once and in one place, so that a prompt takes a known part of the tier."""
+    """Whether each block is stored at once and in one slot, so a prompt's room is known."""
     return not (setup.lazy or setup.has_state or setup.draft_tokens or setup.ranks > 1)
 
 
@@ -59,12 +59,12 @@ class Period:
 
 
 class _Use(NamedTuple):
-    """Of a prompt, by a request of a period that is over."""
+    """One request's use of its prompt, in a period that is over."""
 
     segments: list[int]
     """The prefix hash of each segment that was resident at the period's end."""
     newer: set[Hashable]
-    """All that the requests beside it and after it may have put before those."""
+    """The keys that may be more recent than this request's."""
 
 
 class TierModel:
@@ -112,7 +112,7 @@ class TierModel:
 
     @property
     def why_it_may_have_dropped(self) -> str | None:
-        """Anything that was stored since `trusted_since`."""
+        """Why the tier may have dropped something that was stored since `trusted_since`."""
         return FAULT if self.had_a_fault else FULL if self.most_blocks_used > self.blocks else None
 
     def is_shown_by(self, lookup: trace.LookedUp) -> bool:
@@ -128,7 +128,7 @@ class TierModel:
             yield from ((layer, last) for last in range(end, first, -layer.block_size))
 
     def residency(self, record: RequestRecord, end: int) -> Residency:
-        """Of all the pages that a hit of the request's first `end` tokens reads."""
+        """Whether the tier holds every page that a hit of the first `end` tokens reads."""
         was_stored, times = self._ledger.was_stored, (self.trusted_since, self.period.began_at)
         if not all(was_stored(record, *page) for page in self._pages_read(end)):
             return Residency("must not")

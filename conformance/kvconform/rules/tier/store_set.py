@@ -87,8 +87,9 @@ def _survived_abort(record: RequestRecord, layer: CacheLayer, end: int, chunk: i
 
 
 class StoresAreReachable(_StoresOnce):
-    """No chunk is stored twice, and a sliding-window chunk is stored only if it ends an aligned
-    segment, a prompt or a finished request, however the prefill was chunked."""
+    """No offload chunk is stored twice, and a sliding-window chunk is stored only if a lookup can
+    ask for it. That is so if the chunk lies in the window before an aligned boundary, the end of a
+    prompt or the end of a finished request, however the prefill was chunked."""
 
     name, consequence = "stores-are-reachable", "waste"
     judges_tails = False
@@ -128,9 +129,10 @@ class StoresAreReachable(_StoresOnce):
 
 
 class TailStoredOnce(_StoresOnce):
-    """The window before a prompt's end, or before the point where its prefill was aborted, is
-    never stored twice while resident. If claimed, it is also stored at least once, given room on
-    the host and the device, retention off, and no reset or fault."""
+    """The sliding window before the end of a prompt, or before the point where a prefill was
+    aborted, is not stored again while the CPU tier still holds it. If the connector claims this
+    rule, that window must also be stored at least once, provided that the CPU and the GPU have
+    room, `retention` is off, and there was no reset or fault."""
 
     name, consequence = "tail-stored-once", "waste"
     judges_tails = True

@@ -7,7 +7,7 @@ from kvconform.rules.tier.model import FAULT, FULL
 
 
 class Victims:
-    """A preempted request resumes from the tier, with all the aligned segments that it had."""
+    """Checks that a preempted request resumes from the tier with all of its whole chunks."""
 
     def __init__(self, rule: Checker, setup: EngineSetup) -> None:
         self._rule, self._ledger, self._setup = rule, rule.ledger, setup
@@ -33,7 +33,7 @@ class Victims:
         if ledger.tier.had_a_fault or ledger.tier.trusted_since:
             return FAULT
         if ledger.requests[request].skips_cache or ledger.requests[request].has_later_turns:
-            return "a victim that skips the cache, or is a session, need not resume from the tier"
+            return "a preempted request that skips the cache or streams need not resume from it"
         return None
 
     def on_preempted(self, event: trace.Preempted) -> None:
@@ -41,7 +41,7 @@ class Victims:
         if self._is_resetting:
             self._rule.exempt(FAULT)
         elif event.request in self._has_transferred:
-            self._rule.exempt("a victim need not be stored while it may have a transfer in flight")
+            self._rule.exempt("a preempted request may have had a transfer in flight")
         else:
             # Under asynchronous scheduling, the last token may not have been confirmed yet.
             computed = self._ledger.requests[event.request].computed.stop - self._setup.stages

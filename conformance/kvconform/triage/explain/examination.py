@@ -1,4 +1,6 @@
-"""What is asked of a failure before it is reported: whether it comes back, and why it happens."""
+"""Replays a failure before it is reported, to learn whether it comes back and why it happens."""
+
+import dataclasses
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
@@ -49,7 +51,9 @@ def examine(interpreter: Interpreter, case: Case, failure: Failure, found: Found
     if failure.violation.rule == NoWorseThanTheBase.name:  # which no single run shows
         return
     if recording := record(interpreter, case, failure.violation):
-        found.timeline, found.lines = recording
+        found.timeline, found.lines, found.engines_order, shortage = recording
+        evidence = "\n".join(filter(None, [found.violation.evidence, shortage]))
+        found.violation = dataclasses.replace(found.violation, evidence=evidence)
     found.suspect = suspect(interpreter, case, failure.violation)
     if failure.outcome.may_vary or not recording:
         found.rate = f"{_times_it_comes_back(interpreter, case, failure)} of {_REPLAYS}"

@@ -7,16 +7,20 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from kvconform import trace
-from kvconform.cases.actions import Step
+from kvconform.cases.actions import Action, Step
 from kvconform.cases.format import Case
 from kvconform.harness.interpreter import Example, Interpreter
 from kvconform.model import Model
+from kvconform.protocols import Engine
 from kvconform.results.report import Line
 from kvconform.results.timeline import SCHEDULER, Kind, Mark, Timeline
 from kvconform.rules.checker import Violation
 from kvconform.triage.explain.deciding_lines import DecidingLines
+from kvconform.triage.explain.fault_handlers import busiest_function
+from kvconform.triage.explain.shortage import shortage
 
 _MAX_MARKS = 3000
 _LAYER_KERNEL = re.compile(r" of layer \d+$")
@@ -99,14 +103,22 @@ class _Entry:
     awaits: "_Entry | None" = None
 
 
+class Recording(NamedTuple):
+    timeline: Timeline
+    lines: list[Line]
+    engines_order: str | None
+    """See `Found`."""
+    shortage: str
+    """For a stall, what the scheduler has left and what its requests need."""
+
+
 class _Recorder:
-    def __init__(self, example: Example, violation: Violation) -> None:
-        self._example, self._violation = example, violation
+    def __init__(self, example: Example, violation: Violation, engines: Sequence[Engine]) -> None:
+        self._example, self._violation, self._engines = example, violation, engines
         self._trace = example.bench.trace
         self._entries: list[_Entry] = []
         self._operations: dict[trace.Operation, _Entry] = {}
         self._records: dict[int, _Entry] = {}
-        self._writers: dict[int, _Entry] = {}
         self._ownership = _Ownership(example.bench.model)
         self._owned: dict[int, dict[str, set[int]]] = {}
         self._step_ends: list[int] = []
@@ -116,7 +128,9 @@ class _Recorder:
         self._changes_of_hands: list[tuple[int, trace.ChangedHands]] = []
         self._deciding_lines = DecidingLines(example.bench)
         self._ranks: defaultdict[str, set[int]] = defaultdict(set)
-        self.lines: list[Line] = []
+        self._lines: list[Line] = []
+        self._accesses: list[trace.Operation] = []
+        self._shortage = ""
         self._trace.listen_to_all(self._hear)
 
     def add(
@@ -128,13 +142,26 @@ class _Recorder:
             self._entries.append(entry)
         return entry
 
+    def apply(self, action: Action) -> None:
+        if not isinstance(action, Step):
+            self.add(SCHEDULER, "action", str(action), time=self._trace.tick())
+        if not action.injected_faults:
+            return self._example.apply(action)
+        steps = len(self._step_ends)
+        with busiest_function() as handler:
+            self._example.apply(action)
+        if len(self._step_ends) == steps:  # or the function may only have been busy with a step
+            self._deciding_lines.note_fault(str(action), handler)
+        return None
+
     def _blocks_in(self, spans: Sequence[trace.Span]) -> set[int]:
         return {block for span in spans for _, block in self._example.bench.model.pages_in(span)}
 
     def _launch(self, operation: trace.Operation) -> _Entry:
         if operation not in self._launches:
             lane, text = f"thread {operation.thread}", f"launch {operation.label}"
-            entry = self.add(lane, "note", text, operation.site, operation.launched_at)
+            site = operation.site or operation.runner_site
+            entry = self.add(lane, "note", text, site, operation.launched_at)
             self._launches[operation] = entry
         return self._launches[operation]
 
@@ -146,7 +173,8 @@ class _Recorder:
             ranges = _ranges(blocks) if site else ""
             text = f"{label.removeprefix('a ').removesuffix(' copy')} {ranges}" if ranges else label
             kind: Kind = "copy" if site else "compute"
-            self._operations[operation] = self.add(operation.stream or thread, kind, text, site)
+            lane, site = operation.stream or thread, site or operation.runner_site
+            self._operations[operation] = self.add(lane, kind, text, site)
         return self._operations[operation]
 
     def _hear(self, event: trace.Event) -> None:
@@ -156,25 +184,35 @@ class _Recorder:
             if isinstance(event, trace.Granted | trace.Forwarded) or self._is_a_new_step:
                 self._owned[len(self._step_ends) + 1] = dict(self._ownership.blocks)
             self._is_a_new_step = isinstance(event, trace.StepEnded)
+        if isinstance(event, trace.Waited):  # the wait that came too late follows the failure
+            self._deciding_lines.note_wait(event)
+        elif isinstance(event, trace.StepEnded):
+            self._step_ends.append(self._trace.now)
         if self._has_failed:
             return
         self._deciding_lines.follow(event)
         entry = self._draw(event)
         if self._example.has_broken(self._violation.place):
-            self._block = getattr(event, "block", None)
+            block, store = getattr(event, "block", None), self._deciding_lines.bad_store
+            self._block = store.block if store else block
             for culprit in self._culprits(event, entry):
                 culprit.mark.conflicts = True
             accesses = [op for op, entry in self._operations.items() if entry.mark.conflicts]
             accesses.sort(key=lambda operation: operation.launched_at)
             for operation in (operation for operation in accesses if operation.stream):
                 self._launch(operation).mark.leads_to_conflict = True
-            self._draw_changes_of_hands()
-            self.lines = self._deciding_lines.of(accesses, self._block)
+            self._draw_changes_of_hands(store.operation.launched_at if store else self._trace.now)
+            self._accesses, self._lines = accesses, self._deciding_lines.of(accesses, block)
+            if isinstance(event, trace.Stalled) and event.requests and self._engines:
+                blocks = self._ownership.blocks, self._engines[-1].used_blocks()
+                self._shortage = shortage(self._example.ledger, event, *blocks)
             self.add(SCHEDULER, "failure", f"{self._violation.rule} breaks")
             self._has_failed = True
 
-    def _draw_changes_of_hands(self) -> None:
-        changes = [(time, c) for time, c in self._changes_of_hands if self._block in c.blocks]
+    def _draw_changes_of_hands(self, until: int) -> None:
+        changes = [
+            (t, c) for t, c in self._changes_of_hands if self._block in c.blocks and t < until
+        ]
         for time, change in changes[-2:] if len(changes) > 1 else ():
             text = f"{'free' if change.freed else 'hand out'} block {self._block}"
             site = next(iter(change.callers), None)
@@ -182,12 +220,8 @@ class _Recorder:
 
     def _draw(self, event: trace.Event) -> _Entry | None:
         match event:
-            case trace.StepEnded():
-                self._step_ends.append(self._trace.now)
             case trace.Executed() | trace.Computed():
-                written = self._blocks_in(event.writes)
-                entry = self._operation(event.operation, written | self._blocks_in(event.reads))
-                self._writers.update(dict.fromkeys(written, entry))
+                self._operation(event.operation, self._blocks_in([*event.writes, *event.reads]))
             case trace.ChangedHands():
                 self._changes_of_hands.append((self._trace.now, event))
             case trace.Recorded():
@@ -219,6 +253,8 @@ class _Recorder:
                 blocks = [event.block] if isinstance(event, trace.CacheRace) else []
                 operations = [event.first.operation, event.second.operation]
                 return [self._operation(operation, blocks) for operation in operations]
+            case trace.WrongKV() if store := self._deciding_lines.bad_store:
+                return [self._operation(op) for op in (store.writer, store.operation) if op]
             case trace.WrongKV() | trace.WrongWeights():
                 writer = [self._operation(event.last_writer)] if event.last_writer else []
                 return [*writer, self.add("the compute stream", "compute", "reads the wrong bytes")]
@@ -227,7 +263,8 @@ class _Recorder:
                 if self._violation.is_warning:  # it is about the copy's wait, not about its bytes
                     waits = [e for e in self._entries if e.mark.lane == copy.mark.lane and e.awaits]
                     return [w for wait in waits[-1:] for w in (wait, wait.awaits) if w]
-                return [copy, *filter(None, [self._writers.get(event.block)])]
+                last = self._deciding_lines.writers.get(event.block)
+                return [copy, self._operation(last)] if last else [copy]
         return [drawn] if drawn else []
 
     def _put_in_stream_order(self) -> None:
@@ -277,7 +314,7 @@ class _Recorder:
             ", ".join(name for name, blocks in owned.items() if self._block in blocks) or "nobody"
         )
 
-    def timeline(self) -> Timeline:
+    def _timeline(self) -> Timeline:
         self._put_in_stream_order()
         shown = self._worth_showing()
         index = {entry: number for number, entry in enumerate(shown)}
@@ -288,20 +325,29 @@ class _Recorder:
         owners = {mark.step: self._owners(mark.step) for mark in marks}
         return Timeline(marks=marks, block=self._block, owners=owners)
 
+    def recording(self) -> Recording:
+        late = self._deciding_lines.late_hook(self._accesses, self._step_ends)
+        lines = [*self._lines, late[0]] if late else self._lines
+        return Recording(self._timeline(), lines, late[1] if late else None, self._shortage)
+
 
 def _note_callers(example: Example) -> None:
     example.bench.trace.wants_callers = True
 
 
-def record(
-    interpreter: Interpreter, case: Case, violation: Violation
-) -> tuple[Timeline, list[Line]] | None:
-    """None if the failure does not come back."""
-    example = dataclasses.replace(interpreter, watch=_note_callers).start(case)
-    recorder = _Recorder(example, violation)
+def record(interpreter: Interpreter, case: Case, violation: Violation) -> Recording | None:
+    """Replays the case with a recorder. Returns None if the failure does not come back."""
+    subject, engines = interpreter.subject, list[Engine]()
+    if make := subject.engine:
+
+        def make_and_keep(*arguments: Any) -> Engine:
+            engines.append(make(*arguments))
+            return engines[-1]
+
+        subject = dataclasses.replace(subject, engine=make_and_keep)
+    example = dataclasses.replace(interpreter, subject=subject, watch=_note_callers).start(case)
+    recorder = _Recorder(example, violation, engines)
     for action in case.actions:
-        if not isinstance(action, Step):
-            recorder.add(SCHEDULER, "action", str(action), time=example.bench.trace.tick())
-        example.apply(action)
+        recorder.apply(action)
     example.finish()
-    return (recorder.timeline(), recorder.lines) if example.has_broken(violation.place) else None
+    return recorder.recording() if example.has_broken(violation.place) else None
