@@ -52,7 +52,7 @@ document.body.textContent = JSON.stringify([...document.querySelectorAll(".findi
     rule: section.querySelector(".rule").textContent,
     consequence: section.querySelector(".consequence").textContent,
     subject: section.querySelector("td").textContent,
-    links: [...section.querySelectorAll("td a")].map(a => a.href),
+    links: [...section.querySelectorAll(".files a")].map(a => a.href),
     replay: section.querySelector(".replay").textContent,
   };
 }));
@@ -60,7 +60,7 @@ document.body.textContent = JSON.stringify([...document.querySelectorAll(".findi
 
 FIRST_SCREEN = """<script>
 const shown = [...document.querySelectorAll("h1, #next, summary, #inconclusive a")].filter(
-  element => element.checkVisibility() && element.getBoundingClientRect().bottom <= innerHeight);
+  e => e.checkVisibility() && e.getBoundingClientRect().bottom <= innerHeight);
 document.body.textContent = JSON.stringify(shown.map(e => e.innerText.replace(/\\s+/g, " ")));
 </script>"""
 
@@ -226,6 +226,7 @@ def test_every_form_has_the_new_findings_first_and_the_worst_of_them_first(crowd
         assert places == sorted(places)
     assert summarise(report).count("replay: ") == 2
     assert summarise(report).count("workaround: add --flag") == 1
+    assert summarise(report).count("an old race (the same bug as finding 3)") == 29
     assert summarise(report, verbose=True).count("replay: ") == 32
 
 

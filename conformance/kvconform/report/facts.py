@@ -28,15 +28,9 @@ def _inline(data: dict[str, Any]) -> str:
     return yaml.safe_dump(data, default_flow_style=True, sort_keys=False, width=math.inf).strip()
 
 
-def _fixed_in(cause: Cause) -> str:
-    return f"vLLM {cause.fixed_in}" if cause.fixed_in else "no release yet"
-
-
 def gist(finding: Finding) -> str:
     """One line that tells a finding from the others."""
-    if cause := finding.cause:
-        return cause.title + f" (fixed in {_fixed_in(cause)})" * bool(cause.fixed_in)
-    return finding.message.partition("\n")[0]
+    return finding.cause.title if finding.cause else finding.message.partition("\n")[0]
 
 
 def workaround(cause: Cause) -> Fact:
@@ -47,7 +41,7 @@ def workaround(cause: Cause) -> Fact:
 
 def _about_the_cause(cause: Cause) -> Iterator[Fact]:
     yield Fact("known cause", f"{cause.title}. {cause.consequence}")
-    yield Fact("fixed in", _fixed_in(cause))
+    yield Fact("fixed in", f"vLLM {cause.fixed_in}" if cause.fixed_in else "no release yet")
     yield workaround(cause)
     yield Fact("its cost", cause.workaround_cost or "")
     yield Fact("upstream", cause.upstream or "")

@@ -25,7 +25,7 @@ _HEADINGS: dict[Kind, str] = {
     "inconclusive": "Why the run is incomplete",
     "warnings": "New warnings, which do not fail the run",
     "fixed": "Fixed",
-    "failing": "Known bugs that fail the run, worst first",
+    "failing": "Known failures, worst first, which fail the run",
     "known": "Known or pre-existing findings, which do not fail the run",
     "notes": "Notes",
 }
@@ -100,7 +100,7 @@ def _verdict(report: Report, findings: dict[Kind, list[Finding]]) -> str:
         worse = len(report.worse_than_base)
         found = _listed(
             _tally(findings["new"], "new failure"),
-            _tally(findings["failing"], "known bug"),
+            _tally(findings["failing"], "known failure"),
             f"{count(worse, 'regression')} from the base" * bool(worse),
         )
         return f"The run found {found}."

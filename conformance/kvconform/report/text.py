@@ -22,9 +22,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def one_line(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= WIDTH else f"{text[: WIDTH - 3]}..."
+def one_line(text: str, ending: str = "") -> str:
+    """Cuts the text, so that it fits the width with the whole of its ending."""
+    text, room = printable(text), WIDTH - len(ending)
+    return (text if len(text) <= room else f"{text[: room - 3]}...") + ending
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
@@ -81,15 +82,19 @@ def _topic(topic: Topic, verbose: bool) -> Iterator[str]:
 
 def lines_of(section: Section, in_full: bool, verbose: bool = False) -> Iterator[str]:
     """Without the heading."""
-    causes = set()
+    first_with: dict[str, int] = {}
     for number, finding in section.findings.items():
+        line, cause = f"{number:3}. {_name(finding)}: {gist(finding)}", finding.cause
         if in_full:
             yield f"{number}. {describe_finding(finding, verbose)}\n"
-            continue
-        yield one_line(f"{number:3}. {_name(finding)}: {gist(finding)}")
-        if finding.fails and (cause := finding.cause) and cause.workaround:
-            yield from (f"   {line}" for line in _lines_of(workaround(cause)) if line not in causes)
-            causes.update(_lines_of(workaround(cause)))
+        elif not cause:
+            yield one_line(line)
+        elif (first := first_with.setdefault(cause.title, number)) != number:
+            yield one_line(line, f" (the same bug as finding {first})")
+        else:
+            yield one_line(line, f" (fixed in {cause.fixed_in})" if cause.fixed_in else "")
+            if finding.fails and cause.workaround:
+                yield from (f"   {line}" for line in _lines_of(workaround(cause)))
     for topic in section.sentences:
         if verbose or section.kind in ("worse", "inconclusive"):
             yield from _topic(topic, verbose)

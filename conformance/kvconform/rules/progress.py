@@ -78,7 +78,8 @@ class EventuallyCompletes(Checker):
         name = min(stuck, key=lambda name: _MOST_TELLING_FIRST.index(stuck[name].state))
         names, wait = ", ".join(event.requests), stuck[name]
         self.fail(
-            f"{names} made no progress in {event.steps} steps with no fault or delay: {name} {wait.state}",
+            f"{names} made no progress in {event.steps} steps with no fault or delay: "
+            f"{name} {wait.state}",
             None,
             "\n".join(
                 f"{name} {state}; last came {hook}" + (f", at {site}" if site else "")

@@ -5,6 +5,7 @@ Such a function launches no copy, so no event names it, yet a fix often changes 
 
 import contextlib
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -27,7 +28,9 @@ def busiest_function() -> Iterator[list[source.Site]]:
 
     def note(frame: FrameType, event: str, argument: object) -> None:
         if event == "call" and frame.f_code not in stacks and _is_the_connectors(frame):
-            stacks[frame.f_code] = source.callers()
+            # The harness calls `Engine.has_work` all the time, so that call is no part of the fault.
+            if all(outer.f_code.co_name != "has_work" for outer, _ in traceback.walk_stack(frame)):
+                stacks[frame.f_code] = source.callers()
         caller = frame.f_back if event == "call" else frame if event == "c_call" else None
         if caller and caller.f_code in stacks:
             calls[caller.f_code] += 1
