@@ -47,7 +47,8 @@ document.body.textContent = JSON.stringify({
 });
 </script>"""
 FOLLOW = """<script>
-document.body.textContent = JSON.stringify([...document.querySelectorAll(".finding")].map(section => {
+const findings = [...document.querySelectorAll(".finding")];
+document.body.textContent = JSON.stringify(findings.map(section => {
   return {
     rule: section.querySelector(".rule").textContent,
     consequence: section.querySelector(".consequence").textContent,

@@ -134,8 +134,9 @@ class AsyncConnector(KVConnectorBase_V1):
     def _plan_store(self, request, start, end):
         """Stores the prompt's blocks that this step fills (store-only-valid-kv)."""
         end, copies = min(end, request.num_prompt_tokens), {}
-        for number in range(start // self.block_size, end // self.block_size):
-            key = request.block_hashes[number]
+        first, last = start // self.block_size, end // self.block_size
+        # With speculative tokens, the last full block may have no hash yet.
+        for number, key in enumerate(request.block_hashes[first:last], first):
             if key in self.index or any(key in other for other in self.storing.values()):
                 continue
             if (slot := self._take_slot(request)) is None:

@@ -61,7 +61,9 @@ def _in_focus(timeline: Timeline) -> set[int]:
     lanes = {SCHEDULER, *(marks[index].lane for index in key)}
     near = {index - back for index in key for back in range(1 + _NEIGHBOURS // len(key))}
     actions = [index for index, mark in enumerate(marks) if mark.kind == "action"]
-    return {*actions[-_ACTIONS_IN_FOCUS:], *(i for i in near if i >= 0 and marks[i].lane in lanes)}
+    # A wait would mislead without its record, which may be far away.
+    near = {i for i in near if i >= 0 and marks[i].lane in lanes and marks[i].kind != "wait"}
+    return {*key, *near, *actions[-_ACTIONS_IN_FOCUS:]}
 
 
 def _steps_to_show(timeline: Timeline) -> set[int]:

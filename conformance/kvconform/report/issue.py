@@ -14,7 +14,7 @@ from kvconform.results.report import Finding
 from kvconform.rules import RULES
 
 _ACTIONS = {
-    "submit": "Submit request {request} with a prompt of {tokens} tokens, max_tokens={max_tokens}",
+    "submit": "Submit request {request} with a {tokens}-token prompt, max_tokens={max_tokens}",
     "append": "Append {tokens} tokens to the streaming session {request}",
     "step": "Run {times} engine step(s)",
     "wait": "Let {seconds} s pass while the engine steps",

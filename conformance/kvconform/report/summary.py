@@ -111,7 +111,8 @@ def _verdict(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     }
     besides = [count(number, noun) for noun, number in numbers.items() if number]
     new = "new " * bool(findings["known"])
-    return f"The run found no {new}failure" + (f", but {_listed(*besides)}." if besides else ".")
+    lists = f" It lists {_listed(*besides)}." if besides else ""
+    return f"The run found no {new}failure.{lists}"
 
 
 def _next_step(report: Report, findings: dict[Kind, list[Finding]]) -> str:

@@ -10,6 +10,7 @@ from kvconform.results.report import Finding, Report
 
 WIDTH = 120
 EVERY_FINDING: tuple[Kind, ...] = ("new", "warnings", "failing", "known")
+NEW_FAILURES: tuple[Kind, ...] = ("new",)
 _EVIDENCE_LINES = 40
 # With the heading of a run and its progress, the summary of a pass then fits 40 lines.
 _LINES_OF_A_PASS = 31
@@ -126,7 +127,9 @@ def _cut(bodies: dict[Kind, list[str]], room: int) -> None:
             bodies[kind][lines - 1 :] = [f"  and {len(bodies[kind]) - lines + 1} more"]
 
 
-def summarise(report: Report, verbose: bool = False, in_full: Collection[Kind] = ("new",)) -> str:
+def summarise(
+    report: Report, verbose: bool = False, in_full: Collection[Kind] = NEW_FAILURES
+) -> str:
     """Findings of the kinds `in_full` are printed with their evidence, and others as one line."""
     summary, in_full = Summary.of(report), EVERY_FINDING if verbose else in_full
     head = _wrapped(f"{report.verdict.upper()}: {summary.verdict}")

@@ -19,6 +19,11 @@ def _is_the_connectors(frame: FrameType) -> bool:
     return path in probes.measured and probes.measured[path].is_whole
 
 
+def _is_polled(frame: FrameType) -> bool:
+    """Whether it runs under `Engine.has_work`, which the harness calls with or without a fault."""
+    return any(outer.f_code.co_name == "has_work" for outer, _ in traceback.walk_stack(frame))
+
+
 @contextlib.contextmanager
 def busiest_function() -> Iterator[list[source.Site]]:
     """Gives a list that afterwards holds the connector's function that made the most calls,
@@ -27,10 +32,9 @@ def busiest_function() -> Iterator[list[source.Site]]:
     stacks: dict[CodeType, list[source.Site]] = {}
 
     def note(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and frame.f_code not in stacks and _is_the_connectors(frame):
-            # The harness calls `Engine.has_work` all the time, so that call is no part of the fault.
-            if all(outer.f_code.co_name != "has_work" for outer, _ in traceback.walk_stack(frame)):
-                stacks[frame.f_code] = source.callers()
+        is_first_call = event == "call" and frame.f_code not in stacks
+        if is_first_call and _is_the_connectors(frame) and not _is_polled(frame):
+            stacks[frame.f_code] = source.callers()
         caller = frame.f_back if event == "call" else frame if event == "c_call" else None
         if caller and caller.f_code in stacks:
             calls[caller.f_code] += 1
