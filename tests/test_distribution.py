@@ -48,7 +48,9 @@ def test_an_installed_copy_runs(source, tmp_path):
     run(python, "-m", "pip", "install", *options, source(tmp_path), cwd=work)
 
     assert str(packages) in run(python, "-c", "import kvconform; print(kvconform)", cwd=work)
-    assert "PASS: 0 findings" in run(kvconform, "run", "--suite=queue", "--examples=5", cwd=work)
+    assert "PASS: The run found no failure" in run(
+        kvconform, "run", "--suite=queue", "--examples=5", cwd=work
+    )
     assert (work / "kvconform-out" / "report.html").exists()
     assert run(kvconform, "demo", cwd=work).count("\nFAIL ") == 5
     ring = ["--kvconform", "--kvconform-suite=ring", "--kvconform-examples=5"]

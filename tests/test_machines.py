@@ -47,7 +47,7 @@ def run_the_example(folder, subject, *options, replacements=()):
 def test_the_manuals_example_passes_on_the_reference_under_xdist(user_folder):
     result = run_the_example(user_folder, "reference", "-n1", replacements=[("=200", "=30")])
     assert result.returncode == 0, result.stdout
-    assert re.search(r"Checked: \d\d rules held and 0 broke", result.stdout)
+    assert re.search(r"Checked:\s+\d\d rules held and 0 broke", result.stdout)
 
 
 @pytest.mark.parametrize(

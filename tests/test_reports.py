@@ -74,7 +74,8 @@ def out(supervisor, tmp_path_factory):
     (out / "case.yaml").write_text(re.sub(r"(?<=job: )A", f"'{NAME}'", text))
     case = Case.model_validate(files.load(out / "case.yaml").to_data() | {"title": TITLE})
     session = Session(Settings(subject=case.known_failures[0].subject, out=out), supervisor)
-    session.run_case(out / f"{NAME}.yaml", case, optional=False)
+    unlisted = case.model_copy(update={"known_failures": ()})
+    session.run_case(out / f"{NAME}.yaml", unlisted, optional=False)
     folder.write(session.report, out)
     return out
 
@@ -133,7 +134,7 @@ def test_a_passing_page_says_what_was_left_out(kvconform):
     page = (run.out / "report.html").read_text()
     assert run.status == 0
     for words in ("the other shards, 2/3, 3/3", "lifecycle, queue, ring", "skipped"):
-        assert words in page and words in run.stdout
+        assert words in page and words in " ".join(run.stdout.split())
 
 
 @needs_chromium

@@ -19,8 +19,8 @@ def absent_from(space: Space, present: Collection[str]) -> set[str]:
 
 
 def _groups_like(case_groups: list[Group], model: ServedModel) -> list[dict[str, Any]]:
-    """Each kind of group once, as in a model with fewer layers, and as near the case's sizes as
-    the model allows, since its actions were timed for those."""
+    """The model's cache groups, one of each kind, with sizes as near to the case's as the model
+    allows, since the case's actions were timed for those sizes."""
     size = min(group.block_size for group in case_groups)
     spans = (group.window or group.attention_chunk for group in case_groups)
     blocks = next((max(1, round(span / size)) for span in spans if span), 2)
@@ -30,7 +30,7 @@ def _groups_like(case_groups: list[Group], model: ServedModel) -> list[dict[str,
 
 
 def with_later_steps(case: Case) -> Case:
-    """For asynchronous scheduling, which sees the output of a step one step later."""
+    """Adapts a case to asynchronous scheduling, which sees a step's output one step later."""
     actions = (
         Step(times=min(action.times + 2, MAX_TIMES)) if type(action) is Step else action
         for action in case.actions

@@ -18,7 +18,8 @@ class Entry(KnownFailure):
     """What the case needed in order to fail when it was listed."""
 
     def applies_to(self, vllm_version: str | None) -> bool:
-        """A development version's number says little, and the replay shows whether it is right."""
+        """Whether the entry is tried on this vLLM. Every entry is tried on a development version,
+        whose number says little."""
         version = parsed_version(vllm_version)
         is_in_development = bool(vllm_version) and (version is None or version.is_devrelease)
         return is_in_development or self.covers(self.subject, vllm_version)

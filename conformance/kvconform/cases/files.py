@@ -37,7 +37,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_scalar(self, node: Any) -> Any:
-        """JSON writes an emoji as two escapes, which YAML reads as two broken characters."""
+        """Joins surrogate pairs. JSON writes an emoji as two escapes, which YAML reads as two
+        broken characters."""
         text = super().construct_scalar(node)
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -66,7 +66,8 @@ _action_lists = {suite: _action_list(suite) for suite in SUITES}
 
 
 def _refuse_misspelt_prefixes(submits: list[Submit]) -> None:
-    """A prefix need not be a request's, so a slip of the shift key would share nothing, unseen."""
+    """Refuses a prefix that differs from a request's name only in case. A prefix need not name a
+    request, so such a slip would silently share nothing."""
     names = {submit.request for submit in submits}
     folded = {name.casefold().strip(): name for name in names}
     for prefix in (submit.prefix for submit in submits if submit.prefix not in names):

@@ -31,7 +31,7 @@ _FEATURE_OF_CAPABILITY = {
 
 
 def feature_of(capability: str) -> str:
-    """Its name in `leave_out`."""
+    """The capability's name in `leave_out`."""
     return _FEATURE_OF_CAPABILITY.get(capability, capability)
 
 
@@ -114,7 +114,7 @@ class Signature(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, place: Place, case: Case) -> "Signature":
-        """With all the conditions that are in the case."""
+        """The signature that has all of the case's conditions."""
         named = cls(
             place=place,
             needs=injected_faults(case),
@@ -125,7 +125,8 @@ class Signature(BaseModel, frozen=True):
 
     @property
     def outline(self) -> "Signature":
-        """Without the workload. That is enough to tell findings apart, and never to excuse one."""
+        """The signature without its workload. It can tell findings apart, but must not excuse
+        one."""
         return self.model_copy(update={"workload": frozenset()})
 
     @property
@@ -147,5 +148,5 @@ class Signature(BaseModel, frozen=True):
         return self.place == other.place and self.conditions <= other.conditions
 
     def explains(self, other: "Signature") -> bool:
-        """As `subsumes`, and `other` has no further fault."""
+        """Whether it subsumes `other`, and `other` has no additional fault."""
         return self.subsumes(other) and self.needs == other.needs

@@ -90,7 +90,8 @@ def _with_serve_flags(argv: Sequence[str]) -> list[str]:
 
 
 def _as_a_script(words: list[str]) -> str:
-    """A single word is a whole command in quotes. Of an assignment, only the value is quoted."""
+    """Joins the words into shell text. A single word is a whole command in quotes. Of an
+    assignment, only the value is quoted."""
     parts = (re.match(r"(\w+=)?(.*)", word, re.DOTALL).groups("") for word in words)  # type: ignore[union-attr]
     return words[0] if len(words) == 1 else " ".join(a + shlex.quote(b) for a, b in parts)
 

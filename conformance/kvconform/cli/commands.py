@@ -40,7 +40,7 @@ def _merged_settings(arguments: Namespace) -> Settings:
 
 @contextlib.contextmanager
 def _supervising(report: Report) -> Iterator[Supervisor]:
-    """Ctrl-C, or a CI runner's SIGTERM, ends the work but not the command."""
+    """Gives a supervisor. Ctrl-C or SIGTERM ends the work, and the report is still written."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(Supervisor()) as supervisor:
         try:
@@ -79,7 +79,7 @@ def _run(arguments: Namespace, console: Console) -> Report:
 
 
 def take_back_the_verdict(command: str, out: str | None) -> None:
-    """For a command line that was refused."""
+    """Withdraws the last run's verdict, after a command line has been refused."""
     with contextlib.suppress(UsageError):
         take_back = folder.take_back_the_matrix if command == "matrix" else folder.take_back
         take_back(settings_module.output_folder(Path.cwd(), out))
@@ -104,7 +104,7 @@ def schema(arguments: Namespace, console: Console) -> int:
 
 
 def baseline(arguments: Namespace, console: Console) -> int:
-    """From the last run's report, unless there is none or the options ask for another run."""
+    """Updates the baseline from the last report, or from a new run if the options ask for one."""
     settings, flags = _merged_settings(arguments), _settings(arguments)[1]
     path = settings.out / "report.json"
     if path.exists() and flags.model_fields_set <= {"out", "cases", "baseline"}:

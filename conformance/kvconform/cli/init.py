@@ -38,7 +38,7 @@ def _source_files(folder: Path) -> Iterator[Path]:
 
 
 def _connectors_in(folder: Path) -> Iterator[dict[str, Any]]:
-    """Read, never imported: the classes that derive from one of vLLM's connectors."""
+    """Finds the subclasses of vLLM's connectors, by parsing the files without importing them."""
     for path in _source_files(folder):
         try:
             tree = ast.parse(path.read_bytes())

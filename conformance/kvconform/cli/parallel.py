@@ -44,7 +44,7 @@ class _Follower:
         self._console = console
 
     def merged(self) -> Report:
-        """Of two findings that say the same, the one that was shown stays."""
+        """Joins the items' reports. Of two equal findings, it keeps the one that was shown."""
         report = Report()
         for part in (self.shown, *self.parts.values()):
             report.absorb(part)

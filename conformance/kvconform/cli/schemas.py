@@ -12,7 +12,8 @@ _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
 def _actions(suite: str) -> Schema:
-    """An action without required arguments may be a bare name, or a name with nothing after it."""
+    """The schema of a suite's actions. An action without required arguments may be a bare name, or
+    a name with nothing after it."""
     schemas = {name: action.model_json_schema() for name, action in SUITES[suite].actions.items()}
     bare = [name for name, schema in schemas.items() if not schema.get("required")]
     for name in bare:

@@ -33,7 +33,7 @@ class ModelShape(_SetupKeys):
     block_size: int | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE)
 
     def setup_keys(self) -> dict[str, Any]:
-        """Those that are given here."""
+        """The set-up keys that `[model]` gives."""
         return self.model_dump(exclude={"config", "block_size"}, exclude_none=True)
 
     def applied_to(self, subject: Subject) -> Subject:

@@ -27,7 +27,7 @@ def installed(kind: str) -> dict[str, EntryPoint]:
 
 
 def import_paths(subject: str, release: str | None, stack: str = "") -> list[Path]:
-    """Fetches what is not in the cache."""
+    """The folders from which the release is imported. Fetches it if it is not cached."""
     releases = installed("releases")
     find = releases.get(stack or subject.partition(":")[0], releases["vllm"]).load()
     return list(find(release, subject))

@@ -95,7 +95,7 @@ def _start_of_arguments(words: list[str]) -> int | None:
 
 
 def parse(text: str) -> Iterator[ServeLine]:
-    """Each has the variables that the text exports before it, and those that lead the command."""
+    """Finds the `vllm serve` lines in a script, each with the variables that are set for it."""
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"longer than the limit of {_MAX_CHARACTERS} characters")
     variables, exported, has_one = dict(os.environ), dict[str, str](), False

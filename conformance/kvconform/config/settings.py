@@ -152,7 +152,7 @@ class Settings(Environment):
     @field_validator("twins", "renamed", mode="before")
     @classmethod
     def _join_dotted_keys(cls, table: Any) -> Any:
-        """TOML takes `a.b = ...` without quotes for a table within a table."""
+        """Restores dotted keys, because TOML reads an unquoted `a.b = ...` as nested tables."""
         while isinstance(table, dict) and any(isinstance(v, dict) for v in table.values()):
             nested = {k: v if isinstance(v, dict) else {"": v} for k, v in table.items()}
             table = {f"{k}.{n}".rstrip("."): v for k in nested for n, v in nested[k].items()}
@@ -230,7 +230,7 @@ class Settings(Environment):
         return "subject" in keys and changes.get("subject") == self.subject_name
 
     def deployed_as(self, deployment: Deployment) -> "Settings":
-        """With what vLLM has made of the lines under `serve`."""
+        """The settings with the subject that vLLM has read from the lines under `serve`."""
         changes = deployment.model_dump(include={"subject", "kv_transfer_config"})
         settings = self.model_copy(update=changes | {"env": deployment.env | self.env})
         settings._deployment = deployment
@@ -297,12 +297,12 @@ def _candidates(start: Path) -> Iterator[Path]:
 
 
 def from_file(start: Path) -> Settings:
-    """From the nearest `kvconform.toml` or `[tool.kvconform]`, in `start` or above it."""
+    """Reads the nearest `kvconform.toml` or `[tool.kvconform]`, in `start` or above it."""
     return next(filter(None, map(_read, _candidates(start))), Settings())
 
 
 def output_folder(start: Path, flag: str | None) -> Path:
-    """Known even if the other options are wrong, so that an old verdict can be taken back."""
+    """Finds the output folder even if other options are wrong, so its verdict can be withdrawn."""
     if flag is not None:
         return Settings(out=Path(flag)).out
     for path in _candidates(start):
@@ -323,7 +323,8 @@ def _out_named_in(broken: Path) -> str | None:
 
 
 def _line_of(text: str, location: Location) -> int:
-    """tomllib keeps no positions, so look for each key of the path after the one before it."""
+    """Finds a key's line. tomllib keeps no positions, so look for each key of the path after the
+    one before it."""
     position = 0
     for part, index in zip(location, [*location[1:], 0], strict=False):
         if isinstance(part, str):
@@ -386,7 +387,7 @@ def preset_of(settings: Settings) -> Path | None:
 
 
 def with_preset(settings: Settings) -> Settings:
-    """A bundled subject that is chosen by name alone comes with the services that it needs."""
+    """Adds the services that a bundled subject needs, if it was chosen by name alone."""
     path = None if settings.kv_transfer_config or settings.service else preset_of(settings)
     if not (preset := path and _read(path)):
         return settings

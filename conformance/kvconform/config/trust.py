@@ -31,7 +31,7 @@ def untrusted_parts(case: Case) -> dict[str, Any]:
 
 
 def replay_settings(path: Path, case: Case, from_file: Settings, flags: Settings) -> Settings:
-    """Flags come first, then what the case remembers, then the settings file."""
+    """The settings for a replay. Flags override what the case records, which overrides the file."""
     remembered = {key: getattr(case, key) for key in ("subject", "kv_transfer_config", "vllm")}
     if from_file.serve:  # which says what is tested, and has the variables that it needs
         remembered = {"vllm": case.vllm}

@@ -14,8 +14,9 @@ _examples = itertools.count(1)
 
 @contextlib.contextmanager
 def long_lived() -> Iterator[None]:
-    """For imports and first uses of torch and vLLM. Collecting would take a third of their time
-    and free almost nothing, and each later collection would walk their million objects."""
+    """Turns garbage collection off during the imports and first uses of torch and vLLM. Collecting
+    would take a third of their time and free almost nothing, and each later collection would walk
+    their million objects."""
     gc.collect()
     gc.disable()
     try:
@@ -28,8 +29,8 @@ def long_lived() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """For an example. When a collection comes depends on all that the process did before, and the
-    tensors that it frees and the finalisers that it runs would make a replay go another way."""
+    """Turns garbage collection off during an example. Its timing depends on all that the process
+    did before, and the tensors that it frees would make a replay go another way."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -43,7 +44,8 @@ def uncollected() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_calls_to_collect() -> Iterator[None]:
-    """For the start of an engine. It expects a process of its own, so it runs full collections and
-    then freezes the heap, which would keep every example's engine alive."""
+    """Ignores the garbage collection calls of a starting engine. The engine expects a process of
+    its own, so it collects and then freezes the heap, which would keep every example's engine
+    alive."""
     with mock.patch.multiple(gc, collect=lambda generation=2: 0, freeze=lambda: None):
         yield

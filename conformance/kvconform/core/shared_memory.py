@@ -13,7 +13,7 @@ def names() -> set[str]:
 
 
 def named_after(pid: int) -> set[str]:
-    """Connectors name files after the engine's id, which holds its process's."""
+    """Finds a process's files. Connectors name them after the engine's id, which holds the pid."""
     return {name for name in names() if f"kvconform-{pid}-" in name}
 
 

@@ -86,7 +86,7 @@ def caller(frame: FrameType | None = None) -> Site | None:
 
 
 def is_called_by_a_library() -> bool:
-    """Of the function that asks."""
+    """Whether a library called the function that asks."""
     return _owner(sys._getframe(2).f_globals.get("__name__", "builtins")) is _Owner.PLUMBING
 
 
@@ -134,8 +134,8 @@ def _passes_arguments_on(entry: TracebackType) -> bool:
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    """Innermost first. If a hook refuses the arguments that a wrapper of ours passed on, the
-    wrapper is left out, since it was the wrapper's caller that chose them."""
+    """The error's frames, innermost first. If a hook refuses the arguments that a wrapper of ours
+    passed on, the wrapper is left out, since it was the wrapper's caller that chose them."""
     entries, entry = [], error.__traceback__
     while entry:
         entries.append(entry)
@@ -203,7 +203,7 @@ def with_causes(error: BaseException) -> list[BaseException]:
 
 
 def stack_of(error: BaseException) -> str:
-    """With the errors that led to it."""
+    """The subject's frames in the error's traceback, and in those of the errors that led to it."""
     parts = [subject_stack(frames_of(error))]
     for cause in with_causes(error)[1:]:
         parts += [f"caused by {describe(cause)}", subject_stack(frames_of(cause))]

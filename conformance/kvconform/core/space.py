@@ -62,7 +62,7 @@ class Space:
     """The keys under `[setup]`. Unlike `fixed`, they are no defaults for saved cases."""
 
     def pinned_in(self, setup: type[Strict]) -> dict[str, Any]:
-        """A key that both an engine and a queue have is meant for the engine."""
+        """The pinned keys of this kind of set-up. One that a queue shares applies to the engine."""
         keys = setup.model_fields.keys() - (
             {} if setup is EngineSetup else EngineSetup.model_fields
         )
@@ -80,7 +80,7 @@ class Space:
         return self.with_what_is_always_on({"groups": groups, **room, **self.fixed})
 
     def defaults_with(self, options: Mapping[str, Sequence[Any]]) -> Keys:
-        """With the first value of each of a subject's options."""
+        """The default set-up, with the first value of each of a subject's options."""
         return {key: values[0] for key, values in options.items()} | self.defaults()
 
     def with_what_is_always_on(self, setup: Keys, pick: Pick = itemgetter(0)) -> Keys:
@@ -94,7 +94,7 @@ class Space:
         return f"the settings leave out {feature}"
 
     def vllms_defaults(self, options: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        """Those that a subject with these options can take."""
+        """Those of vLLM's defaults that a subject with these options accepts."""
         return {
             key: value
             for key, value in VLLM_DEFAULTS.items()

@@ -55,7 +55,7 @@ def is_version(release: str) -> bool:
 
 
 def parsed_version(version: str | None) -> Version | None:
-    """A checkout of vLLM that was never built calls itself `dev`."""
+    """Parses a version if it can. A checkout of vLLM that was never built calls itself `dev`."""
     try:
         return Version(version or "")
     except InvalidVersion:
@@ -86,7 +86,7 @@ def in_file(file: str, location: Location) -> str:
 
 
 def validate_json(model: type[Model], text: bytes, file: str) -> Model:
-    """For a file that kvconform wrote itself."""
+    """Validates a file that kvconform wrote itself."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -100,7 +100,8 @@ def validate(
     place: Callable[[Location], str],
     valid_keys: Callable[[Location], Collection[str]],
 ) -> Model:
-    """`place` says where a field was given, and `valid_keys` the keys allowed in one."""
+    """Validates a user's data. `place` says where a field was given, and `valid_keys` the keys
+    allowed in one."""
     try:
         return model.model_validate(data)
     except ValidationError as invalid:

@@ -43,7 +43,7 @@ def _functions(node: ast.AST, scope: str = "") -> Iterator[tuple[str, range]]:
 
 
 def _is_file_of(given: str, path: str) -> bool:
-    """`given` may begin anywhere within a package, or on another machine."""
+    """Whether `given` names the module at `path`. It may be partial, or from another machine."""
     given = "/" + given.replace("\\", "/").removeprefix("./")
     return given.endswith(f"/{path}") or f"/{path}".endswith(given)
 

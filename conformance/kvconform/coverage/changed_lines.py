@@ -22,7 +22,7 @@ def _statements(node: ast.AST, depth: int = 0) -> Iterator[tuple[int, tuple[int,
 
 
 def between(before: bytes, after: bytes) -> set[int]:
-    """Lines of `after`. For what was only removed, those of the statements on either side."""
+    """The changed lines of `after`. A removed statement marks its two neighbours."""
     if before == after:
         return set()
     old, new = [*_statements(ast.parse(before))], [*_statements(ast.parse(after))]
@@ -39,7 +39,7 @@ def between(before: bytes, after: bytes) -> set[int]:
 
 @functools.cache
 def of_module(path: str, text: bytes, base: Roots) -> frozenset[int]:
-    """A file that the base's package lacks is new as a whole."""
+    """The module's changed lines. A file that the base's package lacks is new as a whole."""
     package, _, within = path.partition("/")
     theirs = PathFinder.find_spec(package.removesuffix(".py"), list(base))
     if theirs is None:  # there is no base, or both get it from some other finder

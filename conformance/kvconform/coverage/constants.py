@@ -58,7 +58,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def in_source(text: bytes, lines: Collection[int] | None = None) -> set[int]:
-    """In a module, or else in the statements at these lines and in the constants that they name."""
+    """The numbers in a module, or only those in these lines and in the constants that they name."""
     tree = ast.parse(text)
     nodes: list[ast.AST] = [tree]
     if lines is not None:

@@ -42,7 +42,7 @@ class Events:
         self._owners: dict[int, str] = {}
 
     def take(self) -> dict[Event, str]:
-        """Those since the last call, each with a request. One that is only repeated, such as the
+        """The events since the last call, each with its request. A mere repetition, such as the
         lookup of a request that waits, does not count."""
         taken, self._untaken = self._untaken, {}
         return taken

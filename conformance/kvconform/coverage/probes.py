@@ -147,7 +147,7 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
 
 
 def measure_lines(module: ModuleType, path: str, text: bytes, lines: Collection[int]) -> None:
-    """In a module that is loaded already, by giving its functions new code."""
+    """Adds probes to a module that is loaded already, by giving its functions new code."""
     if not (lines or _ARRAY in vars(module)):
         measured[path] = Measured([], bytearray(), text, is_whole=False)
         return

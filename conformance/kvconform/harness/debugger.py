@@ -12,7 +12,7 @@ from kvconform.harness.interpreter import Example, Interpreter
 
 
 def ignore_breakpoints() -> None:
-    """A case runs many times, mostly with nobody watching."""
+    """Turns `breakpoint()` off, because a case runs many times with nobody watching."""
     sys.breakpointhook = lambda *args, **kwargs: None
 
 

@@ -332,7 +332,8 @@ class Example:
         return outcome
 
     def _emit_logged_errors(self) -> None:
-        """Only now, since they may have been logged by a thread that the trace does not know."""
+        """Emits the logged errors at the end, since a thread outside the trace may have logged
+        them."""
         for error in logged_errors.exceptions():
             if (site := source.blame(error)) and not not_the_subjects_fault(error):
                 self.bench.trace.emit(trace.ErrorLogged(error, site))

@@ -25,7 +25,8 @@ def _note(record: logging.LogRecord) -> None:
 
 @functools.cache
 def collect() -> None:
-    """Through the record factory, because vLLM's and LMCache's loggers do not propagate."""
+    """Starts collecting. It hooks the record factory, because vLLM's and LMCache's loggers do not
+    propagate."""
     make = logging.getLogRecordFactory()
 
     def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -38,7 +39,7 @@ def collect() -> None:
 
 
 def exceptions() -> list[BaseException]:
-    """Those that came with the level of an error, since the last `take`."""
+    """The exceptions that were logged as errors since the last `take`."""
     return list(_exceptions)
 
 

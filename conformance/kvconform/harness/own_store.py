@@ -108,7 +108,8 @@ class StoreWatch:
         return "://" in text and not _is_loopback(text.partition("://")[2])
 
     def read(self, *configs: Any) -> None:
-        """Native code may reach a place that the config names, and leave no other sign."""
+        """Notes outside places that the config names, which native code may reach without a
+        trace."""
         for key, value in _values_in(list(configs)):
             if self._names_a_place_outside(key, value):
                 self._note(f"{key} names a place outside this run")
@@ -135,7 +136,7 @@ class StoreWatch:
             self._note(f"the connector writes to {Path(os.fsdecode(path)).absolute().parent}")
 
     def _look_at_descriptors(self, event: object) -> None:
-        """Native code opens them with no audit event."""
+        """Notes open files and sockets, because native code opens them with no audit event."""
         for descriptor, target in _open_descriptors():
             with contextlib.suppress(OSError):
                 mode = (_DESCRIPTORS / str(descriptor)).lstat().st_mode
@@ -157,7 +158,8 @@ class StoreWatch:
             StoreWatch._current._on_audit_event(event, arguments)
 
     def watch(self, bench: Bench) -> None:
-        """For one example that probes the subject, and so destroys nothing."""
+        """Notes the outside places that a probing example reaches. Such an example destroys
+        nothing."""
         if not StoreWatch._is_hooked:  # Python cannot remove such a hook
             StoreWatch._is_hooked = True
             sys.addaudithook(StoreWatch._hook)
@@ -166,8 +168,7 @@ class StoreWatch:
         bench.trace.listen(trace.Rested, self._look_at_descriptors)
 
     def guard(self, bench: Bench) -> None:
-        """For an example on a store that seemed to be the run's own. Its reset may yet reach for
-        something outside, and is then stopped."""
+        """Stops a reset that reaches outside a store which had seemed to be the run's own."""
 
         def arm(event: trace.Disturbed) -> None:
             if "external reset" in event.faults and not self._guarded:

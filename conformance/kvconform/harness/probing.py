@@ -41,7 +41,7 @@ class Probed:
 
 
 def round_trip(space: Space, tokens: int, **changes: Any) -> Case:
-    """One prompt. The audit then drops it from the device and asks for it again."""
+    """A case with one prompt, which the audit then drops from the GPU and requests again."""
     room = {"max_model_len": tokens + 64, "token_budget": tokens + 64}
     return Case.model_validate(
         {
@@ -132,7 +132,8 @@ class _Prober:
         return first
 
     def learn_whether_pages_may_change(self) -> None:
-        """Some servers keep the first page size that they are shown, for life."""
+        """Fixes the page size if the connector's server accepts only the first size that it
+        sees."""
         setup = EngineSetup(**self.space.defaults())
         size = setup.largest_block
         for changes in (
@@ -209,7 +210,7 @@ class _Prober:
         return outcome
 
     def try_as_a_pair(self) -> Outcome | None:
-        """For a connector that one engine never makes hit."""
+        """Runs the connector as a P/D pair, after a single engine has never hit."""
         pair = dataclasses.replace(self.interpreter, subject=self.interpreter.subject.as_a_pair())
         outcome = self._run(round_trip(self.space, _SPANS[1]), pair)
         if not outcome.stats["loads"]:
@@ -221,8 +222,8 @@ class _Prober:
         return outcome
 
     def learn_whether_engines_may_share(self) -> None:
-        """Here they share a process too, which nothing obliges a connector to allow. So unlike
-        other features this one is left out if it crashes or hangs. Wrong data is still a bug."""
+        """Leaves two engines out if they crash or hang, because nothing obliges a connector to let
+        them share a process. Wrong data is still a bug."""
         outcome = self._run(_shared_by_two(self.space))
         does_not_work = outcome.failed or outcome.inconclusive or not outcome.stats["loads"]
         if does_not_work and not outcome.has_wrong_data:
@@ -235,7 +236,7 @@ class _Prober:
             )
 
     def learn_whether_salts_may_repeat(self) -> None:
-        """They may if the same prompt goes the same way twice, as with a fresh folder each time."""
+        """Lets examples reuse prompts if one goes the same way twice, as with a fresh folder."""
         salts = self.interpreter.salts
         first = self._run(round_trip(self.space, self.space.span or _SPANS[0]))
         salts.may_repeat = True
@@ -245,7 +246,8 @@ class _Prober:
 
 
 def _why_ranks_cannot_be_judged(interpreter: Interpreter) -> str | None:
-    """Here they share a process, so state in a module looks like a bug that a server never has."""
+    """Gives a reason if the connector works with one rank but not with several. Ranks share a
+    process here, so state in a module looks like a bug that a server never has."""
     space, tokens = interpreter.subject.space, _SPANS[-3]
     together = interpreter.run(round_trip(space, tokens))
     one_rank = {"ranks": 1, "stages": 1, "head_replicas": 1, "context_parallel": False}

@@ -121,7 +121,7 @@ class RoundTrips:
     def run(
         self, interpreter: Interpreter, among: Collection[str]
     ) -> dict[str | None, Loss | None]:
-        """Those that use no other features than these. Says of each feature whether it is lost."""
+        """Runs the round trips that use only these features, and says which features are lost."""
         results: dict[str | None, Loss | None] = {}
         if not (control := interpreter.subject.control):
             return results

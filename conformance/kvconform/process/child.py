@@ -33,7 +33,7 @@ def _start_server(
 
 
 def _save_coverage() -> None:
-    """coverage.py saves at exit, and this process is killed: a subject's exit handlers may hang."""
+    """Saves coverage.py's data now, because this process is killed before its exit handlers run."""
     if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
         measuring.save()
 

@@ -45,7 +45,7 @@ def _load(choice: SubjectChoice, device: Device) -> Subject:
 
 
 def _within_reach_of(device: Device, subject: Subject) -> Subject:
-    """Only the simulator can stand for several devices, or choose between threads."""
+    """Drops the capabilities that need the simulator, if the device is a real one."""
     if device.detects_races:
         return subject
     simulated = capabilities_with(Trait.SIMULATOR_ONLY)
@@ -148,8 +148,8 @@ class LoadedSubject:
             self.interpreter = dataclasses.replace(self.interpreter, guard=guard)
 
     def _warm_up(self, suite: str) -> None:
-        """Imports and caches that fill on first use would otherwise count as search time, and make
-        a replay differ from the search that found the case."""
+        """Runs one small case first. Imports and caches that fill on first use would otherwise
+        count as search time, and make a replay differ from the search that found the case."""
         if (drives := SUITES[suite].drives) not in self._warm and not self._fatal_losses:
             self._warm.add(drives)
             with long_lived():
@@ -162,8 +162,8 @@ class LoadedSubject:
         return [self._losses[f] for f in self._losses if f in (None, *self._in_every_example)]
 
     def prepare(self, suite: str, case: Case | None = None) -> tuple[list[str], bool]:
-        """For a case, or else for a search of the suite. Returns what each loss that bears on it
-        says to the user, and whether anything is left to run."""
+        """Runs the round trips that a case or a search needs. Returns a message for each feature
+        that is lost, and whether anything is left to run."""
         drives = SUITES[suite].drives
         features: Collection[str] = {drives}
         if drives == "engine":

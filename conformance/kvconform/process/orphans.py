@@ -17,7 +17,7 @@ _GRACE_SECONDS = 5.0
 
 
 def when_the_parent_dies(act: Callable[[], object]) -> None:
-    """On a thread of its own, since a process that hangs would never notice a closed pipe."""
+    """Calls `act` when the parent dies, from a thread, so that it works in a process that hangs."""
 
     def wait(parent: int) -> None:
         while os.getppid() == parent:
@@ -49,7 +49,7 @@ class Orphans:
         self._older = self._seen = set(os.fsdecode(older.read_bytes()).split("/"))
 
     def note_own_files(self) -> None:
-        """For the child, which may die without another chance to say what it had open."""
+        """Records the child's open files now, because the child may die without another chance."""
         present = shared_memory.names()
         if any("kvconform-" not in name for name in present - self._seen):
             with self._list.open("a") as names:

@@ -75,7 +75,7 @@ class Server:
             self._send_new_coverage(job.aim)
 
     def _send_new_coverage(self, aim: Aim) -> None:
-        """A module of vLLM's in which nothing has run is another connector's."""
+        """Sends the coverage, without those of vLLM's modules in which nothing has run."""
         news = {}
         for path, module in list(probes.measured.items()):
             reached = module.reached.count(1)

@@ -103,7 +103,8 @@ class SubjectProcess:
         )
 
     def for_block_size(self, size: int | None) -> "SubjectProcess":
-        """Another, with services of its own, if this one's take only their first page size."""
+        """The process for this block size. It is a separate one if a server accepts only one
+        size."""
         if size is None or size not in self.info.other_block_sizes:
             return self
         if size not in self._by_block_size:

@@ -82,7 +82,7 @@ class Launch:
 
 
 def _new_log(launch: Launch) -> BinaryIO:
-    """Workers share the folder, and each takes the first name that is free."""
+    """Opens a log under the first free name, because workers share the folder."""
     launch.logs.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):

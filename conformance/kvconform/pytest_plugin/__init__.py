@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This comes before pytest refuses a misspelt flag or a broken conftest."""
+    """Withdraws the last verdict, before pytest can refuse a misspelt flag or a broken conftest."""
     given = early_config.known_args_namespace
     if given.kvconform is not None and not (given.collectonly or given.help):
         from kvconform.config.settings import output_folder

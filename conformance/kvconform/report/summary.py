@@ -123,9 +123,10 @@ def _next_step(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     if report.worse_than_base:
         return "Fix each regression. If one is meant, add its feature or rule to `leave_out`."
     if findings["failing"]:
+        is_vllms = any(finding.cause for finding in findings["failing"])
+        cure = "Upgrade vLLM where a bug is fixed, or apply its workaround."
         return (
-            "Upgrade vLLM where a bug is fixed, or apply its workaround. "
-            "To accept these bugs, run `kvconform baseline`."
+            f"{cure if is_vllms else 'Fix these bugs.'} To accept them, run `kvconform baseline`."
         )
     if report.inconclusive:
         return (

@@ -49,7 +49,8 @@ class Comparison(BaseModel):
         )
 
     def regressions(self, unexercised: Collection[str]) -> list[str]:
-        """Each fails the run. `unexercised` are the rules that the run never checked."""
+        """A sentence for each regression. `unexercised` are the rules that the run never
+        checked."""
         features = [OVERALL] if self._fall_in_hits(OVERALL) else sorted(self.with_fewer_hits)
         rules = [rule for rule in unexercised if self.exercised_on_base[rule] >= _LEAST_EXAMPLES]
         return [

@@ -111,7 +111,8 @@ class Finding(BaseModel):
 
     @property
     def is_known(self) -> bool:
-        """With a base, a finding that only looks like a known bug is still new."""
+        """Whether it is an old failure. With a base, one that only looks like a known bug is
+        new."""
         looks_known = bool(self.cause or self.known) and not self.new
         return self.baselined or self.preexisting or looks_known
 
@@ -155,7 +156,8 @@ class Finding(BaseModel):
         return mine == theirs
 
     def makes_needless(self, other: "Finding") -> bool:
-        """A case that fails is always named, but one case will do for a warning."""
+        """Whether `other` adds nothing. Each failing case is kept, but only one case of a
+        warning."""
         if not self._is_beside(other) or self.detail != other.detail:
             return False
         if self.case == other.case:
@@ -275,7 +277,7 @@ class Report(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _from_the_file(cls, data: Any, validate: Callable[[Any], "Report"]) -> "Report":
-        """A file may be from before `not_checked`, and then has only the lists derived from it."""
+        """Rebuilds `not_checked` for an older file, which has only the lists derived from it."""
         report = validate(data)
         if isinstance(data, dict):
             report.add_gaps(unexcused(*data.get("inconclusive", ())))

@@ -17,7 +17,7 @@ class Measures:
     requests_failed: int = 0
 
     def hits_beside(self, other: "Measures") -> dict[str, int]:
-        """Those of the requests that ran in both."""
+        """The hits of the requests that ran in both runs."""
         return {name: hit for name, hit in self.hit_tokens.items() if name in other.hit_tokens}
 
 

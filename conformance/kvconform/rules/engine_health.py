@@ -14,7 +14,7 @@ _IF_MEANT = "\nif the refusal is meant, add the feature to leave_out"
 
 
 def _stack_at(site: source.Site) -> str:
-    """For an error of the device, which is reported before it is raised in the subject, if ever."""
+    """The subject's stack for a device error, which has no traceback yet when it is reported."""
     if source.callers()[:1] == [site]:
         return source.subject_stack(traceback.walk_stack(None))
     return f"in work that was launched at {site} in {site.function}"
@@ -132,7 +132,7 @@ class NoLeakAtRest(_HostCapacity):
 
     @property
     def _has_a_tier(self) -> bool:
-        """If so, the rule has not held until that has been probed too."""
+        """Whether there is a tier that must be probed too before the rule counts as held."""
         return bool(self.ledger.engine) and "prefill-decode" not in self.ledger.subject.capabilities
 
     def on_rested(self, event: trace.Rested) -> None:

@@ -13,7 +13,7 @@ class RuleExample(NamedTuple):
 
     @property
     def names_a_hook(self) -> bool:
-        """False for a rule that any of the connector's code can break."""
+        """Whether particular hooks are named. Any of a connector's code can break some rules."""
         return "`" in self.hooks
 
 

@@ -19,7 +19,8 @@ def _is_store(access: Access) -> bool:
 def _store_was_queued_before(
     store: trace.Operation, write: trace.Operation, ledger: Ledger
 ) -> bool:
-    """A copy thread that lags launches a store after writes that came later than its submission."""
+    """Whether the store was submitted before the write, and a slow copy thread launched it
+    later."""
     submitted_at = store.follows_record_at
     if store.thread == trace.ENGINE_THREAD or submitted_at is None:
         return False

@@ -13,7 +13,7 @@ from kvconform.rules.checker import Checker, Consequence
 
 
 def validated(checks: dict[str, Any]) -> list[type[Checker]]:
-    """`checks` has what each `module:Class` of the settings turned out to be."""
+    """Validates the classes that the settings' `checks` resolved to."""
     taken = set(RULES)
     for given, check in checks.items():
         if problem := _problem_with(check, taken):
@@ -37,8 +37,9 @@ def _problem_with(check: Any, taken: set[str]) -> str | None:
 
 
 def start(checker: Checker, events: trace.Trace) -> None:
-    """A handler runs in the midst of the subject's calls, where what it raised would look like the
-    subject's crash, or be swallowed by it."""
+    """Subscribes a user's check, and catches what its handlers raise. A handler runs in the midst
+    of the subject's calls, where what it raised would look like the subject's crash, or be
+    swallowed by it."""
 
     def guarded(method: Callable[..., None], *event: trace.Event) -> None:
         checker.exercised |= bool(event)

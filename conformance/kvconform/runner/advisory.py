@@ -24,7 +24,8 @@ class Advisory:
         return cause.first_unmet(self._possible, self._subject.always_on)
 
     def why_not_run(self, path: Path, case: Case) -> str | None:
-        """A known cause says what its cases need. Any other case needs all that it has."""
+        """Why the case does not apply. A known cause lists what its cases need, and any other case
+        needs all that it uses."""
         if not self._absent:
             return None
         if causes := causes_of_case(path.stem):
@@ -39,7 +40,8 @@ class Advisory:
         return adapted(case, self._subject.space, self._absent)
 
     def notes(self, report: Report) -> Iterator[str]:
-        """A case may pass at another layout only because its timing has shifted."""
+        """Names the known causes that fit the deployment but did not show, since an adapted case
+        may pass only because its timing has shifted."""
         subject, shown = self._subject, {f.cause.title for f in report.findings if f.cause}
         for cause in known_causes() if self._is_deployed and report.cases else ():
             applies = cause.is_in(subject.name, subject.vllm_version) and cause.is_serious

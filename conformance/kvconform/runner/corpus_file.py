@@ -21,7 +21,7 @@ MAX_CASES = 5000
 
 
 def _was_cut_off(line: bytes) -> bool:
-    """By a kill or a full disk, or because another worker is still writing it."""
+    """Whether the line was cut off by a kill or a full disk, or is still being written."""
     try:
         json.loads(line)
     except (ValueError, RecursionError):

@@ -109,7 +109,7 @@ class Session:
         return Advisory(self.settings, self.subject)
 
     def run_case(self, path: Path, case: Case, optional: bool, reduce: bool = False) -> CaseResult:
-        """An `optional` case is skipped if it does not fit the subject, not held against it."""
+        """Replays a saved case. An `optional` case is skipped if it does not fit the subject."""
         result = CaseResult(file=str(path), verdict="skipped")
         reason = self._collector.why_not_run(case.suite) if optional else None
         if optional and (reason := reason or self._advisory.why_not_run(path, case)):
@@ -146,7 +146,7 @@ class Session:
         return result
 
     def search(self, *suites: str, worker: tuple[int, int] = (1, 1)) -> Counter[str]:
-        """As the I-th of N workers."""
+        """Searches the suites, as worker I of N, and returns the statistics."""
         collector, settings = self._collector, self.settings
         collector.begin(*suites)
         self.controls.check()

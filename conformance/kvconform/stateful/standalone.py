@@ -13,7 +13,7 @@ from kvconform.cases.actions import SUITES
 from kvconform.config.settings import Settings, from_file, from_flags
 from kvconform.core.flags import given_to_pytest
 from kvconform.process.supervisor import Supervisor
-from kvconform.report.text import EVERY_FINDING, summarise
+from kvconform.report.text import summarise
 from kvconform.results.messages import Command, Search
 from kvconform.results.report import by_cause
 from kvconform.stateful import errors
@@ -102,7 +102,7 @@ def _conclude(run: Run) -> None:
         raise AssertionError("\n".join(["worse than the base:", *report.worse_than_base]))
     if report.inconclusive:
         raise errors.inconclusive(report)
-    print(summarise(report, in_full=EVERY_FINDING))
+    print(summarise(report, verbose=True))
 
 
 RUNS = Runs()

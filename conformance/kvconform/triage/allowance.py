@@ -24,7 +24,7 @@ class Allowance:
         return self.is_timed and self._seconds_left <= 0
 
     def limits(self, decides_the_verdict: bool) -> Limits:
-        """Only a reduced case shows whose fault it is, so one that decides is not hurried."""
+        """The limits of one reduction. A failure that decides the verdict gets the full budget."""
         if self._search_seconds is None:
             return Limits(runs=MAX_RUNS if decides_the_verdict else self._runs_left // 3)
         most = max(_USUAL_SECONDS, self._search_seconds / 30)

@@ -46,7 +46,7 @@ class Retrier:
 
     @contextlib.contextmanager
     def giving_up_on_stalls_early(self) -> Iterator[None]:
-        """Meanwhile a delay may be taken for a hang, so what is found must be run again."""
+        """Shortens the wait for a hang. A delay may then look like one, so rerun what is found."""
         patient = self.interpreter
         self.interpreter = replace(patient, stall_speed=_HURRIED_STALL_SPEED)
         try:

@@ -136,7 +136,7 @@ class _Reducer:
             size //= 2
 
     def drop_kinds_of_action(self) -> None:
-        """Most of an example's faults and holds have no part in its failure, so all go at once."""
+        """Drops all actions of a kind at once, since most faults and holds play no part."""
         faults = sorted(injected_faults(self.case))
         holds = {Hold.name, Release.name, ReleaseOne.name}
         for dropped in ({*faults, *holds}, holds, *({fault} for fault in faults)):
@@ -144,7 +144,7 @@ class _Reducer:
             self.attempt(actions=with_merged_steps(filter(None, left)))
 
     def drop_pairs(self) -> None:
-        """Some actions only make sense together, such as a hold and its release."""
+        """Drops two actions at once, such as a hold and its release."""
         count = len(self.case.actions)
         for first, second in itertools.combinations(range(count if count <= _FEW else 0), 2):
             actions = self.case.actions
@@ -152,7 +152,7 @@ class _Reducer:
                 self.replace(first, second + 1, *actions[first + 1 : second])
 
     def evict_by_reset(self) -> None:
-        """Requests that only push a prefix out of the device cache can give way to one reset."""
+        """Replaces requests that only push a prefix out of the GPU's cache with one reset."""
         if "reset" not in SUITES[self.case.suite].actions or len(self.case.actions) <= _SHORT:
             return
         submits = [i for i, action in enumerate(self.case.actions) if isinstance(action, Submit)]
@@ -180,7 +180,7 @@ class _Reducer:
                 self.attempt(setup={k: v for k, v in self.case.setup.items() if k not in dropped})
 
     def use_plainer_actions(self) -> None:
-        """All of a kind at once, or one that is left would make a finding of its own."""
+        """Simplifies all actions of a kind at once, since one left over would be a new finding."""
         for name in sorted({action.name for action in self.case.actions if action.plainer}):
             plainer = ((a.name == name and a.plainer) or a for a in self.case.actions)
             self.attempt(actions=tuple(plainer))

@@ -69,6 +69,7 @@ class BaselineMatches:
         return [entry for entry, its_case in self._entries if its_case.content == case.content]
 
     def of_lost_child(self, found: Found) -> list[Entry]:
-        """A death or a hang ends the child, and so cannot be run again and again to test it."""
+        """The entries that fit a death or a hang. This is not tested, since each try ends the
+        child."""
         cases = {known.entry for known in self.known if known.signature.subsumes(found.signature)}
         return [entry for entry, _ in self._entries if entry.case in cases]

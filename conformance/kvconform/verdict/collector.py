@@ -142,7 +142,8 @@ class Collector:
 
     @cached_property
     def block_sizes(self) -> list[int | None]:
-        """Each that has a process of its own and starts there, after None for the first process."""
+        """None for the first process, and then each block size that works in a process of its
+        own."""
         sizes: list[int | None] = [None]
         for size in self.subject.other_block_sizes:
             other = self._process.for_block_size(size).info

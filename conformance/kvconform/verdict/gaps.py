@@ -45,7 +45,7 @@ def _of_the_copies(total: Tally, subject: SubjectInfo) -> list[Gap]:
 
 
 def gaps(tallies: Mapping[str, Tally], on_engines: Tally, subject: SubjectInfo) -> list[Gap]:
-    """`tallies` are of the search of each suite, and `on_engines` has the cases too."""
+    """Lists a search's gaps. `tallies` are by suite, and `on_engines` includes the saved cases."""
     found = [gap for suite, tally in tallies.items() for gap in _refusals(suite, tally)]
     found += left_out(*_not_offered(subject)) if "lifecycle" in tallies else []
     engine = [tally for suite, tally in tallies.items() if SUITES[suite].drives == "engine"]

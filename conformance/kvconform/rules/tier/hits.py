@@ -33,7 +33,8 @@ class StoresAreReusable(_HitsWhatIsResident):
     name, consequence = "stores-are-reusable", "waste"
 
     def _has_a_fork(self, record: RequestRecord) -> bool:
-        """With a drafter, a fork's last shared page has the same bytes here, but another key."""
+        """Whether another prompt forks from this one. With speculative tokens, their last shared
+        page has the same bytes here, but another key."""
         tokens = record.text.tokens
         others = (other.text.tokens for other in self.ledger.requests.values())
         return any(other[0] == tokens[0] and other != tokens for other in others)

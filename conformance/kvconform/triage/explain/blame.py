@@ -15,8 +15,9 @@ from kvconform.rules.checker import Violation
 def _breaks_in_the_end(
     interpreter: Interpreter, case: Case, outcome: Outcome, violation: Violation
 ) -> bool:
-    """A run stops at its first corruption. The reference may store a block that the engine spoilt
-    before anyone reads it, so the case is run again without the rule that stopped it."""
+    """Whether the reference fails in the same way. A run stops at its first corruption. The
+    reference may store a block that the engine spoilt before anyone reads it, so the case is run
+    again without the rule that stopped it."""
     if any(same_across_connectors(violation, other) for other in outcome.violations):
         return True
     stoppers = {

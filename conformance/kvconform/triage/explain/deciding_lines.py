@@ -128,8 +128,8 @@ class DecidingLines:
     def late_hook(
         self, operations: Sequence[trace.Operation], step_ends: Sequence[int]
     ) -> tuple[Line, str] | None:
-        """If the model runner overwrote a block and only then let the connector protect it: the
-        runner's line that put the two in that order, and a sentence that says so."""
+        """Finds out whether the model runner overwrote a block before it let the connector protect
+        the block. If so, returns the runner's line and a sentence that explains it."""
         kernel = next((operation for operation in operations if operation.runner_site), None)
         copy = next((operation for operation in operations if operation.site), None)
         if not (kernel and copy):

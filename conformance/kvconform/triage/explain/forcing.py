@@ -69,7 +69,7 @@ def _find_race(interpreter: Interpreter, case: Case) -> tuple[Outcome, _Race | N
 
 
 def _step_by_step(case: Case) -> list[Action]:
-    """With the steps of the final drain written out, since that lifts every hold."""
+    """The case with the steps of its final drain written out, since the drain lifts every hold."""
     actions: list[Action] = []
     for action in case.actions:
         actions += [Step()] * action.times if isinstance(action, Step) else [action]

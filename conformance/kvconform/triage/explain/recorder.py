@@ -268,7 +268,7 @@ class _Recorder:
         return [drawn] if drawn else []
 
     def _put_in_stream_order(self) -> None:
-        """A stream reaches a record or a wait only after all that was launched on it before."""
+        """Sorts the marks. A stream reaches a record or a wait only after its earlier work."""
         launched_at = {entry: op.launched_at for op, entry in self._operations.items()}
         reached: dict[str, float] = {}
         for entry in sorted(self._entries, key=lambda entry: launched_at.get(entry, entry.time)):
@@ -279,7 +279,7 @@ class _Recorder:
         self._entries.sort(key=lambda entry: (entry.mark.kind == "failure", entry.time))
 
     def _worth_showing(self) -> list[_Entry]:
-        """Without the records that nobody waited for, and with one mark for a pass's layers."""
+        """The marks, without records that nobody waited for, and with one for each forward pass."""
         awaited = {entry.awaits for entry in self._entries}
         shown: list[_Entry] = []
         last_in_lane: dict[str, Mark] = {}

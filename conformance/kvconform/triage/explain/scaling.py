@@ -31,7 +31,7 @@ class _Scale:
         self._setup, self._unit = setup, min(smallest, setup.match_unit or smallest)
 
     def position(self, tokens: int) -> int:
-        """At the same distance from the nearest boundary, which is what most bugs turn on."""
+        """Scales a position, and keeps its distance from the nearest block boundary."""
         boundary = (tokens + (self._unit - 1) // 2) // self._unit * self._unit
         return boundary * self.factor + tokens - boundary
 

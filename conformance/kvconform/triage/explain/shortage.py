@@ -42,7 +42,8 @@ def _lines(
 def shortage(
     ledger: Ledger, stall: trace.Stalled, blocks: Mapping[str, set[int]], used: Collection[int]
 ) -> str:
-    """`blocks` are those that each request uses, and `used` all that are not free."""
+    """Describes a stall. `blocks` are those that each request uses, and `used` all that are
+    taken."""
     held = {name: len(own - {trace.NULL_BLOCK}) for name, own in blocks.items()}
     setup = ledger.engine
     return (
