@@ -21,7 +21,13 @@ from kvconform.process.supervisor import Supervisor
 from kvconform.report import folder
 from kvconform.report.progress import Console
 from kvconform.report.summary import Kind
-from kvconform.report.text import EVERY_FINDING, NEW_FAILURES, describe_finding, summarise
+from kvconform.report.text import (
+    EVERY_FINDING,
+    NEW_FAILURES,
+    describe_finding,
+    last_line,
+    summarise,
+)
 from kvconform.results.report import EXIT_STATUS, Report, by_cause
 from kvconform.runner.doctor import examine
 from kvconform.runner.matrix import Matrix, parse_releases
@@ -53,7 +59,7 @@ def _conclude(
     report: Report, out: Path, console: Console, in_full: Collection[Kind] = NEW_FAILURES
 ) -> int:
     console.say(f"\n{summarise(report, console.verbose, in_full)}")
-    console.say(f"report ({report.verdict}): {folder.write(report, out)}")
+    console.say(last_line(report, folder.write(report, out)))
     return EXIT_STATUS[report.verdict]
 
 

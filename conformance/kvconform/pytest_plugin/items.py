@@ -19,7 +19,7 @@ from kvconform.process import orphans
 from kvconform.process.supervisor import Supervisor
 from kvconform.pytest_plugin import flags_of
 from kvconform.report import folder
-from kvconform.report.text import describe_finding, printable, summarise
+from kvconform.report.text import describe_finding, last_line, printable, summarise
 from kvconform.results.report import Report, by_cause
 from kvconform.runner.session import STOPPED_EARLY, Session, regression_cases
 from kvconform.verdict import baseline
@@ -245,4 +245,4 @@ class KVConformPlugin:
         verbose = terminalreporter.verbosity > 0
         terminalreporter.line(summarise(self._report, verbose, in_full=()))
         page = folder.write(self._report, self.settings.out)
-        terminalreporter.line(printable(f"report ({self._report.verdict}): {page}"))
+        terminalreporter.line(last_line(self._report, page))

@@ -33,7 +33,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _effort(report: Report) -> Iterator[str]:
-    nouns = ("step", "load", "store", "preemption")
+    nouns = ("load", "store", "preemption")
     yield ", ".join(count(getattr(report.stats, f"{noun}s"), noun) for noun in nouns)
     if steps := report.stats.real_worker_steps:
         yield f"{count(steps, 'step')} ran on vLLM's own worker"
@@ -58,7 +58,8 @@ def checked(report: Report) -> list[Topic]:
     cases = sum(case.verdict != "skipped" for case in report.cases)
     phrase = (
         f"{count(rules['held'], 'rule')} held and {rules['broken']} broke, in "
-        f"{count(report.stats.examples, 'example')} and {count(cases, 'saved case')}"
+        f"{count(report.stats.examples, 'example')} and {count(cases, 'saved case')} "
+        f"({count(report.stats.steps, 'step')})"
     )
     topics = [Topic(phrase, list(_effort(report)))]
     if compared := report.comparison.examples[OVERALL]:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from kvconform.report.facts import AS_A_SERVER, STEPS, Fact, facts_of, gist, workaround
 from kvconform.report.scope import Topic, count
@@ -13,7 +14,7 @@ EVERY_FINDING: tuple[Kind, ...] = ("new", "warnings", "failing", "known")
 NEW_FAILURES: tuple[Kind, ...] = ("new",)
 _EVIDENCE_LINES = 40
 # With the heading of a run and its progress, the summary of a pass then fits 40 lines.
-_LINES_OF_A_PASS = 31
+_LINES_OF_A_PASS = 32
 _MAY_BE_CUT: tuple[Kind, ...] = ("warnings", "fixed", "known")
 _LEAST_SHOWN = 3
 
@@ -115,6 +116,11 @@ def in_brief(summary: Summary) -> list[str]:
     return [line for h, text in phrases.items() if text for line in _wrapped(f"{h}: {text}.")]
 
 
+def last_line(report: Report, page: Path) -> str:
+    """Repeats the verdict, which may have scrolled away, and says where the details are."""
+    return printable(f"{report.verdict.upper()}; for the details, add -v or open {page}")
+
+
 def _cut(bodies: dict[Kind, list[str]], room: int) -> None:
     """Shortens the longest lists that have no bearing on the verdict, until all fit."""
     shown = {kind: len(bodies[kind]) for kind in _MAY_BE_CUT if kind in bodies}
@@ -138,7 +144,7 @@ def summarise(
     if verbose:
         tail = [f"{heading}:\n{in_detail(topics)}" for heading, topics in summary.scope.items()]
     else:
-        tail = [*in_brief(summary), "Add -v for the details, or open report.html."]
+        tail = in_brief(summary)
         if report.verdict == "pass" and "known" not in in_full:
             _cut(bodies, _LINES_OF_A_PASS - len(head) - len(tail) - 2 * len(bodies) - 1)
     sections = ([f"{s.heading}:", *bodies[s.kind]] for s in summary.sections)

@@ -13,7 +13,7 @@ from kvconform.cases.actions import SUITES
 from kvconform.config.settings import Settings, from_file, from_flags
 from kvconform.core.flags import given_to_pytest
 from kvconform.process.supervisor import Supervisor
-from kvconform.report.text import summarise
+from kvconform.report.text import describe_finding, summarise
 from kvconform.results.messages import Command, Search
 from kvconform.results.report import by_cause
 from kvconform.stateful import errors
@@ -98,11 +98,12 @@ def _conclude(run: Run) -> None:
     for finding in by_cause(report.findings):
         if finding.fails:  # in an example that Hypothesis had given up on
             raise errors.failure(finding)
+        print(describe_finding(finding))
     if report.worse_than_base:
         raise AssertionError("\n".join(["worse than the base:", *report.worse_than_base]))
     if report.inconclusive:
         raise errors.inconclusive(report)
-    print(summarise(report, verbose=True))
+    print(summarise(report))
 
 
 RUNS = Runs()
