@@ -244,7 +244,7 @@ def test_the_summary_of_a_pass_is_short_however_much_is_known_and_fixed(crowded)
     ]
     report, _ = crowded(ON_THE_BASE, cases=cases, not_checked=left_out("a reason"))
     lines = summarise(report).splitlines()
-    assert (report.verdict, len(lines) <= 32, max(map(len, lines)) <= 120) == ("pass", True, True)
+    assert (report.verdict, len(lines) <= 31, max(map(len, lines)) <= 120) == ("pass", True, True)
     hidden = sum(int(line.split()[1]) for line in lines if re.fullmatch(r"  and \d+ more", line))
     assert hidden + sum("KNOWN" in line or "FIXED" in line for line in lines) == 60
     assert "a reason" in summarise(report, verbose=True)

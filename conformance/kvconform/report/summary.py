@@ -4,7 +4,6 @@ The terminal, `report.html`, `summary.md` and `junit.xml` all render this one su
 """
 
 import itertools
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -89,8 +88,8 @@ def _notes(report: Report) -> Iterator[Topic]:
         yield Topic(f"CHANGED {case} fails in another way, so `kvconform baseline` will replace it")
     yield from map(Topic, report.notes)
     if report.logged_errors and not report.inconclusive:
-        first = textwrap.shorten(report.logged_errors[0], 80)
-        yield Topic(f"the subject logged errors, such as {first}", report.logged_errors)
+        remark = "the subject logged errors, which is expected where a case injects a fault"
+        yield Topic(remark, report.logged_errors)
 
 
 def _verdict(report: Report, findings: dict[Kind, list[Finding]]) -> str:
@@ -125,9 +124,7 @@ def _next_step(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     if findings["failing"]:
         is_vllms = any(finding.cause for finding in findings["failing"])
         cure = "Upgrade vLLM where a bug is fixed, or apply its workaround."
-        return (
-            f"{cure if is_vllms else 'Fix these bugs.'} To accept them, run `kvconform baseline`."
-        )
+        return f"{cure if is_vllms else 'Fix what you can.'} To accept the rest, run `kvconform baseline`."
     if report.inconclusive:
         return (
             "Remove each cause below, and run again. `kvconform doctor` tests the set-up quickly, "

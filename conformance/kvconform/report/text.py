@@ -14,7 +14,7 @@ EVERY_FINDING: tuple[Kind, ...] = ("new", "warnings", "failing", "known")
 NEW_FAILURES: tuple[Kind, ...] = ("new",)
 _EVIDENCE_LINES = 40
 # With the heading of a run and its progress, the summary of a pass then fits 40 lines.
-_LINES_OF_A_PASS = 32
+_LINES_OF_A_PASS = 31
 _MAY_BE_CUT: tuple[Kind, ...] = ("warnings", "fixed", "known")
 _LEAST_SHOWN = 3
 
