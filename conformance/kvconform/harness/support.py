@@ -76,7 +76,7 @@ def is_refusal(error: Exception, setup: Strict) -> bool:
 
 
 def may_be_the_machines_fault(error: Exception) -> bool:
-    """Whether the error may come of a server that is down or a package that is missing."""
+    """A server that is down or a package that is missing, or what may be either."""
     is_vague = type(error) in (RuntimeError, Exception) and source.is_deliberate(error)
     cause = error.__cause__ or error.__context__
     return is_vague or any(isinstance(e, OSError | ImportError) for e in (error, cause))

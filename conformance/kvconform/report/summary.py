@@ -124,7 +124,8 @@ def _next_step(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     if findings["failing"]:
         is_vllms = any(finding.cause for finding in findings["failing"])
         cure = "Upgrade vLLM where a bug is fixed, or apply its workaround."
-        return f"{cure if is_vllms else 'Fix what you can.'} To accept the rest, run `kvconform baseline`."
+        cure = cure if is_vllms else "Fix what you can."
+        return f"{cure} To accept the rest, run `kvconform baseline`."
     if report.inconclusive:
         return (
             "Remove each cause below, and run again. `kvconform doctor` tests the set-up quickly, "
