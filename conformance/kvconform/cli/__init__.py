@@ -69,8 +69,13 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("folder", nargs="+", type=Path, metavar="DIR", help="a shard's --out")
     schema = command("schema", "print a JSON Schema for editors")
     schema.add_argument("file", nargs="?", default="case", choices=("case", "settings", "baseline"))
-    command("demo", "show the five original bugs being caught, without vLLM", ["out"])
-    command("rules", "list the rules")
+    command("demo", "catch five of vLLM's past bugs in a small engine; needs no vLLM", ["out"])
+    rules = command("rules", "list the rules, or explain one")
+    rules.add_argument("name", nargs="?", metavar="NAME")
+    for subparser in (run, replay, baseline, merge):
+        subparser.add_argument(
+            "-v", "--verbose", action="store_true", help="print every finding and gap in full"
+        )
     promote = command("promote", "keep found cases as regression tests", ["cases"])
     promote.add_argument("case", nargs="+", type=Path, metavar="CASE")
     return parser
@@ -85,7 +90,8 @@ def _with_serve_flags(argv: Sequence[str]) -> list[str]:
 
 
 def _as_a_script(words: list[str]) -> str:
-    """A single word is a whole command in quotes. Of an assignment, only the value is quoted."""
+    """Joins the words into shell text. A single word is a whole command in quotes. Of an
+    assignment, only the value is quoted."""
     parts = (re.match(r"(\w+=)?(.*)", word, re.DOTALL).groups("") for word in words)  # type: ignore[union-attr]
     return words[0] if len(words) == 1 else " ".join(a + shlex.quote(b) for a, b in parts)
 
@@ -123,7 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     caches = user_cache_path("kvconform") / "hypothesis"
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches))
     try:
-        status: int = getattr(commands, arguments.command)(arguments, Console())
+        console = Console(verbose=getattr(arguments, "verbose", False))
+        status: int = getattr(commands, arguments.command)(arguments, console)
     except UsageError as error:
         print(printable(f"kvconform: {error}"), file=sys.stderr)
         return 2

@@ -19,7 +19,7 @@ from kvconform.process import orphans
 from kvconform.process.supervisor import Supervisor
 from kvconform.pytest_plugin import flags_of
 from kvconform.report import folder
-from kvconform.report.text import describe_finding, printable, summarise
+from kvconform.report.text import describe_finding, last_line, printable, summarise
 from kvconform.results.report import Report, by_cause
 from kvconform.runner.session import STOPPED_EARLY, Session, regression_cases
 from kvconform.verdict import baseline
@@ -241,9 +241,8 @@ class KVConformPlugin:
         terminalreporter.section("kvconform")
         for loaded in self._report.loaded:
             terminalreporter.line(printable(f"loaded: {loaded}"))
-        for finding in by_cause(self._report.findings):
-            if finding.warning:
-                terminalreporter.line(describe_finding(finding))
-        terminalreporter.line(summarise(self._report))
+        # pytest has printed each failure in full already.
+        verbose = terminalreporter.verbosity > 0
+        terminalreporter.line(summarise(self._report, verbose, in_full=()))
         page = folder.write(self._report, self.settings.out)
-        terminalreporter.line(printable(f"report: {page}"))
+        terminalreporter.line(last_line(self._report, page))

@@ -1,4 +1,4 @@
-"""Each suite as a Hypothesis state machine, to run or extend. See docs/machines.md."""
+"""Each suite as a Hypothesis state machine, to run or extend. See docs/guides/machines.md."""
 
 from kvconform.results.messages import View
 from kvconform.stateful.engine import LifecycleMachine, Request, StoresMachine
