@@ -21,6 +21,7 @@ def test_findings_against_a_correct_connector(measure, kvconform, name):
     def figures():
         kvconform.timed("run", f"--examples={EXAMPLES}", "--search=walker", "--seed=1")
         findings = kvconform.report["findings"]
+        findings = [f for f in findings if f["rule"] not in VERDICTS["TRUE_WARNINGS"]]
         against_it = [finding for finding in findings if finding["suspect"] != "engine"]
         assert not against_it, json.dumps(against_it, indent=1)
         return {"examples": kvconform.report["stats"]["examples"], "of the engine": len(findings)}

@@ -23,6 +23,8 @@ class OnDisk(NeverLoads):
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         self.folder, self.faulty = Path(extra["folder"]), extra.get("faulty", False)
         self.size, self.moves, self.asked = vllm_config.cache_config.block_size, Moves(), {}
+        model = repr((vllm_config.model_config.model, vllm_config.model_config.dtype))
+        self.model = hashlib.sha1(model.encode()).hexdigest()[:8]
 
     def keys_of(self, request):
         return request.block_hashes
@@ -32,7 +34,8 @@ class OnDisk(NeverLoads):
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         keys = self.keys_of(request)[: (request.num_prompt_tokens - 1) // self.size]
-        paths, first = [self.folder / key.hex() for key in keys], num_computed_tokens // self.size
+        paths = [self.folder / f"{self.model}-{key.hex()}" for key in keys]
+        first = num_computed_tokens // self.size
         self.asked[request.request_id] = paths, first
         found = [path.exists() for path in paths[first:]] * self.may_load(request)
         return [*found, False].index(False) * self.size, False
@@ -50,6 +53,10 @@ class OnDisk(NeverLoads):
             self.moves.saves += [(path, block) for path, block in pairs if not path.exists()]
         moves, self.moves = self.moves, Moves()
         return moves
+
+    def request_finished(self, request, block_ids):
+        self.asked.pop(request.request_id, None)
+        return False, None
 
     def register_kv_caches(self, kv_caches):
         self.caches, self.side = list(kv_caches.values()), torch.cuda.Stream()
@@ -274,6 +281,7 @@ class HandsOver(OnDisk):
         return "prefilled" in (request.kv_transfer_params or {})
 
     def request_finished(self, request, block_ids):
+        super().request_finished(request, block_ids)
         is_prefill = (request.kv_transfer_params or {}).get("do_remote_decode")
         return False, {"prefilled": True} if is_prefill else None
 

@@ -17,6 +17,8 @@ STYLES = {
     "KeepsItsFirstPageSize": ({"loaded-kv-correct"}, {}),
     "WaitsByLayer": ({"sync-load-before-use"}, {}),
 }
+TRUE_WARNINGS = {"scheduler-never-blocks", "survives-io-errors"}
+"""They all look for files in a lookup, and let an I/O error end the engine."""
 
 
 def settings_of(name, faulty=False):

@@ -1,10 +1,12 @@
 """Connectors that each have a fault which only one layout or action brings out."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
 import torch
+from everyday_connectors import OnDisk
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.connector import (
     MooncakeStoreConnector,
 )
@@ -204,3 +206,100 @@ class HidesFailedReads(NixlConnector):
     def get_block_ids_with_load_errors(self):
         super().get_block_ids_with_load_errors()
         return set()
+
+
+class _AltersItsHandOff(NixlConnector):
+    def request_finished_all_groups(self, request, block_ids):
+        is_held, parameters = super().request_finished_all_groups(request, block_ids)
+        return is_held, parameters and self.altered(request, parameters)
+
+
+class RemembersAnExternalId(_AltersItsHandOff):
+    blocks = None
+
+    def altered(self, request, parameters):
+        self.blocks = self.blocks or {}
+        first = self.blocks.setdefault(request.request_id[:-9], parameters["remote_block_ids"])
+        return parameters | {"remote_block_ids": first}
+
+
+class HandsBackInReverse(_AltersItsHandOff):
+    def altered(self, request, parameters):
+        order = -1 if parameters["do_remote_decode"] else 1
+        return parameters | {
+            "remote_block_ids": [t[::order] for t in parameters["remote_block_ids"]]
+        }
+
+
+class TakesAllBlocksForItsOwnSize(NixlConnector):
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        parameters = request.kv_transfer_params
+        if num_external_tokens:
+            count = -(-request.num_prompt_tokens // self._vllm_config.cache_config.block_size)
+            parameters["remote_block_ids"] = [t[:count] for t in parameters["remote_block_ids"]]
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
+
+class AssertsOneDecoder(NixlConnector):
+    decoders = {}  # noqa: RUF012
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        if prefiller := request.kv_transfer_params.get("remote_engine_id"):
+            assert self.decoders.setdefault(prefiller, self) is self
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def shutdown(self):
+        self.decoders.clear()
+        super().shutdown()
+
+
+class AssertsTheSamePrompt(_AltersItsHandOff):
+    def altered(self, request, parameters):
+        return parameters | {"prompt_tokens": request.num_prompt_tokens}
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        length = request.num_prompt_tokens
+        assert request.kv_transfer_params.get("prompt_tokens", length) == length
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+
+class StoresBeforeTheDrafter(ReferenceConnector):
+    def save_kv_layer(self, layer_name, *args, **kwargs):
+        layers = list(self._kv_cache_config.kv_cache_groups[0].layer_names)
+        if layer_name == layers[-1 - self.has_a_drafter]:
+            self.worker.start_stores(self.plan)
+            self.plan = dataclasses.replace(self.plan, stores=[])
+
+
+class LoadsARangeFromTheStart(ReferenceConnector):
+    def update_state_after_alloc_for_range(self, request, blocks, load_range):
+        self.scheduler.grant(request, blocks.get_block_ids(), load_range.num_tokens)
+
+
+class OffersAtMostTwoBlocks(ReferenceConnector):
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        return min(tokens, 8), is_async
+
+
+class KeysWithoutTheModel(OnDisk):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.model = "any"
+
+
+class KeepsFinishedRequests(OnDisk):
+    def request_finished(self, request, block_ids):
+        return False, None
+
+
+class IgnoresAFailedRead(OnDisk):
+    def start_load_kv(self, forward_context, **kwargs):
+        with contextlib.suppress(OSError):
+            super().start_load_kv(forward_context)
+
+
+class DropsTheChecksums(NixlConnector):
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        request.kv_transfer_params.pop("kv_checksums", None)
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)

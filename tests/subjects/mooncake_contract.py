@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 
 import torch
-
-from kvconform.trace import Trace
+from embedded_network import on_the_simulator
 
 
 def _script(client, device):
@@ -49,8 +48,44 @@ def answers(interpreter, _):
     real = MooncakeDistributedStore()
     address = master["master_server_address"]
     assert real.setup("127.0.0.1", "P2PHANDSHAKE", 1 << 24, 1 << 24, "tcp", "", address) == 0
-    session = interpreter.device.session(Trace(), ())
-    with session.running():
-        embedded = _script(store.Client(store.Cluster()), session.torch_device)
-    session.close()
+    with on_the_simulator(interpreter) as (network, device):
+        embedded = _script(store.Client(store.Cluster(network)), device)
     return {"real": _script(real, "cpu"), "embedded": embedded}
+
+
+def _transfers(make_engine, device):
+    near, far = make_engine(), make_engine()
+    started = [engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") for engine in (near, far)]
+    memories = [torch.arange(start, start + 32).byte().to(device) for start in (0, 100, 200)]
+    here, there, unregistered = (memory.data_ptr() for memory in memories)
+    peer = f"127.0.0.1:{far.get_rpc_port()}"
+
+    def outcome(status):
+        return status == 0, [memory.tolist() for memory in memories]
+
+    write, read = near.batch_transfer_sync_write, near.batch_transfer_sync_read
+    return {
+        "started": started,
+        "ports differ": near.get_rpc_port() != far.get_rpc_port(),
+        "register": [
+            near.batch_register_memory([here], [32]),
+            far.batch_register_memory([there], [32]),
+        ],
+        "write": outcome(write(peer, [here, here + 8], [there + 16, there], [4, 8])),
+        "read": outcome(read(peer, [here + 24], [there + 8], [8])),
+        "lists of unequal length": outcome(write(peer, [here], [there, there + 8], [4])),
+        "to unregistered memory": outcome(write(peer, [here], [unregistered], [4])),
+        "past the registered end": outcome(write(peer, [here], [there + 30], [4])),
+        "unregister": [near.batch_unregister_memory([here]), far.batch_unregister_memory([there])],
+    }
+
+
+def transfer_answers(interpreter, _):
+    from mooncake.engine import TransferEngine
+
+    from kvconform_adapters.vllm.mooncake import transfer_engine
+
+    with on_the_simulator(interpreter) as (network, device):
+        segments = transfer_engine.Segments(network)
+        embedded = _transfers(lambda: transfer_engine.TransferEngine(segments), device)
+    return {"real": _transfers(TransferEngine, "cpu"), "embedded": embedded}

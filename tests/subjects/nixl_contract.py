@@ -4,8 +4,7 @@ import functools
 import time
 
 import torch
-
-from kvconform.trace import Trace
+from embedded_network import on_the_simulator
 
 
 def _until(ask):
@@ -88,8 +87,6 @@ def answers(interpreter, _):
 
     config = nixl_agent_config(enable_prog_thread=False, backends=["UCX"], capture_telemetry=True)
     real = _script(lambda name: nixl_agent(name, config), "cpu")
-    session = interpreter.device.session(Trace(), ())
-    with session.running():
-        embedded = _script(functools.partial(agent.Agent, agent.Fabric()), session.torch_device)
-    session.close()
+    with on_the_simulator(interpreter) as (network, device):
+        embedded = _script(functools.partial(agent.Agent, agent.Fabric(network)), device)
     return {"real": real, "embedded": embedded}

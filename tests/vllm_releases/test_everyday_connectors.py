@@ -35,7 +35,8 @@ def searched(session):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_correct_form_passes(searched, name):
     report = searched(name)
-    assert (report.verdict, report.findings, report.stats.loads > 0) == ("pass", [], True)
+    assert (report.verdict, report.stats.loads > 0) == ("pass", True)
+    assert {finding.rule for finding in report.findings} <= VERDICTS["TRUE_WARNINGS"]
 
 
 @pytest.mark.parametrize("name", NAMES)

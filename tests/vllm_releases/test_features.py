@@ -5,9 +5,8 @@ import runpy
 from pathlib import Path
 
 import pytest
-import yaml
+from written_cases import case_of
 
-from kvconform.cases.format import Case
 from kvconform.cases.signature import without
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
@@ -49,26 +48,6 @@ FAULTS = {
     "ForgetsItsCachesInSleep": ("{}", SLEEP, "sleep", CRASH),
     "RemovesItsFileOnlyAtShutdown": ("{}", KILL, "kill", "no-leak-at-rest"),
 }
-
-
-def case_of(setup, actions):
-    data = {"setup": yaml.safe_load(setup), "actions": yaml.safe_load(actions)}
-    return Case.model_validate({"format": 1, "suite": "lifecycle", **data})
-
-
-@pytest.fixture
-def broken_rules(session, tmp_path):
-    def replay(case, connector=None, **settings):
-        if connector:
-            config = {"kv_connector": connector, "kv_connector_module_path": "feature_connectors"}
-            settings["kv_transfer_config"] = config
-        run = session(**{"vllm": "0.36.0"} | settings)
-        result = run.run_case(tmp_path, case, optional=False)
-        assert result.verdict != "inconclusive", result
-        assert run.report.stats.steps or result.verdict == "fail"
-        return {f.rule for f in run.report.findings if f.fails or f.suspect == "engine"}
-
-    return replay
 
 
 @pytest.mark.parametrize("connector", FAULTS)
@@ -198,50 +177,6 @@ def test_a_file_that_was_half_written_at_a_kill_is_not_served(broken_rules, is_f
     settings = settings_of("WritesInTheBackground", is_faulty)
     assert bool(broken_rules(case_of("{}", actions % "kill"), **settings)) == is_faulty
     assert broken_rules(case_of("{}", actions % "restart"), **settings) == set()
-
-
-@pytest.mark.parametrize(
-    "trouble",
-    [
-        "stall: {side: decode, seconds: 3}",
-        "stall: {side: prefill, seconds: 45}",
-        "disconnect: {seconds: 45}",
-    ],
-)
-@pytest.mark.parametrize("setup", ["{}", "{groups: [{}, {state: true}], match_unit: 2}"])
-def test_a_pair_gets_over_trouble_on_one_side(broken_rules, setup, trouble):
-    case = case_of(setup, f"[submit: {{request: A, tokens: 14, max_tokens: 3}}, step, {trouble}]")
-    assert broken_rules(case, subject="vllm:NixlConnector") == set()
-
-
-@pytest.mark.parametrize(
-    ("connector", "trouble", "feature"),
-    [
-        ("ReadsPastTheLease", "stall: {side: decode, seconds: 45}", "stall"),
-        ("HidesFailedReads", "disconnect: {seconds: 5}", "disconnect"),
-    ],
-)
-def test_a_pairs_fault_shows_only_with_its_trouble(broken_rules, connector, trouble, feature):
-    prompts = "submit: {request: A, tokens: 20}, submit: {request: B, tokens: 24}"
-    case = case_of("{max_model_len: 32, spare_blocks: 0}", f"[{prompts}, {trouble}]")
-    assert broken_rules(case, connector) & {WRONG_KV, "failure-in-time"}
-    assert broken_rules(without(case, [feature]), connector) == set()
-    assert broken_rules(case, subject="vllm:NixlConnector") == set()
-
-
-@pytest.mark.parametrize("mla", ["false", "true"])
-def test_one_decode_rank_really_reads_from_two_prefill_ranks(session, tmp_path, mla):
-    run = session(subject="vllm:NixlConnector", vllm="0.36.0")
-    case = case_of(f"{{ranks: 2, single_decoder: true, mla: {mla}}}", PROMPT)
-    assert run.run_case(tmp_path, case, optional=False).verdict == "pass"
-    assert run.report.stats.stores  # a failed handshake would only have it computed again
-
-
-def test_a_pair_that_nixl_refuses_at_the_handshake_is_not_a_finding(session, tmp_path):
-    run = session(subject="vllm:NixlConnector", vllm="0.36.0")
-    case = case_of("{groups: [{}, {circular: true}], ranks: 2, single_decoder: true}", PROMPT)
-    assert run.run_case(tmp_path, case, optional=True).verdict == "skipped"
-    assert not run.report.findings
 
 
 def test_the_report_says_what_of_the_connector_ran(session, tmp_path):

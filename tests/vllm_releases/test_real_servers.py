@@ -63,6 +63,13 @@ def test_the_embedded_store_answers_as_the_real_one(mooncake_master, isolated):
     assert answers["embedded"] == answers["real"]
 
 
+@pytest.mark.slow
+def test_the_embedded_transfer_engine_answers_as_mooncakes(mooncake_master, isolated, user_folder):
+    (user_folder / "kvconform.toml").write_text('subject = "vllm:prefetch"\nvllm = "0.36.0"')
+    answers = json.loads(isolated("call_in_child", "mooncake_contract:transfer_answers"))
+    assert answers["embedded"] == answers["real"]
+
+
 def test_the_embedded_transport_answers_as_nixl(isolated, user_folder, monkeypatch):
     releases.import_paths("0.36.0")  # while there is a network
     package = releases.packages("nixl==1.5.2", "nixl-cu12==1.5.2")

@@ -132,7 +132,7 @@ def _offloading_options(extra: Extra) -> dict[str, Option]:
             "spec_name", {False: "CPUOffloadingSpec", True: "TieringOffloadingSpec"}
         ),
         "sync_load": Option("sync_load_budget_bytes", {False: 0, True: 1 << 20}, ">=0.33"),
-        "async_init": Option("async_init", _OFF_OR_ON, ">=0.33"),
+        "async_init": Option("async_init", _OFF_OR_ON, ">=0.35"),
         "store_trigger": Option(
             "store_trigger", {trigger: trigger for trigger in STORE_TRIGGERS}, ">=0.36"
         ),

@@ -1,1 +1,1 @@
-"""A simulated accelerator on CPU memory. docs/background/simulator.md lists what it models and what not."""
+"""A simulated accelerator on CPU memory. docs/background/simulator.md says what it models."""

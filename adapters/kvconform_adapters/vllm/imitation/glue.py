@@ -42,7 +42,14 @@ class V2Glue:
         self._call("handle_preemptions", ">=0.36", step)
 
     def no_forward(self, step: Any) -> Any:
-        return self._glue.no_forward(step)
+        output = self._glue.no_forward(step)
+        self._checksums_of(output)()
+        return output
+
+    def _checksums_of(self, output: Any) -> Callable[[], object]:
+        """Returns what waits for the KV checksums that the output carries."""
+        pending = self._call("add_kv_checksums", ">=0.36", output)
+        return getattr(pending, "get_output", lambda: None)
 
     @contextlib.contextmanager
     def forward(self, step: Any, inputs: Any, metadata: Any) -> Iterator[None]:
@@ -52,7 +59,7 @@ class V2Glue:
         self._call("finish_forward", ">=0.30")
 
     def after_sampling(self, step: Any, output: Any, has_drafter: bool) -> Any:
-        """Returns what to call with the output when the engine takes it, if anything."""
+        """Returns what to call with the output when the engine takes it."""
         take_results = self._call("transfer_results_taker", ">=0.35")
         parameters = _parameters(ActiveKVConnector.post_forward)
         finished = step if "scheduler_output" in parameters else step.finished_req_ids
@@ -61,7 +68,14 @@ class V2Glue:
             self._glue.finalize_step()
         else:
             output.kv_connector_output = self._glue.post_forward(finished)
-        return take_results
+        wait_for_checksums = self._checksums_of(output)
+
+        def finish(output: Any) -> None:
+            wait_for_checksums()
+            if take_results:
+                take_results(output)
+
+        return finish
 
 
 class V1Glue:

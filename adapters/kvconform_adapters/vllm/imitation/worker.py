@@ -65,6 +65,8 @@ class ImitatedWorker(Worker):
         config, setup, device = self.config, self.setup, self.bench.device.torch_device
         kv_cache_config = kv_cache_configs[self.rank]
         self._accelerator = torch.get_device_module(device)
+        # vLLM remembers the stream that was set last, which may be an earlier example's.
+        self._accelerator.set_stream(self._accelerator.current_stream())
         # Connectors reach the caches and the attention back end through these, too.
         layers = {name: AttentionLayer(setup.kernel_block_size) for name in self.caches}
         config.compilation_config.static_forward_context.update(layers)

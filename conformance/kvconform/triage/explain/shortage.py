@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup
-from kvconform.rules.checker import readable
 from kvconform.rules.ledger import Ledger
+from kvconform.trace import readable
 
 
 def _lines(

@@ -1,0 +1,84 @@
+"""Faults of files and stores reach a connector that declares nothing."""
+
+import pytest
+from written_cases import case_of
+
+from kvconform.cases.signature import without
+
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
+
+STORED = "submit: {request: A, tokens: 17}, step: {times: 6}, reset"
+WRONG_KV = "loaded-kv-correct"
+
+
+def on_disk(connector):
+    config = {"kv_connector": connector, "kv_connector_module_path": "feature_connectors"}
+    return {"kv_transfer_config": config | {"kv_connector_extra_config": {"folder": "{tmp}"}}}
+
+
+@pytest.mark.parametrize("differs", ["model", "dtype"])
+def test_engines_with_other_kv_share_none(broken_rules, differs):
+    second = "submit: {request: B, tokens: 17, prefix: A, engine: 1}"
+    case = case_of(f"{{engines: 2, second_engine: {differs}}}", f"[{STORED}, {second}]")
+    claims = {"claims": ["keys-isolate-models"]}
+    assert broken_rules(case, **on_disk("KeysWithoutTheModel"), **claims) == {"keys-isolate-models"}
+    assert broken_rules(case, **on_disk("OnDisk"), **claims) == set()
+    assert broken_rules(case, subject="vllm:FSOffloadingSpec") == set()
+
+
+def test_a_container_that_grows_with_finished_requests_is_seen(broken_rules):
+    case, claims = case_of("{}", "[soak]"), {"claims": ["state-is-bounded"]}
+    assert broken_rules(case, **on_disk("KeepsFinishedRequests"), **claims) == {"state-is-bounded"}
+    assert broken_rules(case, **on_disk("OnDisk"), **claims) == set()
+
+
+def test_a_raised_io_error_only_warns_and_a_swallowed_one_fails(broken_rules):
+    again = "submit: {request: B, tokens: 17, prefix: A}"
+    case = case_of("{}", f"[{STORED}, io_error: {{of: file_read}}, {again}, step]")
+    assert broken_rules(case, **on_disk("OnDisk")) == set()
+    claims = {"claims": ["survives-io-errors"]}
+    assert broken_rules(case, **on_disk("OnDisk"), **claims) == {"survives-io-errors"}
+    assert broken_rules(case, **on_disk("IgnoresAFailedRead")) & {WRONG_KV, "load-what-was-granted"}
+    assert broken_rules(without(case, ["io_error"]), **on_disk("IgnoresAFailedRead")) == set()
+
+
+@pytest.mark.parametrize(
+    ("subject", "setup"),
+    [
+        ("FSOffloadingSpec", "{}"),
+        ("SimpleCPUOffloadConnector", "{disk_backend: true}"),
+        ("OffloadingConnector", "{async_init: true}"),
+        ("MooncakeStoreConnector", "{engines: 2}"),
+    ],
+)
+def test_a_back_end_loads_what_it_stored(session, tmp_path, subject, setup):
+    run = session(subject=f"vllm:{subject}", vllm="0.36.0")
+    case = case_of(setup, f"[submit: {{request: first, tokens: 1}}, step: {{times: 4}}, {STORED}]")
+    assert run.run_case(tmp_path, case, optional=False).verdict == "pass"
+    assert run.report.stats.loads
+
+
+def test_each_child_of_a_multi_connector_loads_its_own_range(broken_rules):
+    def multi(second):
+        children = [
+            {"kv_connector": name, "kv_connector_module_path": "feature_connectors"}
+            for name in ("OffersAtMostTwoBlocks", second)
+        ]
+        extra = {"connectors": children}
+        return {"kv_connector": "MultiConnector", "kv_connector_extra_config": extra}
+
+    case = case_of("{range_aware: true}", f"[{STORED}]")
+    assert broken_rules(case, kv_transfer_config=multi("ReferenceConnector")) == set()
+    faulty = multi("LoadsARangeFromTheStart")
+    assert broken_rules(case, kv_transfer_config=faulty) & {WRONG_KV, "load-what-was-granted"}
+    assert broken_rules(without(case, ["range_aware"]), kv_transfer_config=faulty) == set()
+
+
+def test_a_store_that_does_not_wait_for_the_drafter_is_seen(broken_rules):
+    case = case_of("{draft_tokens: 1, drafter_kv: true}", f"[{STORED}]")
+    assert broken_rules(case, "StoresBeforeTheDrafter") & {
+        WRONG_KV,
+        "store-after-write",
+        "store-only-valid-kv",
+    }
+    assert broken_rules(case, subject="vllm:reference") == set()
