@@ -25,7 +25,6 @@ class Segments:
 class TransferEngine:
     def __init__(self, segments: Segments) -> None:
         self._simulation, self._segments = active(), segments
-        self._port = _FIRST_PORT + len(segments.engines)
         self._registered = AddressRanges()
         self._simulation.loads_come_over_a_network = True
 
@@ -36,6 +35,7 @@ class TransferEngine:
         return unmodelled(f"Mooncake's TransferEngine.{name}")
 
     def initialize(self, hostname: str, *settings: str) -> int:
+        self._port = _FIRST_PORT + len(self._segments.engines)
         self._segments.engines[f"{hostname}:{self._port}"] = self
         return _OK
 
