@@ -422,6 +422,9 @@ class Granted(Event):
     local_tokens: int
     external_tokens: int
     is_async: bool
+    uncached: BlockTables = ()
+    """The blocks that were no local hit. With Mamba states, vLLM counts the full attention group's
+    hit as the local one, and leaves what the other groups lack of it to the load."""
 
 
 @dataclass

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
     SimpleCPUOffloadConnector,
 )
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvconform_adapters.vllm import cache_specs
 from kvconform_adapters.vllm.reference_connector import ReferenceConnector
@@ -299,7 +300,12 @@ class IgnoresAFailedRead(OnDisk):
             super().start_load_kv(forward_context)
 
 
-class DropsTheChecksums(NixlConnector):
-    def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        request.kv_transfer_params.pop("kv_checksums", None)
-        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+class IsNotVerified(NixlConnector):
+    def get_external_cache_hit_sources(self, request, num_external_tokens):
+        """vLLM verifies only what comes from a peer."""
+        return {CacheHitSource.HOST: num_external_tokens}
+
+
+class SwapsItsLayers(OnDisk):
+    def unpack(self, pages, block):
+        super().unpack(pages.flip(0), block)

@@ -66,9 +66,7 @@ def test_the_fault_shows_only_with_its_feature(broken_rules, connector, setup, a
     assert broken_rules(case, subject="vllm:NixlConnector") == set()
 
 
-@pytest.mark.parametrize(
-    "connector", ["NixlConnector", "MooncakeConnector", "MooncakePullConnector"]
-)
+@pytest.mark.parametrize("connector", ["NixlConnector", "MooncakeConnector"])
 @pytest.mark.parametrize(
     "setup",
     [
@@ -87,7 +85,17 @@ def test_the_decode_engine_gets_its_kv_from_the_prefill_engine(session, tmp_path
 def test_a_checksum_notices_a_corrupted_transfer(broken_rules):
     case = case_of("{kv_checksum: true}", f"[corrupt_transfer, {A}, step: {{times: 6}}]")
     assert broken_rules(case, subject="vllm:NixlConnector") == set()
-    assert broken_rules(case, "DropsTheChecksums") == {WRONG_KV}
+    assert broken_rules(case, "IsNotVerified") == {WRONG_KV}
+
+
+def test_a_load_may_fill_what_a_window_lacks_of_the_local_hit(broken_rules):
+    case = case_of(
+        "{groups: [{}, {window: 6}, {state: true}], max_model_len: 32, spare_blocks: 2,"
+        " token_budget: 7}",
+        """[submit: {request: B, tokens: 31, max_tokens: 3}, submit: {request: D, tokens: 27},
+        submit: {request: E, tokens: 27, prefix: B}]""",
+    )
+    assert "load-what-was-granted" not in broken_rules(case, subject="vllm:MooncakeConnector")
 
 
 @pytest.mark.parametrize(
@@ -127,8 +135,16 @@ def test_one_decode_rank_really_reads_from_two_prefill_ranks(session, tmp_path, 
     assert run.report.stats.stores  # a failed handshake would only have it computed again
 
 
-def test_a_pair_that_nixl_refuses_at_the_handshake_is_not_a_finding(session, tmp_path):
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "{groups: [{}, {circular: true}], ranks: 2, single_decoder: true}",
+        "{prefill_block_size: 8}",
+        "{mla: true, ranks: 2, context_parallel: true, single_decoder: true}",
+    ],
+)
+def test_a_pair_that_nixl_refuses_at_the_handshake_is_not_a_finding(session, tmp_path, setup):
     run = session(subject="vllm:NixlConnector", vllm="0.36.0")
-    case = case_of("{groups: [{}, {circular: true}], ranks: 2, single_decoder: true}", PROMPT)
+    case = case_of(setup, PROMPT)
     assert run.run_case(tmp_path, case, optional=True).verdict == "skipped"
     assert not run.report.findings

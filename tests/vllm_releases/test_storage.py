@@ -82,3 +82,12 @@ def test_a_store_that_does_not_wait_for_the_drafter_is_seen(broken_rules):
         "store-only-valid-kv",
     }
     assert broken_rules(case, subject="vllm:reference") == set()
+
+
+def test_wrong_kv_that_needs_no_second_model_is_not_put_down_to_one(broken_rules):
+    other = "submit: {request: B, tokens: 1, prefix: A, engine: 1}"
+    case = case_of(
+        "{engines: 2, second_engine: dtype}",
+        f"[{STORED}, {other}, step, submit: {{request: C, tokens: 17, prefix: A}}]",
+    )
+    assert broken_rules(case, **on_disk("SwapsItsLayers")) == {WRONG_KV}

@@ -111,7 +111,11 @@ class Watcher:
             lookup = self._lookups[request.request_id]
             counts = lookup.local_tokens, num_external_tokens
             tables = renumbered_tables(blocks.get_block_ids(), self._first_block)
-            self._emit(trace.Granted(lookup.request, tables, *counts, lookup.is_async))
+            uncached = [[b.block_id for b in table if not b.block_hash] for table in blocks.blocks]
+            uncached_tables = renumbered_tables(uncached, self._first_block)
+            self._emit(
+                trace.Granted(lookup.request, tables, *counts, lookup.is_async, uncached_tables)
+            )
         return hook(request, blocks, num_external_tokens, *args, **kwargs)
 
     def _build_metadata(self, hook: Hook, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

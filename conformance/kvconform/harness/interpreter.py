@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
+from kvconform.cases.signature import without
 from kvconform.core import garbage, source
 from kvconform.core.errors import Deadlock, clipped, describe
 from kvconform.core.features import features_of
@@ -27,7 +28,12 @@ from kvconform.harness.drivers.ring import RingDriver
 from kvconform.harness.on_base import AskBase
 from kvconform.harness.refused_connections import Unreachable, giving_up_soon
 from kvconform.harness.salts import EarlierState, Salts
-from kvconform.harness.support import is_refusal, may_be_the_machines_fault, setup_or_why_not
+from kvconform.harness.support import (
+    is_refusal,
+    may_be_the_machines_fault,
+    refusal_of_a_peer,
+    setup_or_why_not,
+)
 from kvconform.harness.tier_capacity import measured_blocks
 from kvconform.model import Model
 from kvconform.model.cache_watcher import CacheWatcher
@@ -37,6 +43,8 @@ from kvconform.rules.checker import Place, Violation
 from kvconform.rules.comparison import Measures, NoWorseThanTheBase
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
+from kvconform.rules.recovery import SurvivesIoErrors
+from kvconform.rules.tenants import KeysIsolateModels
 
 _DRIVERS: dict[str, Callable[..., Driver]] = {
     "engine": EngineDriver,
@@ -45,6 +53,11 @@ _DRIVERS: dict[str, Callable[..., Driver]] = {
 }
 _SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
 _RELY_ON_CAPACITY = {name for name, rule in RULES.items() if rule.relies_on_capacity}
+_EXCUSES = {
+    KeysIsolateModels.name: ["second_engine"],
+    SurvivesIoErrors.name: ["io_error", "outage"],
+}
+"""With these conditions, wrong KV or a crash is a warning, unless it happens without them too."""
 _SMALLER_TIER = (
     "in some set-ups the host tier holds less than its size says, so the rules went by what it "
     "was measured to hold"
@@ -322,6 +335,7 @@ class Example:
             if not self.decided:
                 self._attempt(driver.close)
                 self._attempt(driver.stop_interfering)
+            self._note_a_refused_handshake()
             self._emit_logged_errors()
             outcome.unapplied += driver.unmet
             outcome.stats = driver.stats
@@ -340,6 +354,14 @@ class Example:
         outcome.may_vary = self.bench.device.used_real_time
         self.abandon()
         return outcome
+
+    def _note_a_refused_handshake(self) -> None:
+        """The engines of a pair first compare their layouts when a request needs a transfer."""
+        if error := refusal_of_a_peer(logged_errors.exceptions(), self.ledger.engine):
+            self._outcome.refusal, self._outcome.has_started = describe(error), False
+            self._outcome.before_audit.clear()
+            self.violations.clear()
+            self.bench.trace.close()
 
     def _emit_logged_errors(self) -> None:
         """Emits the logged errors at the end, since a thread outside the trace may have logged
@@ -420,6 +442,10 @@ class Interpreter:
         """The outcome that counts, which may take another run of the case."""
         if self._met_an_earlier_process(outcome):
             outcome = self.run_once(case, audit)
+        for rule in _EXCUSES.keys() & {violation.rule for violation in outcome.violations}:
+            plainer = without(outcome.case, _EXCUSES[rule])
+            if plainer and plainer != outcome.case and (other := self.run(plainer, audit)).failed:
+                return other
         setup = outcome.filled_tier
         if setup and (blocks := measured_blocks(self, setup)) < setup.host_blocks:
             outcome = replace(self, tier_blocks=blocks).run_once(case, audit)

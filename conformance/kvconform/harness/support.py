@@ -1,6 +1,6 @@
 """Whether a subject supports a set-up, and what an error at its start-up means."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -75,6 +75,16 @@ def is_refusal(error: Exception, setup: Strict) -> bool:
     says_no = isinstance(error, ValueError | NotImplementedError | AssertionError)
     is_deliberate = says_no and source.is_deliberate(error)
     return isinstance(error, ValidationError) or is_deliberate or _is_vague(error)
+
+
+def refusal_of_a_peer(
+    logged: Iterable[BaseException], setup: EngineSetup | None
+) -> Exception | None:
+    """The error with which one engine of a pair has said that the other's layout does not fit."""
+    if setup and (setup.prefill_block_size or setup.single_decoder or setup.single_prefiller):
+        specific = (e for e in logged if isinstance(e, Exception) and e.args and not _is_vague(e))
+        return next((error for error in specific if is_refusal(error, setup)), None)
+    return None
 
 
 def _is_vague(error: Exception) -> bool:

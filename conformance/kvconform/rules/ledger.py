@@ -175,13 +175,15 @@ class Ledger:
         self._note_taken(event.block_tables)
         self.has_hit_across_models |= len(self._engines_that_began(event)) > 1
         end = event.local_tokens + event.external_tokens
+        uncached = {block for table in event.uncached for block in table}
         blocks = {
             block
             for layer in self.model.layers_that_hold(event.block_tables)
             for first in [0 if layer.is_circular else event.local_tokens // layer.block_size]
             # The blocks after a Mamba state's are scratch for speculative tokens.
             for last in [None if layer.is_state else -(-end // layer.block_size)]
-            for block in event.block_tables[layer.group][first:last]
+            for position, block in enumerate(event.block_tables[layer.group][:last])
+            if position >= first or block in uncached
         }
         grant = Grant(event.request, blocks - {trace.NULL_BLOCK}, event.is_async, self.trace.now)
         self.open_grants[event.request] = grant
