@@ -38,7 +38,11 @@ def _confirmations(cause: KnownCause) -> str:
 
 def _facts(cause: KnownCause) -> dict[str, str]:
     connectors = (subject.removeprefix("vllm:") for subject in cause.subjects)
-    workaround = cause.workaround and f"`{cause.workaround}` {cause.workaround_cost or ''}"
+    workaround = (
+        cause.workaround
+        and f"`{cause.workaround}`."
+        + f" Cost: {cause.workaround_cost}" * bool(cause.workaround_cost)
+    )
     facts = {
         "Connectors": ", ".join(connectors) or "any",
         "Releases": f"`{cause.releases}`",

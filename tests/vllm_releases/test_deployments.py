@@ -171,6 +171,12 @@ def test_a_line_that_offloads_weights_pins_the_ring(deployed):
     assert (run.subject.space.pinned["group_size"], run.report.verdict) == (3, "pass")
 
 
+def test_a_line_with_cpu_offload_gb_tests_the_uva_offloader(deployed):
+    run = deployed("llama --cpu-offload-gb 4", examples=6)
+    run.search("ring")
+    assert (run.subject.name, run.report.verdict) == ("vllm:uva", "pass")
+
+
 @pytest.mark.slow
 def test_groups_keep_their_own_heads_and_block_sizes(deployed):
     run = deployed(f"windows {OFFLOADS}")

@@ -180,7 +180,8 @@ def install() -> str:
     sys.dont_write_bytecode = False
     os.environ.setdefault("VLLM_CUDART_SO_PATH", "libcudart.so")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # an engine starts for each example
-    probes.measure(is_a_connectors)
+    # vLLM's checksums are loaded with every connector, and would swamp a small one's coverage.
+    probes.measure(lambda module: is_a_connectors(module) and not module.startswith(_CHECKSUMS))
     # Only a real GPU has a use for the kernels of an installed vLLM. Where there is an NVIDIA
     # driver, some releases import their kernels as soon as `vllm` is imported.
     if not hasattr(torch, "npu"):

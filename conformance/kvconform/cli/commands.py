@@ -156,8 +156,7 @@ def fetch(arguments: Namespace, console: Console) -> int:
 def init(arguments: Namespace, console: Console) -> int:
     flags = settings_module.from_flags(vars(arguments))
     path = write_settings(Path.cwd(), flags, arguments.force)
-    then = "kvconform run" if flags.serve else "pytest --kvconform"
-    console.say(f"Wrote {path.name}. Next: `kvconform doctor`, then `{then}`.")
+    console.say(f"Wrote {path.name}. Next: `kvconform doctor`, then `kvconform run`.")
     return 0
 
 

@@ -43,7 +43,8 @@ class Deployment(BaseModel):
     def applied_to(self, subject: Subject) -> Subject:
         unmodelled = list(self.unmodelled)
         if not subject.engine:
-            return replace(subject, space=replace(subject.space, pinned=self.ring))
+            space = replace(subject.space, pinned=self.ring, off=frozenset(self.requests_off))
+            return replace(subject, space=space)
         can_share_a_process = "ranks" in subject.capabilities
         try:
             subject = shaped(subject, self.model, {})

@@ -7,8 +7,8 @@ from typing import Any
 
 DEFAULT_SECONDS = 60.0
 SUBJECT_HELP = (
-    "reference (default), vllm:<ConnectorName>, vllm:prefetch, ascend:simple, ascend:prefetch "
-    "or package.module:factory"
+    "reference (default), vllm:<ConnectorName>, vllm:prefetch, vllm:uva, ascend:simple, "
+    "ascend:prefetch or package.module:factory"
 )
 
 FLAGS: dict[str, dict[str, Any]] = {

@@ -231,7 +231,7 @@ class _Prober:
             failure = [violation.message for violation in outcome.violations if outcome.failed]
             cause = outcome.refusal or outcome.inconclusive or "".join(failure[-1:]) or "no hit"
             self.notes.append(
-                "only one engine ran, since a second in the same process did not share its store: "
+                "two engines over one store were not tested, since a first try with two gave: "
                 + cause.partition("\n")[0]
             )
 

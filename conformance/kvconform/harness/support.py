@@ -47,7 +47,7 @@ def _missing_support(subject: Subject, suite: str, setup: Strict) -> str | None:
     for key in OPTIONS:
         values = subject.options.get(key, [EngineSetup.model_fields[key].default])
         if len(values) == 1 and getattr(setup, key) != values[0]:
-            return f"it does not offer {key}: {getattr(setup, key)}"
+            return f"it has no option that sets {key}: {getattr(setup, key)}"
     return next(conflicts_in(setup), None)
 
 

@@ -96,7 +96,7 @@ def _cause_of(found: Found, case: Case, subject: SubjectInfo) -> Cause | None:
     if not causes:
         return None
     cause = max(causes, key=lambda c: (c.has_a_case_titled(case.title), len(c.conditions)))
-    return Cause(**cause.model_dump(include={*Cause.model_fields}), fixed_in=cause.fixed_in)
+    return Cause.of(cause)
 
 
 def describe(

@@ -41,9 +41,8 @@ def _effort(report: Report) -> Iterator[str]:
         yield "saved cases: " + ", ".join(f"{n} {verdict}" for verdict, n in cases.items())
     if report.violations:
         yield (
-            f"a rule broke {count(report.violations.total(), 'time')}; findings group those that "
-            f"seem to have one cause, and {report.suppressed.total()} were put down to the base, "
-            "the baseline or the engine"
+            f"failures in all: {report.violations.total()}, of which {report.suppressed.total()} "
+            "also happen on the base, are in the baseline, or are faults of vLLM's engine"
         )
     yield from (
         f"{rule}: {state}" for rule, state in report.rules.items() if state != NOT_EXERCISED
@@ -65,7 +64,7 @@ def checked(report: Report) -> list[Topic]:
     if compared := report.comparison.examples[OVERALL]:
         hits, on_base = report.comparison.hit_tokens, report.comparison.hit_tokens_on_base
         detail = f"they hit {hits[OVERALL]} tokens here, and {on_base[OVERALL]} on {report.against}"
-        topics.append(Topic(f"{compared} of them were compared with the base", [detail]))
+        topics.append(Topic(f"{count(compared, 'example')} also ran on the base", [detail]))
     if report.coverage:
         topics.append(Topic(coverage.summary(report.coverage)))
     return topics

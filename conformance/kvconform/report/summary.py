@@ -14,10 +14,12 @@ from kvconform.cases import files
 from kvconform.report import scope
 from kvconform.report.scope import Topic, count
 from kvconform.results import coverage
-from kvconform.results.report import Finding, Report, by_cause
+from kvconform.results.report import Cause, Finding, Report, by_cause
 from kvconform.rules import RULES
 
-Kind = Literal["new", "worse", "inconclusive", "warnings", "fixed", "failing", "known", "notes"]
+Kind = Literal[
+    "new", "worse", "inconclusive", "warnings", "fixed", "failing", "may_apply", "known", "notes"
+]
 _HEADINGS: dict[Kind, str] = {
     "new": "New failures, worst first",
     "worse": "Worse than the base",
@@ -25,6 +27,7 @@ _HEADINGS: dict[Kind, str] = {
     "warnings": "New warnings, which do not fail the run",
     "fixed": "Fixed",
     "failing": "Known failures, worst first, which fail the run",
+    "may_apply": "Known bugs that did not show, but whose features this server has",
     "known": "Known or pre-existing findings, which do not fail the run",
     "notes": "Notes",
 }
@@ -92,6 +95,13 @@ def _notes(report: Report) -> Iterator[Topic]:
         yield Topic(remark, report.logged_errors)
 
 
+def _warned_of(cause: Cause) -> Topic:
+    fixed = cause.fixed_in and f"It is fixed in {cause.fixed_in}."
+    cure = cause.workaround and f"Workaround: add {cause.workaround}"
+    text = " ".join(filter(None, [f"{cause.title}.", cause.consequence, fixed, cure]))
+    return Topic(text, [cause.workaround_cost] if cause.workaround_cost else [])
+
+
 def _verdict(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     if report.verdict == "inconclusive":
         return "No new failure was found, but some checks could not run, so this is not a pass."
@@ -111,6 +121,8 @@ def _verdict(report: Report, findings: dict[Kind, list[Finding]]) -> str:
     besides = [count(number, noun) for noun, number in numbers.items() if number]
     new = "new " * bool(findings["known"])
     lists = f" It lists {_listed(*besides)}." if besides else ""
+    if report.may_apply:
+        lists += f" {count(len(report.may_apply), 'known bug')} may still affect this server."
     return f"The run found no {new}failure.{lists}"
 
 
@@ -132,10 +144,15 @@ def _next_step(report: Report, findings: dict[Kind, list[Finding]]) -> str:
             "and the output folder's `logs` has what the subject printed."
         )
     if coverage.never_run(report.coverage, "changed"):
-        return "Some changed lines never ran, so search for longer, or write a case that runs them."
+        return (
+            "Some changed lines never ran, so they were not checked. Search for longer, write a "
+            "case that runs them, or, for eviction code, declare `host_tier` under [capabilities]."
+        )
+    if report.may_apply:
+        return "Read the known bugs below, and apply the workaround of each that you cannot risk."
     if findings["warnings"]:
         return "Read the warnings. `--strict` turns them into failures."
-    return "Nothing needs fixing. A longer search, such as `--seconds 600`, finds rarer bugs."
+    return "Nothing needs fixing. A longer search, such as `run --seconds 600`, finds rarer bugs."
 
 
 @dataclass(frozen=True)
@@ -157,6 +174,7 @@ class Summary:
             "inconclusive": [*map(_reason, report.inconclusive)]
             + [Topic(f"logged: {error}", logged[1:]) for error in logged[:1]],
             "fixed": [*map(Topic, _fixed(report))],
+            "may_apply": [*map(_warned_of, report.may_apply)],
             "notes": [*_notes(report)],
         }
         sections = [

@@ -86,7 +86,8 @@ def lines_of(section: Section, in_full: bool, verbose: bool = False) -> Iterator
     """Without the heading."""
     first_with: dict[str, int] = {}
     for number, finding in section.findings.items():
-        line, cause = f"{number:3}. {_name(finding)}: {gist(finding)}", finding.cause
+        whose = " in vLLM's engine" * (finding.suspect == "engine" and finding.warning)
+        line, cause = f"{number:3}. {_name(finding)}{whose}: {gist(finding)}", finding.cause
         if in_full:
             yield f"{number}. {describe_finding(finding, verbose)}\n"
         elif not cause:

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from kvconform.cases.known_causes import KnownCause
 from kvconform.cases.signature import Signature, kind_of
 from kvconform.core.errors import UsageError
 from kvconform.core.validation import FormatOne, validate_json
@@ -54,6 +55,10 @@ class Cause(BaseModel):
     upstream: str | None = None
     workaround: str | None = None
     workaround_cost: str | None = None
+
+    @classmethod
+    def of(cls, known: KnownCause) -> "Cause":
+        return cls(**known.model_dump(include={*cls.model_fields}), fixed_in=known.fixed_in)
 
 
 class Finding(BaseModel):
@@ -252,6 +257,8 @@ class Report(BaseModel):
     not_checked: list[Gap] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
     """Remarks that have no bearing on the verdict. In the file, what was left out follows them."""
+    may_apply: list[Cause] = Field(default_factory=list)
+    """Known bugs whose features the deployment has, but that did not show."""
     comparison: Comparison = Field(default_factory=Comparison)
     fixed: list[str] = Field(default_factory=list)
     changed: list[str] = Field(default_factory=list)
@@ -349,6 +356,9 @@ class Report(BaseModel):
             if not any(other.makes_needless(finding) for other in self.findings):
                 self.findings = [f for f in self.findings if not finding.makes_needless(f)]
                 self.findings.append(finding)
+        shown = [finding.cause for finding in self.findings]
+        self.may_apply += [cause for cause in part.may_apply if cause not in self.may_apply]
+        self.may_apply = [cause for cause in self.may_apply if cause not in shown]
         self.cases += part.cases
         self.comparison += part.comparison
         for path, file in part.coverage.items():

@@ -10,7 +10,7 @@ from kvconform.cases.signature import REMOVABLE, removable_in
 from kvconform.config.settings import Settings
 from kvconform.core.features import FEATURES
 from kvconform.results.messages import SubjectInfo
-from kvconform.results.report import Report
+from kvconform.results.report import Cause, Report
 
 
 class Advisory:
@@ -39,14 +39,11 @@ class Advisory:
     def forms_of(self, case: Case) -> Iterable[Case]:
         return adapted(case, self._subject.space, self._absent)
 
-    def notes(self, report: Report) -> Iterator[str]:
-        """Names the known causes that fit the deployment but did not show, since an adapted case
+    def may_apply(self, report: Report) -> Iterator[Cause]:
+        """The known causes that fit the deployment but did not show, since an adapted case
         may pass only because its timing has shifted."""
         subject, shown = self._subject, {f.cause.title for f in report.findings if f.cause}
         for cause in known_causes() if self._is_deployed and report.cases else ():
             applies = cause.is_in(subject.name, subject.vllm_version) and cause.is_serious
             if applies and cause.title not in shown and not self._first_unmet(cause):
-                yield (
-                    f'this deployment has the features of the known cause "{cause.title}". That '
-                    "bug did not show in this run, but it may still affect the server"
-                )
+                yield Cause.of(cause)

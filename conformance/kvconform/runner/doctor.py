@@ -14,6 +14,8 @@ _NO_HIT = (
     "reaches its store, that kv_role lets it both save and load, and the shapes under [model]"
 )
 
+_IN_VLLMS_WORDS = {"adapter": "LoRA adapters", "image": "images", "streams": "streaming input"}
+
 
 def _say_problem(problem: str, say: Callable[[str], None]) -> None:
     say("PROBLEM  " + problem.replace("\n", "\n         "))
@@ -37,7 +39,8 @@ def examine(session: Session, say: Callable[[str], None]) -> int:
         for line in deployment.shrunk:
             say(f"shrunk   {line}")
         if deployment.requests_off:
-            say(f"off      {', '.join(deployment.requests_off)}: no client of this server has them")
+            unused = ", ".join(_IN_VLLMS_WORDS.get(name, name) for name in deployment.requests_off)
+            say(f"off      {unused}: the line's flags let no client use these")
     for service in session.settings.service:
         say(f"ok       service {service.label} is ready")
     for note in subject.notes:

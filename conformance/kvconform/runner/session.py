@@ -101,7 +101,7 @@ class Session:
                 self.run_case(path, case, optional=path.is_relative_to(files.BUNDLED))
         if not self._has_stopped():
             self.search(*self.suites)
-        self.report.notes += self._advisory.notes(self.report)
+        self.report.may_apply += self._advisory.may_apply(self.report)
         self.report.require_some_work()
 
     @cached_property
@@ -124,7 +124,7 @@ class Session:
             if not (tally.refusals or tally.inconclusive or any(f.is_corruption for f in findings)):
                 findings += self._race_forcer.force(path, case, tally)
             misfits = [
-                *(f"the subject did not start: {r}" for r in tally.refusals),
+                *(f"the subject does not take the case's set-up: {r}" for r in tally.refusals),
                 *tally.unapplied,
             ]
             if any(not finding.warning for finding in findings):

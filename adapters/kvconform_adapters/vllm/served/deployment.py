@@ -143,16 +143,26 @@ def _note_other_flags(parsed: engine_config.Parsed, into: Deployment) -> None:
 
 
 def _of_the_weights(config: Any) -> Deployment:
-    prefetch = getattr(getattr(config, "offload_config", None), "prefetch", None)
-    if not (prefetch and prefetch.offload_group_size):
+    offload = getattr(config, "offload_config", None)
+    if offload and offload.prefetch.offload_group_size:
+        names = ("group_size", "num_in_group", "prefetch_step")
+        subject, ring = "prefetch", {n: getattr(offload.prefetch, f"offload_{n}") for n in names}
+    elif offload and offload.uva.cpu_offload_gb:
+        subject, ring = "uva", {"without_uva": envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA}
+    else:
         raise UsageError(
             "this line moves neither KV cache nor weights off the GPU, so there is nothing to "
-            "test. That takes --kv-offloading-size, --kv-transfer-config or --offload-group-size"
+            "test. That takes --kv-offloading-size, --kv-transfer-config, --offload-group-size "
+            "or --cpu-offload-gb"
         )
-    names = ("group_size", "num_in_group", "prefetch_step")
-    ring = {name: getattr(prefetch, f"offload_{name}") for name in names}
-    kept = [f"{name} {value}" for name, value in ring.items()]
-    return Deployment(subject="vllm:prefetch", ring=ring, kept=kept, shrunk=["the model's layers"])
+    return Deployment(
+        subject=f"vllm:{subject}",
+        ring=ring,
+        kept=[f"{name} {value}" for name, value in ring.items()],
+        shrunk=["the model's layers"],
+        # A forward pass that raises ends a server's engine.
+        requests_off=["fail_forward", *["reload"] * (not envs.VLLM_SERVER_DEV_MODE)],
+    )
 
 
 def _of_the_cache(
