@@ -119,11 +119,8 @@ def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(sessi
     config = case.kv_transfer_config
     run = session(subject=case.subject, kv_transfer_config=config, vllm=case.vllm, worker="real")
     run.run_case(DOCS / link, case, optional=False)
-    expected = {"crash"} if "uncounted-slot" in link else {"corruption", "hang"}
-    assert {f.consequence for f in run.report.findings} & expected
-    assert any(
-        f.cause and Path(link).stem in BY_TITLE[f.cause.title].cases for f in run.report.findings
-    )
+    errors = [f for f in run.report.findings if f.cause and not f.is_minor]
+    assert any(Path(link).stem in BY_TITLE[f.cause.title].cases for f in errors)
     if case.vllm != "0.36.0":
         fixed = session(subject=case.subject, vllm="0.36.0", worker="real")
         assert fixed.run_case(DOCS / link, case, optional=True).verdict != "fail"

@@ -91,3 +91,11 @@ def test_wrong_kv_that_needs_no_second_model_is_not_put_down_to_one(broken_rules
         f"[{STORED}, {other}, step, submit: {{request: C, tokens: 17, prefix: A}}]",
     )
     assert broken_rules(case, **on_disk("SwapsItsLayers")) == {WRONG_KV}
+
+
+def test_what_is_kept_until_its_blocks_are_reused_is_bounded(broken_rules):
+    case = case_of(
+        "{groups: [{}, {window: 5}], max_model_len: 16, spare_blocks: 64, host_blocks: 2}", "[soak]"
+    )
+    claims = {"claims": ["state-is-bounded"]}
+    assert broken_rules(case, subject="vllm:OffloadingConnector", **claims) == set()

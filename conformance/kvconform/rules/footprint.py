@@ -33,6 +33,21 @@ def _steady_growth(sizes: Sequence[Mapping[str, int]]) -> dict[str, int]:
     return {path: max(each) for path, each in steps.items() if len(each) == 1 and max(each) > 0}
 
 
+def growth_in(event: trace.Soaked) -> Iterator[tuple[str, str]]:
+    """Each container that keeps growing, and in words how."""
+    completed, aborted = event.completed, event.aborted
+    for path, step in _steady_growth([census.entries for census in completed]).items():
+        yield path, f"{path} gains {step} more with each completed request"
+    for path, step in _steady_growth([census.entries for census in aborted]).items():
+        yield path, f"{path} gains {step} more with each round of aborted requests"
+    for path, step in _steady_growth([census.counts for census in aborted]).items():
+        if len({census.counts.get(path, 0) for census in completed}) == 1:
+            yield (
+                path,
+                f"the counts in {path} rise by {step} with each round of aborted requests",
+            )
+
+
 class StateIsBounded(Checker):
     """When the same prompt comes again and again, the connector's own containers stop growing, and
     no count in them rises with aborted requests alone, as a leaked reference count does. A
@@ -42,22 +57,9 @@ class StateIsBounded(Checker):
     name, consequence = "state-is-bounded", "leak"
     requires = Requirement("a soak")
 
-    def _growth(self, event: trace.Soaked) -> Iterator[tuple[str, str]]:
-        completed, aborted = event.completed, event.aborted
-        for path, step in _steady_growth([census.entries for census in completed]).items():
-            yield path, f"{path} gains {step} more with each completed request"
-        for path, step in _steady_growth([census.entries for census in aborted]).items():
-            yield path, f"{path} gains {step} more with each round of aborted requests"
-        for path, step in _steady_growth([census.counts for census in aborted]).items():
-            if len({census.counts.get(path, 0) for census in completed}) == 1:
-                yield (
-                    path,
-                    f"the counts in {path} rise by {step} with each round of aborted requests",
-                )
-
     def on_soaked(self, event: trace.Soaked) -> None:
         self.exercised = True
-        if growth := list(self._growth(event)):
+        if growth := list(growth_in(event)):
             path, message = growth[0]
             others = "\n".join(message for _, message in growth[1:])
             self.fail(f"on an idle engine, {message}", None, others, latent=True, detail=path)

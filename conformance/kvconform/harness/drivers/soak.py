@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from kvconform import trace
 from kvconform.cases.actions import Abort, Reset, Step, Submit
+from kvconform.rules.footprint import growth_in
 
 if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver
 
 _ROUNDS = 3
+_MOST_WARM_UPS = 400
 _MOST_STEPS_BEFORE_AN_ABORT = 3
 _SECONDS_BETWEEN_ROUNDS = 1000
 """What is kept only for a time has then expired."""
@@ -39,8 +41,16 @@ def soak(driver: EngineDriver, take_census: Callable[[], trace.Census]) -> trace
             send(steps)
         return take_census()
 
+    def rounds() -> trace.Soaked:
+        completed = [after_a_round() for _ in range(_ROUNDS)]
+        aborted = [after_a_round(*range(_MOST_STEPS_BEFORE_AN_ABORT)) for _ in range(_ROUNDS)]
+        return trace.Soaked(completed, aborted)
+
     driver.run_until_idle()
     send(None)
-    completed = [after_a_round() for _ in range(_ROUNDS)]
-    aborted = [after_a_round(*range(_MOST_STEPS_BEFORE_AN_ABORT)) for _ in range(_ROUNDS)]
-    return trace.Soaked(completed, aborted)
+    if not any(growth_in(soaked := rounds())):
+        return soaked
+    # What is kept until a request's blocks are reused stops growing once all have been used.
+    for _ in range(min(setup.device_blocks, _MOST_WARM_UPS)):
+        send(None)
+    return rounds()
