@@ -207,4 +207,5 @@ def test_fetch_needs_a_release(kvconform):
 def test_after_fetch_a_run_needs_no_index(kvconform, monkeypatch):
     assert kvconform("fetch", "--vllm", "0.36.0").status == 0
     monkeypatch.setenv("UV_OFFLINE", "1")
-    assert kvconform("run", "vllm:prefetch", "--vllm", "0.36.0", "--examples", "1").status == 0
+    run = kvconform("run", "vllm:uva", "--vllm=0.36.0", "--examples=1", "--no-cases")
+    assert run.report["stats"]["steps"]

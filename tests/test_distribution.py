@@ -54,5 +54,5 @@ def test_an_installed_copy_runs(source, tmp_path):
     assert (work / "kvconform-out" / "report.html").exists()
     assert run(kvconform, "demo", cwd=work).count("\nFAIL ") == 5
     ring = ["--kvconform", "--kvconform-suite=ring", "--kvconform-examples=5"]
-    assert "4 passed" in run(python, "-m", "pytest", *ring, cwd=work)
+    assert "6 passed" in run(python, "-m", "pytest", *ring, cwd=work)
     assert (packages / "kvconform_adapters" / "vllm" / "model" / "config.json").exists()

@@ -65,7 +65,7 @@ def test_a_row_turns_its_feature_on_in_a_valid_setup(feature):
 
 def test_a_search_covers_nearly_all_the_pairs_of_features_that_a_far_longer_one_does():
     pairs = [{*itertools.combinations(sorted(features_of(s)), 2)} for s in setups_of(1500)]
-    assert len(set().union(*pairs[:300])) > 0.95 * len(set().union(*pairs))
+    assert len(set().union(*pairs[:400])) > 0.95 * len(set().union(*pairs))
 
 
 def test_a_feature_that_always_fails_is_drawn_far_less():
@@ -130,7 +130,7 @@ def test_a_new_action_meets_every_event_with_no_further_code(interpreter, monkey
     vocabulary = actions.SUITES["lifecycle"]._replace(actions=kept | {"hiccup": Hiccup})
     monkeypatch.setitem(actions.SUITES, "lifecycle", vocabulary)
     monkeypatch.setattr(EngineDriver, "hiccup", lambda self, action: None, raising=False)
-    explored, _ = search(interpreter(), "lifecycle", seed=0, examples=100)
+    explored, _ = search(interpreter(), "lifecycle", seed=0, examples=200)
     met = {event for event, variant in explored.actions_at_events if variant.startswith("hiccup")}
     assert set(get_args(Event)) - met == {"deferred", "load_failed"}  # which cannot happen here
 

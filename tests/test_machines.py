@@ -81,7 +81,7 @@ def test_a_failure_is_shrunk_stored_and_reproduced_and_its_program_runs(kvconfor
     with pytest.raises(stateful.CheckFailed) as first:
         run(machine, max_examples=2000, **settings)
     program = printed_program(first.value)
-    assert program.count("state.forward(") == 1
+    assert len(re.findall(r"state\.(forward|replay_a_graph|fail_a|reload)", program)) == 1
     assert "state.hold(" not in program
     with pytest.raises(type(first.value)):
         exec(program, {"RingMachine": machine})

@@ -30,7 +30,7 @@ def test_a_dropped_in_case_is_a_test_and_pytest_imports_no_torch(pytester):
         """
     )
     result = pytester.runpytest_subprocess("--kvconform", *QUICK_RING, "-v")
-    result.assert_outcomes(passed=5)
+    result.assert_outcomes(passed=7, skipped=1)
     result.stdout.fnmatch_lines(["kvconform::case?five.yml? PASSED*", "*torch imported: False"])
 
 
@@ -40,7 +40,7 @@ def test_findings_fail_and_known_ones_xfail(pytester, workers):
     result = pytester.runpytest_subprocess(
         "--kvconform=reference:wrapping-ring", *QUICK_RING, "-n", workers
     )
-    result.assert_outcomes(passed=2, failed=1 + max(1, int(workers)), xfailed=1)
+    result.assert_outcomes(passed=4, skipped=1, failed=1 + max(1, int(workers)), xfailed=1)
     result.stdout.fnmatch_lines(
         ["FAIL slot-ownership (corruption)*", "*replay: kvconform replay *"]
     )

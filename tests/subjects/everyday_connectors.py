@@ -1,6 +1,7 @@
 """Connectors in the styles that people write. Each is correct, and has one fault if its extra
 config says `faulty`."""
 
+import contextlib
 import ctypes
 import hashlib
 import io
@@ -322,3 +323,28 @@ class WaitsByLayer(OnDisk):
 
     def wait_for_layer_load(self, layer_name):
         torch.cuda.current_stream().wait_stream(self.side)
+
+
+# These always have their fault, which only one storage feature brings out.
+
+
+class KeysWithoutTheModel(OnDisk):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.model = "any"
+
+
+class KeepsFinishedRequests(OnDisk):
+    def request_finished(self, request, block_ids):
+        return False, None
+
+
+class IgnoresAFailedRead(OnDisk):
+    def start_load_kv(self, forward_context, **kwargs):
+        with contextlib.suppress(OSError):
+            super().start_load_kv(forward_context)
+
+
+class SwapsItsLayers(OnDisk):
+    def unpack(self, pages, block):
+        super().unpack(pages.flip(0), block)

@@ -1,12 +1,10 @@
 """Connectors that each have a fault which only one layout or action brings out."""
 
-import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
 import torch
-from everyday_connectors import OnDisk
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.connector import (
     MooncakeStoreConnector,
 )
@@ -224,6 +222,15 @@ class RemembersAnExternalId(_AltersItsHandOff):
         return parameters | {"remote_block_ids": first}
 
 
+class AssertsANewExternalId(_AltersItsHandOff):
+    seen = ()
+
+    def altered(self, request, parameters):
+        assert request.request_id[:-9] not in self.seen
+        self.seen += (request.request_id[:-9],)
+        return parameters
+
+
 class HandsBackInReverse(_AltersItsHandOff):
     def altered(self, request, parameters):
         order = -1 if parameters["do_remote_decode"] else 1
@@ -283,29 +290,7 @@ class OffersAtMostTwoBlocks(ReferenceConnector):
         return min(tokens, 8), is_async
 
 
-class KeysWithoutTheModel(OnDisk):
-    def __init__(self, vllm_config, role, kv_cache_config):
-        super().__init__(vllm_config, role, kv_cache_config)
-        self.model = "any"
-
-
-class KeepsFinishedRequests(OnDisk):
-    def request_finished(self, request, block_ids):
-        return False, None
-
-
-class IgnoresAFailedRead(OnDisk):
-    def start_load_kv(self, forward_context, **kwargs):
-        with contextlib.suppress(OSError):
-            super().start_load_kv(forward_context)
-
-
 class IsNotVerified(NixlConnector):
     def get_external_cache_hit_sources(self, request, num_external_tokens):
         """vLLM verifies only what comes from a peer."""
         return {CacheHitSource.HOST: num_external_tokens}
-
-
-class SwapsItsLayers(OnDisk):
-    def unpack(self, pages, block):
-        super().unpack(pages.flip(0), block)

@@ -80,6 +80,11 @@ class DictConnector(NeverLoads):
         moves, self.moves = self.moves, Moves()
         return moves
 
+    def request_finished(self, request, block_ids):
+        for table in (self.keys, self.local):
+            table.pop(request.request_id, None)
+        return False, None
+
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config):
         return True

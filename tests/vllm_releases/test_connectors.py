@@ -21,6 +21,8 @@ FOUND = files.BUNDLED / "found_in_vllm"
 def searched(session):
     def search(name, examples=30, **settings):
         config = {"kv_connector": name, "kv_connector_module_path": "toy_connectors"}
+        # These connectors raise on an I/O error, and have one store for every model.
+        settings = {"leave_out": ["io_error", "outage", "second_engine"]} | settings
         run = session(kv_transfer_config=config, vllm="0.36.0", examples=examples, **settings)
         run.run_all({})
         return run.report

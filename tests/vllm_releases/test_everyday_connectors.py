@@ -46,7 +46,7 @@ def test_the_faulty_form_fails_by_its_rule(searched, name):
 
 
 def test_a_reused_buffer_is_explained(searched):
-    [finding, *_] = searched("StagesLoads", faulty=True, examples=2).findings
+    finding = next(f for f in searched("StagesLoads", faulty=True, examples=2).findings if f.fails)
     assert "record_stream" in finding.evidence
 
 
@@ -57,7 +57,7 @@ def test_an_operator_without_a_twin_is_named(searched):
 
 
 def test_a_near_miss_suggests_the_setting(searched):
-    [finding, *_] = searched("Quantises", examples=1, lossy=False).findings
+    finding = next(f for f in searched("Quantises", examples=1, lossy=False).findings if f.fails)
     assert "lossy = true" in finding.message
 
 

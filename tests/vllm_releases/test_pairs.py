@@ -19,7 +19,7 @@ FAULTS = [
         "reused_ids",
     ),
     (
-        "RemembersAnExternalId",
+        "AssertsANewExternalId",
         "{}",
         f"[{A}, hold: {{role: load}}, step: {{times: 3}}, retry: {{request: A}}]",
         "retry",

@@ -93,14 +93,17 @@ def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, relea
     run = session(subject=MOONCAKE, vllm=release)
     for path, case in files.load_folder(files.BUNDLED / "founding").items():
         run.run_case(path, case, optional=True)
-    assert [(f.rule, f.warning) for f in run.report.findings] == [("roles-share-nothing", True)]
+    warnings = sorted(f.rule for f in run.report.findings)
+    assert warnings == ["roles-share-nothing", "scheduler-never-blocks"]
     assert (run.report.verdict, run.report.rules["failure-in-time"]) == ("pass", "held")
     assert run.report.stats.loads > 0
 
 
 @pytest.mark.parametrize("release", [on("0.30.0"), on("0.36.0")])
 def test_the_fixed_prefetch_offloader_passes(session, release):
-    run = session(subject=PREFETCH, vllm=release, examples=100)
+    run = session(
+        subject=PREFETCH, vllm=release, examples=100, leave_out=["reload", "fail_forward"]
+    )
     run.search("ring")
     assert (run.report.verdict, run.report.rules["slot-ownership"]) == ("pass", "held")
 

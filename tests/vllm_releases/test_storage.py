@@ -12,7 +12,7 @@ WRONG_KV = "loaded-kv-correct"
 
 
 def on_disk(connector):
-    config = {"kv_connector": connector, "kv_connector_module_path": "feature_connectors"}
+    config = {"kv_connector": connector, "kv_connector_module_path": "everyday_connectors"}
     return {"kv_transfer_config": config | {"kv_connector_extra_config": {"folder": "{tmp}"}}}
 
 

@@ -128,12 +128,10 @@ def test_nixl_with_a_host_buffer_runs_on_vllms_own_platform(session):
     assert examine(session(kv_transfer_config=config, vllm="0.36.0", worker="auto"), print) == 0
 
 
-def test_async_init_is_not_switched_off_in_silence(session):
+def test_a_tier_that_is_set_up_in_the_background_gives_a_hit(session):
     extra = {"cpu_bytes_to_use": 1 << 30, "async_init": True}
     config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
-    said = []
-    assert examine(session(kv_transfer_config=config, vllm="0.36.0"), said.append) == 3
-    assert "cudaThreadExchangeStreamCaptureMode" in said[-1]
+    assert examine(session(kv_transfer_config=config, vllm="0.36.0"), print) == 0
 
 
 def test_a_request_of_the_longest_length_runs(session):

@@ -23,6 +23,7 @@ _NO_CONDITIONS = {"submit", "step", "step.times", "forward"}
 
 _FEATURE_OF_CAPABILITY = {
     **{feature.capability: feature.name for feature in FEATURES.values()},
+    "prefill-decode": "prefill-decode",  # the features that need it are only a part of it
     "load-failure": "fail_load",
     "sync-load-failure": "fail_load",
     "external-reset": "external reset",

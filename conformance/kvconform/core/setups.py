@@ -280,6 +280,10 @@ class EngineSetup(Strict):
         return self.model_copy(update=changes)
 
     @property
+    def has_unequal_engines(self) -> bool:
+        return bool(self.prefill_block_size or self.single_decoder or self.single_prefiller)
+
+    @property
     def has_state(self) -> bool:
         return any(group.state for group in self.groups)
 

@@ -81,7 +81,7 @@ def refusal_of_a_peer(
     logged: Iterable[BaseException], setup: EngineSetup | None
 ) -> Exception | None:
     """The error with which one engine of a pair has said that the other's layout does not fit."""
-    if setup and (setup.prefill_block_size or setup.single_decoder or setup.single_prefiller):
+    if setup and setup.has_unequal_engines:
         specific = (e for e in logged if isinstance(e, Exception) and e.args and not _is_vague(e))
         return next((error for error in specific if is_refusal(error, setup)), None)
     return None

@@ -62,4 +62,6 @@ class KeysIsolateModels(Checker):
             message = f"a request was given KV from an engine with another {differs}: {harm}"
             self.fail(message, None, latent=True, detail=differs)
 
-    on_crashed = on_wrong_kv
+    def on_crashed(self, event: trace.Crashed) -> None:
+        if not self.ledger.last_io_error:  # or `survives-io-errors` judges it
+            self.on_wrong_kv(event)

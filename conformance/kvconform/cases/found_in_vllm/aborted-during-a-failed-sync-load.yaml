@@ -12,4 +12,4 @@ actions:
   - abort: {request: B, mid_step: true}
   - submit: {request: C, tokens: 9, prefix: A}
 known_failures:
-  - {subject: "vllm:reference", rule: loaded-kv-correct}
+  - {subject: "vllm:reference", rule: store-only-valid-kv}

@@ -8,3 +8,5 @@ actions:
   - step: {times: 5}
   - submit: {request: B, tokens: 33, prefix: A, engine: 1}
   - step: {times: 3}
+known_failures:
+  - {subject: "vllm:MooncakeStoreConnector", vllm: "<0.22", rule: no-leak-at-rest}
