@@ -616,6 +616,8 @@ class Soaked(Event):
 
     completed: Sequence[Census]
     aborted: Sequence[Census]
+    have_shrunk: Collection[str] = ()
+    """The containers that were seen to lose entries, and so are cleaned up."""
 
 
 @dataclass

@@ -27,7 +27,10 @@ def test_engines_with_other_kv_share_none(broken_rules, differs):
 
 
 def test_a_container_that_grows_with_finished_requests_is_seen(broken_rules):
-    case, claims = case_of("{}", "[soak]"), {"claims": ["state-is-bounded"]}
+    case, claims = (
+        case_of("{max_model_len: 16, spare_blocks: 0}", "[soak]"),
+        {"claims": ["state-is-bounded"]},
+    )
     assert broken_rules(case, **on_disk("KeepsFinishedRequests"), **claims) == {"state-is-bounded"}
     assert broken_rules(case, **on_disk("OnDisk"), **claims) == set()
 
@@ -93,7 +96,7 @@ def test_wrong_kv_that_needs_no_second_model_is_not_put_down_to_one(broken_rules
     assert broken_rules(case, **on_disk("SwapsItsLayers")) == {WRONG_KV}
 
 
-def test_what_is_kept_until_its_blocks_are_reused_is_bounded(broken_rules):
+def test_a_container_that_is_emptied_in_batches_is_bounded(broken_rules):
     case = case_of(
         "{groups: [{}, {window: 5}], max_model_len: 16, spare_blocks: 64, host_blocks: 2}", "[soak]"
     )

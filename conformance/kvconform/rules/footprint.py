@@ -59,7 +59,7 @@ class StateIsBounded(Checker):
 
     def on_soaked(self, event: trace.Soaked) -> None:
         self.exercised = True
-        if growth := list(growth_in(event)):
+        if growth := [each for each in growth_in(event) if each[0] not in event.have_shrunk]:
             path, message = growth[0]
             others = "\n".join(message for _, message in growth[1:])
             self.fail(f"on an idle engine, {message}", None, others, latent=True, detail=path)

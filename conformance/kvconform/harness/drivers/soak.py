@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kvconform import trace
@@ -48,9 +49,18 @@ def soak(driver: EngineDriver, take_census: Callable[[], trace.Census]) -> trace
 
     driver.run_until_idle()
     send(None)
-    if not any(growth_in(soaked := rounds())):
+    soaked = rounds()
+    growing, last = {path for path, _ in growth_in(soaked)}, soaked.aborted[-1]
+    if not growing:
         return soaked
-    # What is kept until a request's blocks are reused stops growing once all have been used.
+    # A container may be emptied in batches, or be bounded by the number of the pool's blocks.
+    shrunk: set[str] = set()
     for _ in range(min(setup.device_blocks, _MOST_WARM_UPS)):
         send(None)
-    return rounds()
+        before, last = last, take_census()
+        shrunk |= {
+            path for path, size in before.entries.items() if last.entries.get(path, 0) < size
+        }
+        if growing <= shrunk:
+            return replace(soaked, have_shrunk=shrunk)
+    return replace(rounds(), have_shrunk=shrunk)
