@@ -158,7 +158,8 @@ class CopiesByBindings(OnDisk):
         if not self.faulty:
             runtime.cudaStreamWaitEvent(stream, computed, 0)
         to_host = runtime.cudaMemcpyKind.cudaMemcpyDeviceToHost
-        runtime.cudaMemcpyAsync(host, pages.data_ptr(), pages.nbytes, to_host, stream)
+        [status] = runtime.cudaMemcpyAsync(host, pages.data_ptr(), pages.nbytes, to_host, stream)
+        assert status == runtime.cudaError_t.cudaSuccess
         runtime.cudaStreamSynchronize(stream)
         return ctypes.string_at(host, pages.nbytes)
 
