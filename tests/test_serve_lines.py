@@ -12,6 +12,7 @@ from kvconform.cli import main
 from kvconform.config import settings
 from kvconform.core.errors import UsageError
 from kvconform.core.features import FEATURES
+from kvconform.core.setups import RingSetup
 from kvconform.rules import RULES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -109,7 +110,9 @@ def test_each_known_cause_names_real_things_and_agrees_with_its_cases():
     cases |= {path.stem: case for path, case in files.load_folder(files.BUNDLED).items()}
     for cause in known_causes():
         names = {n for c in cause.conditions if "=" not in c for n in c.lstrip("!").split("|")}
-        assert names <= {*REMOVABLE, *FEATURES, "shutdown"}, cause.title
+        assert names <= {*REMOVABLE, *FEATURES, *RingSetup.model_fields, "shutdown", "wait"}, (
+            cause.title
+        )
         rules = {place.split()[0].rstrip(":") for place in cause.places}
         assert rules <= RULES.keys(), cause.title
         last = f"0.{int(cause.fixed_in[2:]) - 1}.0" if cause.fixed_in else "0.36.0"

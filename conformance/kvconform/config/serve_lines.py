@@ -29,6 +29,18 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SECRET = re.compile("key|token$|secret|password", re.IGNORECASE)
 
 
+def secrets_in(config: object, name: str = "") -> Iterator[str]:
+    """The texts in a connector's config whose keys are named like secrets."""
+    if isinstance(config, dict):
+        for key, value in config.items():
+            yield from secrets_in(value, str(key))
+    elif isinstance(config, list):
+        for value in config:
+            yield from secrets_in(value, name)
+    elif isinstance(config, str) and config and _SECRET.search(name):
+        yield config
+
+
 class ServeLine(Strict):
     env: dict[str, str]
     words: tuple[str, ...]
