@@ -204,8 +204,8 @@ def test_fetch_needs_a_release(kvconform):
 
 
 @pytest.mark.vllm
-def test_after_fetch_a_run_needs_no_index(kvconform, monkeypatch):
+def test_after_fetch_a_run_needs_no_index(kvconform, monkeypatch, user_folder):
     assert kvconform("fetch", "--vllm", "0.36.0").status == 0
     monkeypatch.setenv("UV_OFFLINE", "1")
-    run = kvconform("run", "vllm:uva", "--vllm=0.36.0", "--examples=1", "--no-cases")
-    assert run.report["stats"]["steps"]
+    (user_folder / "kvconform.toml").write_text('leave_out = ["reload", "fail_forward"]')
+    assert kvconform("run", "vllm:prefetch", "--vllm", "0.36.0", "--examples", "1").status == 0

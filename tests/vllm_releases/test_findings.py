@@ -119,6 +119,9 @@ def test_the_case_at_serving_sizes_fails_on_its_release_and_not_once_fixed(sessi
     config = case.kv_transfer_config
     run = session(subject=case.subject, kv_transfer_config=config, vllm=case.vllm, worker="real")
     run.run_case(DOCS / link, case, optional=False)
+    crashes = ("uncounted-slot", "pull-with-checksums", "past-the-last-hash")
+    expected = {"crash"} if any(name in link for name in crashes) else {"corruption", "hang"}
+    assert {f.consequence for f in run.report.findings} & expected
     errors = [f for f in run.report.findings if f.cause and not f.is_minor]
     assert any(Path(link).stem in BY_TITLE[f.cause.title].cases for f in errors)
     if case.vllm != "0.36.0":

@@ -93,8 +93,8 @@ def test_mooncake_passes_where_it_is_fixed_and_repeats_no_warning(session, relea
     run = session(subject=MOONCAKE, vllm=release)
     for path, case in files.load_folder(files.BUNDLED / "founding").items():
         run.run_case(path, case, optional=True)
-    warnings = sorted(f.rule for f in run.report.findings)
-    assert warnings == ["roles-share-nothing", "scheduler-never-blocks"]
+    found = sorted((f.rule, f.warning) for f in run.report.findings)
+    assert found == [("roles-share-nothing", True), ("scheduler-never-blocks", True)]
     assert (run.report.verdict, run.report.rules["failure-in-time"]) == ("pass", "held")
     assert run.report.stats.loads > 0
 
