@@ -1,6 +1,7 @@
 """Connectors that each have a fault which only one layout or action brings out."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 
@@ -229,6 +230,15 @@ class AssertsANewExternalId(_AltersItsHandOff):
         assert request.request_id[:-9] not in self.seen
         self.seen += (request.request_id[:-9],)
         return parameters
+
+
+class LogsARefusalAndReadsInReverse(_AltersItsHandOff):
+    def altered(self, request, parameters):
+        try:
+            raise NotImplementedError("this layout is not supported")
+        except NotImplementedError:
+            logging.getLogger(__name__).exception("going on regardless")
+        return parameters | {"remote_block_ids": [t[::-1] for t in parameters["remote_block_ids"]]}
 
 
 class HandsBackInReverse(_AltersItsHandOff):

@@ -82,6 +82,11 @@ def test_the_decode_engine_gets_its_kv_from_the_prefill_engine(session, tmp_path
     assert run.report.stats.stores  # after a failed handshake, it would only be computed again
 
 
+def test_a_logged_refusal_does_not_hide_wrong_kv(broken_rules):
+    case = case_of("{prefill_block_size: 2, head_major: true}", PROMPT)
+    assert broken_rules(case, "LogsARefusalAndReadsInReverse") == {WRONG_KV}
+
+
 def test_a_checksum_notices_a_corrupted_transfer(broken_rules):
     case = case_of("{kv_checksum: true}", f"[corrupt_transfer, {A}, step: {{times: 6}}]")
     assert broken_rules(case, subject="vllm:NixlConnector") == set()

@@ -356,7 +356,10 @@ class Example:
         return outcome
 
     def _note_a_refused_handshake(self) -> None:
-        """The engines of a pair first compare their layouts when a request needs a transfer."""
+        """The engines of a pair first compare their layouts when a request needs a transfer.
+        A refusal explains failed loads and hangs, but never wrong KV."""
+        if any(violation.consequence == "corruption" for violation in self.violations):
+            return
         if error := refusal_of_a_peer(logged_errors.exceptions(), self.ledger.engine):
             self._outcome.refusal, self._outcome.has_started = describe(error), False
             self._outcome.before_audit.clear()
