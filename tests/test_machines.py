@@ -76,7 +76,7 @@ def printed_program(error):
 
 
 def test_a_failure_is_shrunk_stored_and_reproduced_and_its_program_runs(kvconform):
-    machine = type("RingMachine", (RingMachine,), {"subject": "reference:wrapping-ring"})
+    machine = on("reference:wrapping-ring", RingMachine)
     settings = {"database": InMemoryExampleDatabase(), "derandomize": False, "print_blob": True}
     with pytest.raises(stateful.CheckFailed) as first:
         run(machine, max_examples=2000, **settings)
