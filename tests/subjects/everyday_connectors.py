@@ -340,6 +340,11 @@ class KeepsFinishedRequests(OnDisk):
         return False, None
 
 
+class RaisesOnALoad(OnDisk):
+    def unpack(self, pages, block):
+        raise KeyError(block)
+
+
 class IgnoresAFailedRead(OnDisk):
     def start_load_kv(self, forward_context, **kwargs):
         with contextlib.suppress(OSError):

@@ -202,3 +202,10 @@ def test_a_case_from_a_fresh_server_replays_on_one(session, searched, tmp_path):
     [finding, *_] = searched("KeepsItsFirstPageSize", faulty=True).findings
     path, run = tmp_path / finding.case, session(**settings_of("KeepsItsFirstPageSize", True))
     assert run.run_case(path, files.load(path), optional=False).verdict == "fail"
+
+
+@pytest.mark.slow
+def test_a_server_that_keeps_its_page_size_gets_one_head_size(session):
+    run = session(**settings_of("KeepsItsFirstPageSize", False))
+    run.prove()
+    assert run.subject.space.fixed["head_size"] == 2

@@ -102,3 +102,10 @@ def test_a_container_that_is_emptied_in_batches_is_bounded(broken_rules):
     )
     claims = {"claims": ["state-is-bounded"]}
     assert broken_rules(case, subject="vllm:OffloadingConnector", **claims) == set()
+
+
+def test_damaged_files_do_not_excuse_a_crash_that_needs_none(broken_rules):
+    again = "submit: {request: B, tokens: 17, prefix: A}"
+    case = case_of("{}", f"[{STORED}, damage, {again}, step]")
+    assert broken_rules(case, **on_disk("OnDisk")) == set()
+    assert broken_rules(case, **on_disk("RaisesOnALoad")) == {"no-crash-on-legal-input"}

@@ -39,12 +39,10 @@ from kvconform.model import Model
 from kvconform.model.cache_watcher import CacheWatcher
 from kvconform.protocols import Bench, Device, Subject, WorkerKind
 from kvconform.rules import RULES, user_checks
-from kvconform.rules.checker import Place, Violation
+from kvconform.rules.checker import Checker, Place, Violation
 from kvconform.rules.comparison import Measures, NoWorseThanTheBase
 from kvconform.rules.engine_health import NoCrashOnLegalInput
 from kvconform.rules.ledger import Ledger
-from kvconform.rules.recovery import SurvivesIoErrors
-from kvconform.rules.tenants import KeysIsolateModels
 
 _DRIVERS: dict[str, Callable[..., Driver]] = {
     "engine": EngineDriver,
@@ -53,11 +51,6 @@ _DRIVERS: dict[str, Callable[..., Driver]] = {
 }
 _SPECIFICITY = {name: rank for rank, name in enumerate(RULES)}
 _RELY_ON_CAPACITY = {name for name, rule in RULES.items() if rule.relies_on_capacity}
-_EXCUSES = {
-    KeysIsolateModels.name: ["second_engine"],
-    SurvivesIoErrors.name: ["io_error", "outage"],
-}
-"""With these conditions, wrong KV or a crash is a warning, unless it happens without them too."""
 _SMALLER_TIER = (
     "in some set-ups the host tier holds less than its size says, so the rules went by what it "
     "was measured to hold"
@@ -248,9 +241,8 @@ class Example:
         self.bench.trace.close()
 
     def _end_at_a_warning(self, event: trace.Crashed | trace.WrongKV) -> None:
-        """After these faults it is only a warning, but all that follows would come of it."""
-        is_past_an_error = self.ledger.last_io_error and isinstance(event, trace.Crashed)
-        if is_past_an_error or self.ledger.has_hit_across_models:
+        """An excused crash or wrong KV is only a warning, but all that follows comes of it."""
+        if self.ledger.excuse_for(event):
             self._cannot_go_on = True
             self.bench.trace.close()
 
@@ -445,8 +437,9 @@ class Interpreter:
         """The outcome that counts, which may take another run of the case."""
         if self._met_an_earlier_process(outcome):
             outcome = self.run_once(case, audit)
-        for rule in _EXCUSES.keys() & {violation.rule for violation in outcome.violations}:
-            plainer = without(outcome.case, _EXCUSES[rule])
+        broken = [RULES.get(violation.rule, Checker) for violation in outcome.violations]
+        for conditions in filter(None, (rule.excusing_conditions for rule in broken)):
+            plainer = without(outcome.case, conditions)
             if plainer and plainer != outcome.case and (other := self.run(plainer, audit)).failed:
                 return other
         setup = outcome.filled_tier

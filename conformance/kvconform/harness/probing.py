@@ -146,16 +146,15 @@ class _Prober:
         if not self._given.block_sizes:
             self.other_block_sizes = [n for n in _SMALL_SIZES if n > size] or [2 * size]
             self.notes.append(f"each block size got a fresh process and services, since {cause}")
-        self.space = self._with(kv_heads=setup.kv_heads, mla=setup.mla)
+        self.space = self._with(kv_heads=setup.kv_heads, head_size=setup.head_size, mla=setup.mla)
         self.space = dataclasses.replace(self.space, block_sizes=(size,))
         self.capabilities -= capabilities_with(Trait.CHANGES_PAGE_SIZE) - capabilities_for(setup)
         self.capabilities -= set() if setup.mla else {"context-parallel"}
 
     def leave_out_what_is_refused(self) -> None:
         for feature in FEATURES.values():
-            is_declared = feature.capability in self.capabilities - {
-                "engines"
-            }  # that has its own test
+            # Two engines get a round trip of their own.
+            is_declared = feature.capability in self.capabilities - {"engines"}
             if is_declared or Trait.PROBED in feature.traits:
                 self._try(feature)
         size = self.space.block_sizes[0] if self.space.block_sizes else _SMALL_SIZES[0]

@@ -77,6 +77,9 @@ class Checker:
     relies_on_capacity: ClassVar[bool] = False
     """Whether its verdict may change with how much the host tier really holds."""
 
+    excusing_conditions: ClassVar[Collection[str]] = ()
+    """Its warning stands only if the case does not fail without these."""
+
     def __init_subclass__(cls) -> None:
         handlers_of(cls)
 

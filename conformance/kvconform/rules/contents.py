@@ -36,5 +36,5 @@ class LoadedKVCorrect(Checker):
         self.exercised |= event.external_tokens > 0
 
     def on_wrong_kv(self, event: trace.WrongKV) -> None:
-        if not self.ledger.has_hit_across_models:  # or `keys-isolate-models` judges it
+        if not self.ledger.excuse_for(event):
             self.fail_on_contents(event.description, event.last_writer)

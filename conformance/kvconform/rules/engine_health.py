@@ -225,7 +225,7 @@ class NoCrashOnLegalInput(Checker):
         self.exercised = True
 
     def on_crashed(self, event: trace.Crashed) -> None:
-        if self.ledger.last_io_error or self.ledger.has_hit_across_models:  # rules of their own
+        if self.ledger.excuse_for(event):
             return
         error = event.error
         detail = f"{type(error).__name__}{AT}{source.statement_of(error)}"

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from kvconform import trace
 from kvconform.core.setups import EngineSetup, Strict
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # A finished request's last store is planned in the next step and may be launched in the one after.
 _FINAL_STORE_STEPS = 2
+Excuse = Literal["an I/O error", "another model"]
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Ledger:
         """Pages read from a block that another request has only just left. The store may be that
         request's last, come too late: a corruption for other rules to find, and not waste."""
         self.last_io_error: str | None = None
-        self.has_hit_across_models = False
+        self._has_hit_across_models = False
         """Whether a load was granted for a prompt that an engine with another model has begun."""
         self._engines_by_first_token: defaultdict[int, set[int]] = defaultdict(set)
         self.unused_hits = 0
@@ -102,6 +103,12 @@ class Ledger:
         self._vacated: list[RequestRecord] = []
         """Each request that gave up its blocks as it finished."""
         self._vacated_in_step: list[int] = []
+
+    def excuse_for(self, event: trace.Crashed | trace.WrongKV) -> Excuse | None:
+        """What has happened that makes it only a warning, under a rule of its own."""
+        if self.last_io_error and isinstance(event, trace.Crashed):
+            return "an I/O error"
+        return "another model" if self._has_hit_across_models else None
 
     def grant_at(self, block: int, time: int) -> Grant | None:
         return next((g for g in reversed(self._grants[block]) if g.opened_at < time), None)
@@ -173,7 +180,7 @@ class Ledger:
             return
         self.unused_hits -= 1
         self._note_taken(event.block_tables)
-        self.has_hit_across_models |= len(self._engines_that_began(event)) > 1
+        self._has_hit_across_models |= len(self._engines_that_began(event)) > 1
         end = event.local_tokens + event.external_tokens
         uncached = {block for table in event.uncached for block in table}
         blocks = {

@@ -17,12 +17,14 @@ class SurvivesIoErrors(Checker):
 
     name, consequence = "survives-io-errors", "crash"
     requires = Requirement("an injected I/O error")
+    excusing_conditions = ("io_error", "outage", "evict", "damage")
 
     def on_io_failed(self, event: trace.IoFailed) -> None:
         self.exercised = True
 
     def on_crashed(self, event: trace.Crashed) -> None:
-        if cause := self.ledger.last_io_error:
+        if self.ledger.excuse_for(event) == "an I/O error":
+            cause = self.ledger.last_io_error
             message = f"{cause}, and the subject then raised {describe(event.error)}"
             self.fail(message, event.site, source.stack_of(event.error), latent=True)
 

@@ -51,17 +51,16 @@ class KeysIsolateModels(Checker):
 
     name, consequence = "keys-isolate-models", "corruption"
     requires = Requirement("a second engine with another model")
+    excusing_conditions = ("second_engine",)
 
     def on_looked_up(self, event: trace.LookedUp) -> None:
         self.exercised |= bool(self.ledger.engine and self.ledger.engine.second_engine != "same")
 
     def on_wrong_kv(self, event: trace.WrongKV | trace.Crashed) -> None:
-        if self.ledger.engine and self.ledger.has_hit_across_models:
+        if self.ledger.engine and self.ledger.excuse_for(event) == "another model":
             differs = self.ledger.engine.second_engine
             harm = event.description if isinstance(event, trace.WrongKV) else describe(event.error)
             message = f"a request was given KV from an engine with another {differs}: {harm}"
             self.fail(message, None, latent=True, detail=differs)
 
-    def on_crashed(self, event: trace.Crashed) -> None:
-        if not self.ledger.last_io_error:  # or `survives-io-errors` judges it
-            self.on_wrong_kv(event)
+    on_crashed = on_wrong_kv
