@@ -21,7 +21,7 @@ from markdown_it import MarkdownIt
 from kvconform.cases import files
 from kvconform.cases.format import Case
 from kvconform.config.settings import Settings
-from kvconform.report import folder, issue, perfetto
+from kvconform.report import folder, perfetto
 from kvconform.report.text import summarise
 from kvconform.results.report import CaseResult, Cause, Report, by_cause, left_out, unexcused
 from kvconform.rules.checker import Consequence
@@ -177,14 +177,6 @@ def test_the_summary_keeps_what_the_case_says_inside_a_fence(out):
         *["h2", "h3", "p", "pre", "code", "details", "summary"]
     }
     assert "\x1b" not in rendered
-
-
-def test_an_issue_leaves_out_the_secrets_of_the_connectors_config(out):
-    [finding, *_] = Report.read(out / "report.json").findings
-    config = {"kv_connector_extra_config": {"stores": [{"password": "hunter2", "host": "kv1"}]}}
-    case = files.load(out / finding.case).model_copy(update={"kv_transfer_config": config})
-    text = issue.render(finding.model_copy(update={"serve_line": json.dumps(config)}), case, "sim")
-    assert ("hunter2" in text, text.count("REMOVED"), "kv1" in text) == (False, 2, True)
 
 
 def test_an_issue_keeps_names_as_text_and_its_case_replays(out, kvconform, user_folder):

@@ -235,6 +235,8 @@ class IoFailed(Event):
     """The case has made I/O fail beneath the subject, which has not said that it survives that."""
 
     what: str
+    is_in_a_store: bool = False
+    """Whether the subject was storing KV, and so was told that this KV has not been stored."""
 
 
 @dataclass

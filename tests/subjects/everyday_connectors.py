@@ -340,6 +340,34 @@ class KeepsFinishedRequests(OnDisk):
         return False, None
 
 
+class QuotesItsConfig(OnDisk):
+    def unpack(self, pages, block):
+        extra = self._vllm_config.kv_transfer_config.kv_connector_extra_config
+        if extra["password"] == "hunter2":
+            raise KeyError(extra)
+        super().unpack(pages, block)
+
+
+class KeysByRank(OnDisk):
+    """Each rank has files of its own. Faulty: the number of ranks is not in their names."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.model += "" if self.faulty else f"-{vllm_config.parallel_config.world_size}"
+
+    def register_kv_caches(self, kv_caches):
+        from vllm.distributed import get_tensor_model_parallel_rank
+
+        super().register_kv_caches(kv_caches)
+        self.suffix = "+" * get_tensor_model_parallel_rank()
+
+    def bind_connector_metadata(self, moves):
+        own = Moves()
+        own.loads = [(path.with_name(path.name + self.suffix), b) for path, b in moves.loads]
+        own.saves = [(path.with_name(path.name + self.suffix), b) for path, b in moves.saves]
+        super().bind_connector_metadata(own)
+
+
 class RaisesOnALoad(OnDisk):
     def unpack(self, pages, block):
         raise KeyError(block)

@@ -11,9 +11,10 @@ STORED = "submit: {request: A, tokens: 17}, step: {times: 6}, reset"
 WRONG_KV = "loaded-kv-correct"
 
 
-def on_disk(connector):
+def on_disk(connector, **extra):
     config = {"kv_connector": connector, "kv_connector_module_path": "everyday_connectors"}
-    return {"kv_transfer_config": config | {"kv_connector_extra_config": {"folder": "{tmp}"}}}
+    extra |= {"folder": "{tmp}"}
+    return {"kv_transfer_config": config | {"kv_connector_extra_config": extra}}
 
 
 @pytest.mark.parametrize("differs", ["model", "dtype"])
@@ -24,6 +25,15 @@ def test_engines_with_other_kv_share_none(broken_rules, differs):
     assert broken_rules(case, **on_disk("KeysWithoutTheModel"), **claims) == {"keys-isolate-models"}
     assert broken_rules(case, **on_disk("OnDisk"), **claims) == set()
     assert broken_rules(case, subject="vllm:FSOffloadingSpec") == set()
+
+
+def test_engines_with_other_ranks_share_only_whole_heads(broken_rules):
+    second = "submit: {request: B, tokens: 17, prefix: A, engine: 1}"
+    case = case_of("{engines: 2, ranks: 2, second_engine: parallelism}", f"[{STORED}, {second}]")
+    settings = {"claims": ["keys-isolate-models"], "model": {"ranks": 2}}
+    faulty = on_disk("KeysByRank", faulty=True)
+    assert broken_rules(case, **faulty, **settings) == {"keys-isolate-models"}
+    assert broken_rules(case, **on_disk("KeysByRank"), **settings) == set()
 
 
 def test_a_container_that_grows_with_finished_requests_is_seen(broken_rules):

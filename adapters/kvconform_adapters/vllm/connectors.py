@@ -10,6 +10,7 @@ from typing import Any
 from vllm.plugins import load_general_plugins
 
 from kvconform.config import environment
+from kvconform.core.redaction import without_secrets
 from kvconform.core.setups import EngineSetup, Group, QueueSetup
 from kvconform.core.space import ServedModel
 from kvconform.protocols import NOT_FOR_A_PAIR, Bench, Capability, Engine, Subject
@@ -139,7 +140,9 @@ def connector_subject(
         load_worker=load_worker,
         describe_engine=describe_engine,
         read_model=read_model,
-        as_serve_line=lambda setup: flags.serve_line(setup, connector.as_typed(setup)),
+        as_serve_line=lambda setup: flags.serve_line(
+            setup, without_secrets(connector.as_typed(setup))
+        ),
         control=lambda: _as_control(reference_subject("", version)),
         answers_for_engine=not foreign,
         modules=foreign,

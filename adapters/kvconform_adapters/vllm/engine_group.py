@@ -56,12 +56,14 @@ class Replicas(EngineGroup):
     """Each serves its own requests, and only the connector's store joins them."""
 
     def __init__(self, make: EngineMaker, setup: EngineSetup) -> None:
-        differs = setup.second_engine != "same"
-        second = setup
+        second, has_another_model = setup, setup.second_engine in ("model", "dtype")
         if setup.second_engine == "dtype":
             other = "bfloat16" if setup.dtype == "float16" else "float16"
             second = setup.model_copy(update={"dtype": other})
-        beside_it = Placement(setup.workers, setup.device_blocks, has_another_model=differs)
+        elif setup.second_engine == "parallelism":
+            second = setup.on_one_rank
+        tp_ratio = second.kv_heads // setup.kv_heads
+        beside_it = Placement(setup.workers, setup.device_blocks, tp_ratio, has_another_model)
         self.engines = [make(setup, None, Placement()), make(second, None, beside_it)]
 
     def submit(self, prompt: Prompt) -> None:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from kvconform.core.redaction import is_a_secrets_name
 from kvconform.core.setups import Strict
 
 MAX_LINES = 2
@@ -26,19 +27,6 @@ _EXPANSION = re.compile(
     re.DOTALL,
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_SECRET = re.compile("key|token$|secret|password", re.IGNORECASE)
-
-
-def secrets_in(config: object, name: str = "") -> Iterator[str]:
-    """The texts in a connector's config whose keys are named like secrets."""
-    if isinstance(config, dict):
-        for key, value in config.items():
-            yield from secrets_in(value, str(key))
-    elif isinstance(config, list):
-        for value in config:
-            yield from secrets_in(value, name)
-    elif isinstance(config, str) and config and _SECRET.search(name):
-        yield config
 
 
 class ServeLine(Strict):
@@ -54,7 +42,7 @@ class ServeLine(Strict):
             if word.startswith("-"):
                 is_a_secrets_value = bool(re.match(r"--(api[-_]key|hf[-_]token)", word))
             words += [] if is_a_secrets_value else [word]
-        env = (f"{k}={shlex.quote(v)}" for k, v in self.env.items() if not _SECRET.search(k))
+        env = (f"{k}={shlex.quote(v)}" for k, v in self.env.items() if not is_a_secrets_name(k))
         return " ".join([*env, shlex.join(["vllm", "serve", *words])])
 
 

@@ -1,10 +1,14 @@
 """The ways in which a run ends without a verdict on its subject."""
 
+from kvconform.core.redaction import redacted
+
 MAX_MESSAGE_CHARACTERS = 1000
 
 
 def clipped(text: str, limit: int = MAX_MESSAGE_CHARACTERS) -> str:
-    """A subject's text, fit to be saved: it may be huge, or hold a file name that is not UTF-8."""
+    """Makes a subject's text fit to be saved. It may be huge, quote a secret of the config, or hold
+    a file name that is not UTF-8."""
+    text = redacted(text)
     cut = f" [{len(text) - limit} more characters left out]" if len(text) > limit else ""
     return text[:limit].encode(errors="backslashreplace").decode() + cut
 

@@ -278,7 +278,7 @@ _ROWS = (
         Trait.MODEL_KEY | Trait.DECLARED | Trait.SIMULATOR_ONLY | Trait.NOT_FOR_A_PAIR,
     ),
     Feature("engines", [2], "engines", Trait.SIMULATOR_ONLY | Trait.NOT_FOR_A_PAIR),
-    Feature("second_engine", ["model", "dtype"], requires=["engines"]),
+    Feature("second_engine", ["model", "dtype", "parallelism"], requires=["engines"]),
     Feature(
         "thread_switches",
         lambda setup, pick: {"thread_switches": [pick(range(1, 17)) for _ in range(5)]},

@@ -120,8 +120,8 @@ class EngineSetup(Strict):
 
     engines: int = Field(default=1, ge=1, le=2)
     """Each with a connector of its own, over one store."""
-    second_engine: Literal["same", "model", "dtype"] = "same"
-    """What the second of two engines has of its own, which makes its KV differ."""
+    second_engine: Literal["same", "model", "dtype", "parallelism"] = "same"
+    """What the second of two engines has of its own. With `parallelism`, it has a single rank."""
     thread_switches: tuple[Annotated[int, Field(ge=1, le=1000)], ...] = Field(
         default=(), max_length=64
     )
@@ -232,6 +232,11 @@ class EngineSetup(Strict):
             raise ValueError("second_engine needs engines: 2")
         if self.second_engine == "dtype" and (self.dtype == "float32" or self._number_bytes == 1):
             raise ValueError("second_engine: dtype needs a cache of float16 or bfloat16")
+        if self.second_engine == "parallelism" and not self._can_join_ranks:
+            raise ValueError(
+                "second_engine: parallelism needs several ranks in one stage, and equal pages of "
+                "attention that are neither split nor shared out"
+            )
         if self.stages > 1 and (self.draft_tokens or self.stages > self.layers):
             raise ValueError("a pipeline has no drafts, and at most as many stages as `layers`")
         return self
@@ -278,6 +283,19 @@ class EngineSetup(Strict):
             groups = (group.model_copy(update={"block_size": size}) for group in self.groups)
             changes["groups"] = tuple(groups)
         return self.model_copy(update=changes)
+
+    @property
+    def _can_join_ranks(self) -> bool:
+        is_plain = not (self.kernel_block_size or self.block_major or self.context_parallel)
+        has_own_pages = any(g.head_size or g.head_replicas for g in self.groups)
+        is_attention = self.kinds.isdisjoint({"state", "circular"}) and not has_own_pages
+        return is_plain and is_attention and self.ranks > self.stages == self.head_replicas == 1
+
+    @property
+    def on_one_rank(self) -> Self:
+        """That rank holds the heads of all the ranks."""
+        heads = self.kv_heads * (1 if self.mla else self.ranks)
+        return self.model_copy(update={"ranks": 1, "kv_heads": heads})
 
     @property
     def has_unequal_engines(self) -> bool:

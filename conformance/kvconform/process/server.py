@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kvconform.cases.format import Case
 from kvconform.config import plugins
 from kvconform.core.garbage import long_lived
+from kvconform.core.redaction import conceal
 from kvconform.coverage import probes
 from kvconform.coverage.aim import Aim
 from kvconform.harness import debugger, logged_errors
@@ -70,6 +71,7 @@ class Server:
             probes.forget_aimed_lines()
             probes.start_afresh()
         self._last_on_base = {}
+        conceal(job.subject.kv_transfer_config)
         self._serve(job)
         if isinstance(job.work, Search | Replay):
             self._send_new_coverage(job.aim)

@@ -15,6 +15,7 @@ from kvconform.cases.signature import kind_of
 from kvconform.config.settings import Settings
 from kvconform.config.trust import untrusted_parts
 from kvconform.core.features import CONDITIONS, names_in
+from kvconform.core.redaction import redacted, without_secrets
 from kvconform.core.setups import EngineSetup
 from kvconform.core.validation import expanded, is_version
 from kvconform.results.messages import Found, SubjectInfo
@@ -34,7 +35,7 @@ def _anchored(release: str) -> str:
 
 def _remembered(settings: Settings) -> dict[str, Any]:
     release = _anchored(settings.vllm) if settings.vllm and settings.family != "reference" else None
-    config = settings.kv_transfer_config
+    config = without_secrets(settings.kv_transfer_config)
     return {"subject": settings.subject_name, "vllm": release, "kv_transfer_config": config}
 
 
@@ -45,7 +46,8 @@ def as_typed(path: Path) -> str:
 
 def _replay_command(case: Case, path: Path, settings: Settings, needs_the_base: bool) -> str:
     words = ["kvconform", "replay", as_typed(path)]
-    words += [f"--serve={line.without_secrets()}" for line in settings.serve if not line.folder]
+    lines = (line.without_secrets() for line in settings.serve if not line.folder)
+    words += [f"--serve={redacted(line)}" for line in lines]
     for key, value in untrusted_parts(case).items():
         if settings.serve and key != "vllm":
             continue

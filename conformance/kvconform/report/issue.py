@@ -1,6 +1,5 @@
 """`issues/NAME.md`: one finding as a bug report that can be pasted upstream."""
 
-import re
 import shlex
 from importlib.metadata import version
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 from kvconform.cases import files
 from kvconform.cases.actions import SUITES, Action
 from kvconform.cases.format import Case
-from kvconform.config.serve_lines import secrets_in
 from kvconform.report.facts import about_the_code
 from kvconform.report.findings import replay_options
 from kvconform.report.markdown import code, fenced
@@ -121,7 +119,4 @@ def render(finding: Finding, case: Case, device: str) -> str:
         parts += ["## Code", fenced("\n".join(f"{fact.label}: {fact.text}" for fact in facts))]
     command = shlex.join(["kvconform", "replay", name, *replay_options(finding)])
     parts += ["## Replay", f"Save this case as {code(name)}:", fenced(files.dumps(case), "yaml")]
-    text = "\n\n".join([*parts, fenced(command, "sh")]) + "\n"
-    for secret in secrets_in(case.kv_transfer_config):
-        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "REMOVED", text)
-    return text
+    return "\n\n".join([*parts, fenced(command, "sh")]) + "\n"

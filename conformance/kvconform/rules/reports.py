@@ -6,6 +6,8 @@ from kvconform import trace
 from kvconform.rules.checker import Checker, Requirement
 from kvconform.rules.ledger import Grant
 
+_IT_FAILS = "under vLLM's default kv_load_failure_policy, the request fails"
+
 
 class LookupShape(Checker):
     """`get_num_new_matched_tokens` returns None, or a token count that fits in the rest of the
@@ -114,12 +116,14 @@ class FailureInTime(Checker):
 class LoadsSucceed(Checker):
     """A load is not reported as failed unless the case has injected a fault. If other requests ran
     at the same time, the finding is only a warning, because their stores may have evicted the
-    hit."""
+    hit. It is also a warning if only a store was made to fail, because the lookup then offered KV
+    that the connector knew it had not stored."""
 
     name, consequence = "loads-succeed", "crash"
     requires = Requirement("a load")
     _LEAVE_NO_DAMAGE = frozenset({"abort", "forced reset", "pause", "sleep", "soak", "streams"})
-    _may_be_damaged = False
+    _FAIL_ONE_CALL = frozenset({"fail_store", "io_error"})
+    _may_be_damaged = _has_a_failed_store = False
     _alone: str | None = None
 
     def setup(self) -> None:
@@ -132,7 +136,13 @@ class LoadsSucceed(Checker):
             self._alone = event.request if event.to_an_idle_engine else None
 
     def on_disturbed(self, event: trace.Disturbed) -> None:
-        self._may_be_damaged |= not self._LEAVE_NO_DAMAGE.issuperset(event.faults)
+        self._may_be_damaged |= bool({*event.faults} - self._LEAVE_NO_DAMAGE - self._FAIL_ONE_CALL)
+        self._has_a_failed_store |= "fail_store" in event.faults
+        self._hindered.update(self.ledger.unfinished)
+
+    def on_io_failed(self, event: trace.IoFailed) -> None:
+        self._may_be_damaged |= not event.is_in_a_store
+        self._has_a_failed_store |= event.is_in_a_store
         self._hindered.update(self.ledger.unfinished)
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
@@ -152,11 +162,14 @@ class LoadsSucceed(Checker):
                 self.exempt("a load failed after a fault, a hold or a wait")
             elif is_a_pair and request != self._alone:
                 self.exempt("a lease may have run out while the request waited for others")
+            elif self._has_a_failed_store:
+                message = f"{request} was offered KV after a store had failed, and its load failed"
+                self.fail(message, event.site, _IT_FAILS, latent=True, detail="failed store")
             else:
                 self.fail(
                     f"{request}'s load was reported as failed, although no fault was injected",
                     event.site,
-                    "under vLLM's default kv_load_failure_policy, the request fails",
+                    _IT_FAILS,
                     latent=request != self._alone,
                 )
 

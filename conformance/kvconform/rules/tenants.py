@@ -46,8 +46,10 @@ class HonoursCacheOptOut(Checker):
 
 
 class KeysIsolateModels(Checker):
-    """Two engines over one store share no KV if their model or dtype differs. Unless the connector
-    claims this rule, that is a warning, since a deployment can give each model its own store."""
+    """Two engines over one store share no KV if their model or dtype differs. If their tensor
+    parallelism differs, they share KV only by giving each rank its own heads. Unless the connector
+    claims this rule, a breach is a warning, since a deployment can give each engine its own
+    store."""
 
     name, consequence = "keys-isolate-models", "corruption"
     requires = Requirement("a second engine with another model")

@@ -44,7 +44,9 @@ class IoFaults:
             if self.calls_to_spare[kind] >= 0:
                 return False
             del self.calls_to_spare[kind]
-        self._trace.emit(trace.IoFailed(f"{_IN_WORDS[kind]} failed"))
+        self._trace.emit(
+            trace.IoFailed(f"{_IN_WORDS[kind]} failed", kind in ("store", "file_write"))
+        )
         return True
 
     def note_failed_load(self, sources: Sequence[Span]) -> None:

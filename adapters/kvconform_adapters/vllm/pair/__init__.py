@@ -8,10 +8,9 @@ from kvconform_adapters.vllm.worker import Placement
 
 
 def _on_its_ranks(setup: EngineSetup, has_one: bool) -> tuple[EngineSetup, int]:
-    """An engine with one rank holds there the heads of all the ranks of the other engine."""
-    tp_ratio = setup.ranks if has_one and not setup.mla else 1
-    keys = {"ranks": 1 if has_one else setup.ranks, "kv_heads": setup.kv_heads * tp_ratio}
-    return setup.model_copy(update=keys), tp_ratio
+    """An engine's set-up, and how many of the other engine's ranks each of its own stands for."""
+    own = setup.on_one_rank if has_one else setup
+    return own, own.kv_heads // setup.kv_heads
 
 
 class PrefillDecode(EngineGroup):
