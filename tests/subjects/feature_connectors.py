@@ -179,6 +179,13 @@ class RegistersOnlyOnce(MooncakeStoreConnector):
         pass
 
 
+class LooksUpOneRank(MooncakeStoreConnector):
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        worker = self.connector_worker
+        worker._lookup_key_prefixes = tuple(each[:1] for each in worker._lookup_key_prefixes)
+
+
 class SaysThatItCannotSleep(ForgetsItsCachesInSleep):
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config):

@@ -47,13 +47,15 @@ def test_both_children_of_a_multi_connector_reach_their_peers(of):
     assert (run.report.rules["loads-succeed"], run.report.logged_errors) == ("held", [])
 
 
-def test_memory_must_be_registered_again_after_a_sleep(of):
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_memory_must_be_registered_again_after_a_sleep(of, policy):
+    case = case_of(SLEEP_THEN_HIT, on_load_failure=policy)
     for name, module, rules in (
         ("RegistersOnlyOnce", "feature_connectors", ["loads-succeed"]),
         ("MooncakeStoreConnector", None, []),
     ):
         run = of(name, module)
-        result = run.run_case(Path("a.yaml"), case_of(SLEEP_THEN_HIT), optional=False)
+        result = run.run_case(Path("a.yaml"), case, optional=False)
         assert result.verdict != "inconclusive"
         assert [finding.rule for finding in run.report.findings if finding.fails] == rules
 

@@ -36,6 +36,15 @@ def test_engines_with_other_ranks_share_only_whole_heads(broken_rules):
     assert broken_rules(case, **on_disk("KeysByRank"), **settings) == set()
 
 
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_kv_whose_store_failed_is_not_offered(broken_rules, policy):
+    again = "submit: {request: B, tokens: 17, prefix: A}"
+    case = case_of(f"{{ranks: 2, on_load_failure: {policy}}}", f"[fail_store, {STORED}, {again}]")
+    claims = {"claims": ["loads-succeed"], "model": {"ranks": 2}}
+    assert broken_rules(case, "LooksUpOneRank", **claims) == {"loads-succeed"}
+    assert broken_rules(case, subject="vllm:MooncakeStoreConnector", **claims) == set()
+
+
 def test_a_container_that_grows_with_finished_requests_is_seen(broken_rules):
     case, claims = (
         case_of("{max_model_len: 16, spare_blocks: 0}", "[soak]"),

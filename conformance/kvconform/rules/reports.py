@@ -157,7 +157,10 @@ class LoadsSucceed(Checker):
         for block in event.invalid_blocks:
             failed.update(name for name in self._blocks if block in self._blocks[name])
         is_a_pair = "prefill-decode" in self.ledger.subject.capabilities
-        for request in sorted(failed & self.ledger.unfinished.keys()):
+        # Under the policy `fail`, the scheduler has ended the request earlier in this step.
+        records, step_began = self.ledger.requests, self.ledger.steps_ago(1)
+        live = (name for name in failed & records.keys() if records[name].finished_at > step_began)
+        for request in sorted(live):
             if self._may_be_damaged or request in self._hindered:
                 self.exempt("a load failed after a fault, a hold or a wait")
             elif is_a_pair and request != self._alone:
