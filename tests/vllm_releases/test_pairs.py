@@ -153,3 +153,22 @@ def test_a_pair_that_nixl_refuses_at_the_handshake_is_not_a_finding(session, tmp
     case = case_of(setup, PROMPT)
     assert run.run_case(tmp_path, case, optional=True).verdict == "skipped"
     assert not run.report.findings
+
+
+def test_a_hang_is_not_blamed_on_an_attempt_that_a_retry_has_ended(session, tmp_path):
+    case = case_of(
+        "{groups: [{window: 5}, {attention_chunk: 8}], max_model_len: 32, spare_blocks: 0}",
+        """[fail_load, submit: {request: A, tokens: 29}, retry: {request: A, keeps_first: true},
+        submit: {request: B, tokens: 1}, step: {times: 4}, retry: {request: B}]""",
+    )
+    run = session(subject="vllm:MooncakeConnector", vllm="0.36.0", worker="auto")
+    run.run_case(tmp_path, case, optional=False)
+    [hang] = [finding for finding in run.report.findings if finding.fails]
+    assert hang.cause.title == "A request whose load failed blocks a loaded one"
+
+
+@pytest.mark.slow
+def test_a_release_that_asks_for_the_shape_of_a_cache_runs_a_pair(session, tmp_path):
+    run = session(subject="vllm:NixlConnector", vllm="0.26.0", worker="auto")
+    assert run.run_case(tmp_path, case_of("{}", PROMPT), optional=False).verdict == "pass"
+    assert run.report.stats.loads and run.report.stats.real_worker_steps

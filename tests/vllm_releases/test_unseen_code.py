@@ -7,6 +7,7 @@ import pytest
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
+from kvconform.core.missing import misfit
 from kvconform.report.text import summarise
 from kvconform.runner.doctor import examine
 from kvconform_adapters.vllm import releases
@@ -159,6 +160,12 @@ def test_an_error_in_a_stand_in_is_not_the_subjects(session):
     case = Case(format=1, suite="stores", actions=[{"submit": {"request": "A", "tokens": 9}}])
     assert run.run_case(Path("case.yaml"), case, optional=False).verdict == "inconclusive"
     assert "kv_sharing_target" in run.report.inconclusive[0]
+
+
+def test_a_call_that_does_not_fit_a_closure_of_the_adapter_is_not_the_subjects():
+    wrong_call = "{}.<locals>.inner() missing 1 required positional argument: 'blocks'"
+    assert misfit(TypeError(wrong_call.format(releases.import_paths.__name__)))
+    assert not misfit(TypeError(wrong_call.format("of_a_connector")))
 
 
 @pytest.mark.slow

@@ -22,10 +22,10 @@ _ADAPTER = "kvconform_adapters.vllm"
 
 
 def _is_a_stand_in(qualified_name: str) -> bool:
+    names = qualified_name.partition(".<locals>")[0].split(".")
+
     def defines_it(module: object) -> bool:
-        found = functools.reduce(
-            lambda x, n: getattr(x, n, None), qualified_name.split("."), module
-        )
+        found = functools.reduce(lambda x, n: getattr(x, n, None), names, module)
         return str(getattr(found, "__module__", "")).startswith(_ADAPTER)
 
     return any(defines_it(m) for name, m in list(sys.modules.items()) if name.startswith(_ADAPTER))

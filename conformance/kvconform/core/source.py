@@ -39,7 +39,7 @@ class _Owner(enum.Enum):
 _plumbing = {"torch", "numpy", "kvconform.sim", *sys.stdlib_module_names}
 own_packages: set[str] = set()
 """The top-level packages of connectors from outside vLLM."""
-WRONG_ARGUMENTS = re.compile(r"([\w.]+)\(\) (?:got|takes|missing) ")
+WRONG_ARGUMENTS = re.compile(r"([\w.<>]+)\(\) (?:got|takes|missing) ")
 """How Python words such a `TypeError`. The group is the function's qualified name."""
 _STACK_DEPTH = 8
 _HARNESS = {"kvconform", "kvconform_adapters", "__main__"}

@@ -57,8 +57,12 @@ class EventuallyCompletes(Checker):
         self._note(event.request, _Wait(_SCHEDULER, "a preemption"))
 
     def on_finished(self, event: trace.Finished) -> None:
-        state = _LOAD if event.request in self.ledger.open_grants else _RELEASE
-        self._note(event.request, _Wait(state, "the finish hook", event.site))
+        is_loading = event.request in self.ledger.open_grants
+        if is_loading or event.held:
+            wait = _Wait(_LOAD if is_loading else _RELEASE, "the finish hook", event.site)
+            self._note(event.request, wait)
+        else:  # if a proxy has sent it again, that attempt has an id of its own
+            self._waits.pop(event.request, None)
 
     def on_step_ended(self, event: trace.StepEnded) -> None:
         self.exercised = True

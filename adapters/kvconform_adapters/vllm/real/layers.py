@@ -62,8 +62,8 @@ class Backend(FingerprintBackend):
 def _with_heads_of(elements: int) -> type:
     """Older releases ask the back end for a cache's shape, which MLA and scales change."""
 
-    def shape(blocks: int, block_size: int, heads: int, *args: Any, **kwargs: Any) -> Any:
-        return blocks, heads, block_size, elements
+    def shape(num_blocks: int, block_size: int, num_kv_heads: int, *args: Any, **more: Any) -> Any:
+        return num_blocks, num_kv_heads, block_size, elements
 
     return type(f"Backend{elements}", (Backend,), {"get_kv_cache_shape": staticmethod(shape)})
 
