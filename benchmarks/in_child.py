@@ -19,11 +19,11 @@ from kvconform.config.settings import Settings
 from kvconform.runner.budget import Budget
 from kvconform.search.fuzzer import Fuzzer
 
-_INTERPRETER, _SOURCE = "kvconform.harness.interpreter", "kvconform.core.source"
+_EXAMPLE, _SOURCE = "kvconform.harness.example", "kvconform.core.source"
 _CHECKS = {
     "the rules": {
-        f"{_INTERPRETER}.RULES": {},
-        f"{_INTERPRETER}.Example._observers": lambda self, ledger: (),
+        f"{_EXAMPLE}.RULES": {},
+        f"{_EXAMPLE}.Example._observers": lambda self, ledger: (),
         "kvconform_adapters.vllm.engine._decisions": lambda step: None,
     },
     "race detection": {

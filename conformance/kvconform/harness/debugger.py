@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from kvconform import trace
 from kvconform.core import source
-from kvconform.harness.interpreter import Example, Interpreter
+from kvconform.harness.example import Example
+from kvconform.harness.interpreter import Interpreter
 
 
 def ignore_breakpoints() -> None:

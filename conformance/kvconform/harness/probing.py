@@ -16,7 +16,8 @@ from kvconform.cases.format import Case
 from kvconform.core.features import FEATURES, Feature, Trait, capabilities_for, capabilities_with
 from kvconform.core.setups import EngineSetup
 from kvconform.core.space import Space
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.harness.support import resolve_setup
 from kvconform.protocols import NOT_FOR_A_PAIR, Subject
 from kvconform.rules.checker import Place

@@ -14,7 +14,8 @@ from kvconform.cases.format import Case
 from kvconform.cases.signature import removable_in
 from kvconform.core.features import CONDITIONS, FEATURES, Keys
 from kvconform.core.losses import Loss, shortened
-from kvconform.harness.interpreter import Interpreter, Journal, Outcome
+from kvconform.harness.interpreter import Interpreter, Journal
+from kvconform.harness.outcome import Outcome
 from kvconform.harness.support import setup_or_why_not
 
 

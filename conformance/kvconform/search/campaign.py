@@ -7,7 +7,8 @@ from collections.abc import Callable
 from kvconform.cases.format import Case
 from kvconform.coverage.aim import Aim
 from kvconform.coverage.constants import Constants
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.results.messages import CorpusEntry, Message, Search, Start, Tally
 from kvconform.search.fuzzer import Fuzzer
 from kvconform.search.generators import GENERATORS

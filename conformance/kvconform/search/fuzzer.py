@@ -8,7 +8,8 @@ from kvconform.cases.format import Case
 from kvconform.coverage.aim import Aim
 from kvconform.coverage.constants import Constants
 from kvconform.coverage.probes import Line, watching
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.search.corpus import Corpus
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import Explored, SeededSource

@@ -9,7 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from kvconform.cases.actions import SUITES
 from kvconform.core.errors import clipped
-from kvconform.harness.interpreter import Example, Outcome
+from kvconform.harness.example import Example
+from kvconform.harness.outcome import Outcome
 from kvconform.results.messages import Command, View
 from kvconform.rules.checker import Violation
 from kvconform.search.generators.generator import Generator

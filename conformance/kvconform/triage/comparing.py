@@ -5,8 +5,9 @@ from collections import Counter
 
 from kvconform.cases.actions import SUITES
 from kvconform.cases.signature import features, injected_faults, pressure
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
 from kvconform.harness.on_base import OnBase
+from kvconform.harness.outcome import Outcome
 from kvconform.results.comparison import OVERALL, Comparison
 from kvconform.rules.checker import Violation
 from kvconform.rules.comparison import NoWorseThanTheBase

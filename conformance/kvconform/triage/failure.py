@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.rules.checker import Place, Violation
 from kvconform.rules.comparison import NoWorseThanTheBase
 from kvconform.triage.comparing import compared

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from kvconform.cases.baseline_entry import Entry
 from kvconform.cases.format import Case
 from kvconform.cases.signature import Signature, without
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.results.messages import (
     BY_THE_BASE,
     BY_THE_ENGINE,

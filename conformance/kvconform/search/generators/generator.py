@@ -20,7 +20,7 @@ from kvconform.trace import Role
 
 if TYPE_CHECKING:  # drivers import torch, and the machines' process does without
     from kvconform.harness.drivers.driver import Driver
-    from kvconform.harness.interpreter import Example
+    from kvconform.harness.example import Example
 
 Item = TypeVar("Item")
 SuiteDriver = TypeVar("SuiteDriver", bound="Driver")

@@ -35,7 +35,7 @@ from kvconform.trace import Role
 
 if TYPE_CHECKING:
     from kvconform.harness.drivers.engine import EngineDriver
-    from kvconform.harness.interpreter import Example
+    from kvconform.harness.example import Example
 
 UNTIL_IDLE = Step(times=40)
 WAITS = (45, 3, 20, 70)

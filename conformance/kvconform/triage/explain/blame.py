@@ -6,7 +6,8 @@ from kvconform.cases.actions import SUITES
 from kvconform.cases.format import Case
 from kvconform.cases.signature import same_across_connectors
 from kvconform.core.features import OPTIONS
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.results.report import Suspect
 from kvconform.rules import RULES
 from kvconform.rules.checker import Violation

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from kvconform import trace
 from kvconform.cases.actions import SUITES, Action, Hold, Poll, Release, Step, with_merged_steps
 from kvconform.cases.format import MAX_ACTIONS, Case
-from kvconform.harness.interpreter import Interpreter, Outcome
+from kvconform.harness.interpreter import Interpreter
+from kvconform.harness.outcome import Outcome
 from kvconform.protocols import Device, DeviceSession
 from kvconform.results.messages import ForcedRace
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from kvconform import trace
 from kvconform.cases.actions import Action, Step
 from kvconform.cases.format import Case
-from kvconform.harness.interpreter import Example, Interpreter
+from kvconform.harness.example import Example
+from kvconform.harness.interpreter import Interpreter
 from kvconform.model import Model
 from kvconform.protocols import Engine
 from kvconform.results.report import Line
