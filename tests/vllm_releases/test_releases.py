@@ -169,3 +169,11 @@ def test_runs_in_parallel_fetch_once_and_never_see_half_a_folder(tmp_path, monke
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fetch, range(4))) == [200] * 4
     assert len(fills) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("minor", range(26, 36))
+def test_no_feature_is_lost_on_a_supported_release(session, minor):
+    run = session(subject=OFFLOADING, vllm=f"0.{minor}", worker="auto")
+    assert len(run.prove()) > 30
+    assert run.report.inconclusive == []

@@ -116,6 +116,9 @@ def layer_spec(setup: EngineSetup, cache: Cache, is_of_a_pair: bool) -> Any:
         return seams.get(managers, f"{kind}Manager").layer_config(spec, **parameters)
     if setup.mla:
         kind = "SlidingWindowMLA" if group.window else "MLAAttention"
+    if setup.indexer_bytes and not cache.is_indexer:
+        # As in real models. Some releases tell an MLA layer from its indexer by nothing else.
+        shape["cache_dtype_str"] = "auto"
     return seams.get(specs, f"{kind}Spec")(**shape, **parameters)
 
 

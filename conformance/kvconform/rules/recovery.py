@@ -26,7 +26,8 @@ class SurvivesIoErrors(Checker):
         if self.ledger.excuse_for(event) == "an I/O error":
             cause = self.ledger.last_io_error
             message = f"{cause}, and the subject then raised {describe(event.error)}"
-            self.fail(message, event.site, source.stack_of(event.error), latent=True)
+            stack, kind = source.stack_of(event.error), type(event.error).__name__
+            self.fail(message, event.site, stack, latent=True, detail=kind)
 
 
 class FailedEntryIsDropped(Checker):

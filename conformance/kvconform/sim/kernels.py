@@ -328,6 +328,8 @@ def copy(
     label = f"a {direction or 'device'} copy"
     host = (origin, reads) if direction == "load" else (target, writes)
     is_pageable = direction and _is_pageable(*host)
+    if direction and simulation.capture and not is_pinned(host[0]):
+        raise DeviceError("torch copies only pinned host memory while a CUDA graph is captured")
     if direction == "load" and is_pageable:
         # The driver stages pageable memory before it returns; only the write comes later.
         out_of = simulation.run_on_host(label, out_of.clone, lambda: (reads, ()))
