@@ -220,6 +220,7 @@ def test_the_matrix_names_the_first_good_release_and_survives_one_that_fails_to_
     (user_folder / "broken" / "vllm" / "__init__.py").write_text(
         "raise ImportError('no such luck')"
     )
+    (user_folder / "kvconform.toml").write_text('leave_out = ["reload", "fail_forward"]')
     run = kvconform("matrix", "vllm:prefetch", "--vllm", "broken,0.29..0.30", "--examples", 10)
     matrix = json.loads((run.out / "matrix.json").read_text())
     assert (run.status, list(matrix["releases"].values())) == (1, ["cannot load", "fail", "pass"])

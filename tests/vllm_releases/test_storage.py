@@ -27,10 +27,11 @@ def test_engines_with_other_kv_share_none(broken_rules, differs):
     assert broken_rules(case, subject="vllm:FSOffloadingSpec") == set()
 
 
-def test_engines_with_other_ranks_share_only_whole_heads(broken_rules):
-    second = "submit: {request: B, tokens: 17, prefix: A, engine: 1}"
+@pytest.mark.parametrize("worker", ["auto", "fast"])
+def test_engines_with_other_ranks_share_only_whole_heads(broken_rules, worker):
+    second = "submit: {request: B, tokens: 17, max_tokens: 4, prefix: A, engine: 1}"
     case = case_of("{engines: 2, ranks: 2, second_engine: parallelism}", f"[{STORED}, {second}]")
-    settings = {"claims": ["keys-isolate-models"], "model": {"ranks": 2}}
+    settings = {"claims": ["keys-isolate-models"], "model": {"ranks": 2}, "worker": worker}
     faulty = on_disk("KeysByRank", faulty=True)
     assert broken_rules(case, **faulty, **settings) == {"keys-isolate-models"}
     assert broken_rules(case, **on_disk("KeysByRank"), **settings) == set()

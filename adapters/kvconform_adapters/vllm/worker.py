@@ -1,7 +1,7 @@
 """What vLLM's own worker and our imitation of it both need, as one rank of an engine."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -96,13 +96,17 @@ class Worker:
         replicas = setup.ranks if setup.mla else group.head_replicas or setup.head_replicas
         return self._rank_in_stage // replicas
 
+    def _parts_of(self, cache: Any) -> Sequence[torch.Tensor]:
+        """A part for each of the other engine's ranks whose heads this rank holds."""
+        pages, tp_ratio = cache_specs.as_pages(cache), self._placement.tp_ratio
+        if tp_ratio > 1 and pages.stride(1) < pages.stride(2):
+            raise NotImplementedError("unequal ranks are modelled only with a head-major layout")
+        return pages.chunk(tp_ratio, dim=1)
+
     def _note_caches(self, kv_cache_config: Any, caches: Mapping[str, torch.Tensor]) -> None:
         groups, setup = enumerate(kv_cache_config.kv_cache_groups), self.setup
         group_of = {name: number for number, group in groups for name in group.layer_names}
-        tp_ratio, first_shard = (
-            self._placement.tp_ratio,
-            self._placement.has_another_model * setup.ranks,
-        )
+        first_shard = self._placement.has_another_model * setup.ranks
         self.layers = [
             CacheLayer(
                 name,
@@ -121,7 +125,7 @@ class Worker:
                 kernel_blocks=len(part) // kv_cache_config.num_blocks,
             )
             for name, (number, group, is_indexer) in self.caches.items()
-            for offset, part in enumerate(cache_specs.as_pages(caches[name]).chunk(tp_ratio, dim=1))
+            for offset, part in enumerate(self._parts_of(caches[name]))
         ]
 
     @property
@@ -135,7 +139,8 @@ class Worker:
     def get_supported_kv_cache_layouts(self, *args: Any, **kwargs: Any) -> list[str]:
         """vLLM takes the first, unless the connector asks for another."""
         by_token, by_head = ["LBNHC", "BLNHC"], ["LBHNC", "BLHNC"]
-        layouts = by_head + by_token if self.setup.head_major else by_token + by_head
+        is_by_head = self.setup.head_major or self.setup.second_engine == "parallelism"
+        layouts = by_head + by_token if is_by_head else by_token + by_head
         return [layout for layout in layouts if layout[0] == "B" or not self.setup.block_major]
 
     def determine_available_memory(self, *args: Any, **kwargs: Any) -> int:
