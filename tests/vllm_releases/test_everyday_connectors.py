@@ -156,9 +156,9 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
 @pytest.mark.parametrize(
     "name", ["HostDict", "ForgetsWhatTheDeviceServed", "EvictsAPromptsStartFirst"]
 )
-def test_a_short_search_shows_a_wrong_order_of_eviction(session, name):
+def test_a_search_shows_a_wrong_order_of_eviction(session, name):
     tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
-    budget = {"search": "walker", "examples": 20, "worker": "fast"}
+    budget = {"search": "walker", "examples": 100, "worker": "fast"}
     run = offloading(session, {}, name, "host_dict", capabilities=tier, **budget)
     run.search("lifecycle")
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
@@ -199,7 +199,7 @@ def test_the_doctor_passes_a_connector_of_vllm(session, name):
 
 @pytest.mark.slow
 def test_a_case_from_a_fresh_server_replays_on_one(session, searched, tmp_path):
-    [finding, *_] = searched("KeepsItsFirstPageSize", faulty=True).findings
+    finding = next(f for f in searched("KeepsItsFirstPageSize", faulty=True).findings if f.fails)
     path, run = tmp_path / finding.case, session(**settings_of("KeepsItsFirstPageSize", True))
     assert run.run_case(path, files.load(path), optional=False).verdict == "fail"
 
