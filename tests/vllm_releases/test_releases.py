@@ -80,7 +80,7 @@ def test_search_alone_finds_the_original_bugs(
     ],
 )
 def test_the_machine_finds_the_original_bugs_in_mooncake(session, release, name, rule, needs):
-    run = session(subject=MOONCAKE, vllm=release, suite="lifecycle", search="machine", examples=20)
+    run = session(subject=MOONCAKE, vllm=release, suite="lifecycle", search="machine", examples=60)
     path = files.BUNDLED / "founding" / f"{name}.yaml"
     run.run_case(path, files.load(path), optional=False)
     [place] = [f.signature.place for f in run.take_report().findings if f.rule == rule]
