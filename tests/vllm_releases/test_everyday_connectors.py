@@ -158,7 +158,8 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
 )
 def test_a_search_shows_a_wrong_order_of_eviction(session, name):
     tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
-    budget = {"search": "walker", "examples": 100, "worker": "fast"}
+    # About one example in a hundred has a full tier, no fault, and a prompt that shows the order.
+    budget = {"search": "walker", "examples": 400, "worker": "fast"}
     run = offloading(session, {}, name, "host_dict", capabilities=tier, **budget)
     run.search("lifecycle")
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
