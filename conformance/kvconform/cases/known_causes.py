@@ -46,9 +46,9 @@ class KnownCause(Strict):
 
     @property
     def is_serious(self) -> bool:
-        """Whether it breaks a rule that fails a run by default."""
+        """Whether it does harm, and breaks a rule that fails a run by default."""
         rules = (RULES[place.split()[0].rstrip(":")] for place in self.places)
-        return any(rule.consequence not in WARNINGS for rule in rules)
+        return self.section != "waste" and any(rule.consequence not in WARNINGS for rule in rules)
 
     def is_in(self, subject: str, vllm_version: str | None) -> bool:
         version = parsed_version(vllm_version)
