@@ -77,7 +77,7 @@ def test_what_only_a_shell_could_read_is_refused_by_name(text, said):
 def test_init_keeps_both_lines_and_no_secret(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     secrets = ["HF_TOKEN=hush", "A=b c", "vllm", "serve", *WORDS, "--api-key", "hush", "hush"]
-    assert main(["init", "--", *secrets, "--", PLAIN]) == 0
+    assert main(["init", "--", "API_KEYS=hush", *secrets, "--", PLAIN]) == 0
     assert "hush" not in (tmp_path / "kvconform.toml").read_text()
     first, second = settings.from_file(tmp_path).serve
     assert (first.env, first.words, second.words) == ({"A": "b c"}, WORDS, WORDS)

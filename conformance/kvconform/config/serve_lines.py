@@ -42,7 +42,9 @@ class ServeLine(Strict):
             if word.startswith("-"):
                 is_a_secrets_value = bool(re.match(r"--(api[-_]key|hf[-_]token)", word))
             words += [] if is_a_secrets_value else [word]
-        env = (f"{k}={shlex.quote(v)}" for k, v in self.env.items() if not is_a_secrets_name(k))
+        # Unlike a config's `key_prefix`, a variable with KEY anywhere in its name is left out.
+        names = (name for name in self.env if not is_a_secrets_name(name))
+        env = (f"{k}={shlex.quote(self.env[k])}" for k in names if "key" not in k.lower())
         return " ".join([*env, shlex.join(["vllm", "serve", *words])])
 
 
