@@ -20,6 +20,7 @@ CASE = "{format: 1, suite: stores, actions: [submit: {request: A, tokens: 17}]}"
 
 
 def test_only_secrets_are_removed():
+    assert without_secrets({"api_keys": ["k"]}) == {"api_keys": ["REMOVED"]}
     config = {"stores": [{"api_key": "k", "key_prefix": "p", "max_token": 3}], "url": EXTRA["url"]}
     assert without_secrets(config) == {
         "stores": [{"api_key": "REMOVED", "key_prefix": "p", "max_token": 3}],

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 REMOVED = "REMOVED"
-_SECRET_KEY = re.compile("(key|key_id|token)$|secret|passw|credential", re.IGNORECASE)
+_SECRET_KEY = re.compile("(keys?|key_id|token)$|secret|passw|credential", re.IGNORECASE)
 _PASSWORD_IN_A_URL = re.compile(r"(?<=://)([^/:@\s]*:)([^/\s]+)(?=@)")
 # A shorter one, such as "test", would also match ordinary words in messages.
 _SHORTEST_IN_FREE_TEXT = 6
