@@ -56,6 +56,10 @@ class Action(Strict):
         """Whether it applies but would change nothing, so that a search need not draw it."""
         return False
 
+    def depends_on_timing(self, driver: Any) -> bool:
+        """False if it drains the engine first, so that a search need not try it at each event."""
+        return True
+
     @property
     def injected_faults(self) -> set[str]:
         """The ways in which it is a fault, or cuts something short."""
@@ -393,6 +397,9 @@ class Soak(Fault):
             (driver.stats["soaks"], "once is enough"),
         )
 
+    def depends_on_timing(self, driver: EngineDriver) -> bool:
+        return False
+
 
 class Restart(Fault):
     """Drains the engine and starts another, over whatever outlives it."""
@@ -402,11 +409,17 @@ class Restart(Fault):
     def is_futile(self, driver: EngineDriver) -> bool:
         return not driver.requests
 
+    def depends_on_timing(self, driver: EngineDriver) -> bool:
+        return False
+
 
 class Kill(Restart):
     """As `restart`, but the files that the next engine finds are those of this moment."""
 
     name = capability = "kill"
+
+    def depends_on_timing(self, driver: EngineDriver) -> bool:
+        return driver.may_write_files
 
     @property
     def plainer(self) -> Action:

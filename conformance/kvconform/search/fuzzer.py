@@ -7,13 +7,13 @@ from kvconform.cases.actions import with_merged_steps
 from kvconform.cases.format import Case
 from kvconform.coverage.aim import Aim
 from kvconform.coverage.constants import Constants
-from kvconform.coverage.probes import Line, watching
+from kvconform.coverage.probes import watching
 from kvconform.harness.interpreter import Interpreter
 from kvconform.harness.outcome import Outcome
 from kvconform.search.corpus import Corpus
 from kvconform.search.generators import GENERATORS
 from kvconform.search.generators.generator import Explored, SeededSource
-from kvconform.search.steering import Steering
+from kvconform.search.steering import Goal, Steering
 
 _ONE_INHERITED_IN = 4
 
@@ -47,10 +47,12 @@ class Fuzzer:
                     self._interpreter.run_once(case) if case else self._generate(beginning, lengths)
                 )
             whole = outcome.case
-            reached: dict[Line | str, Case] = dict.fromkeys(lines, whole)
-            for situation in sorted(outcome.reached) if self._suite == "lifecycle" else ():
-                actions = whole.actions[: lengths.get(situation)]
-                reached[situation] = whole.model_copy(update={"actions": actions})
+            reached = {Goal("line", line): whole for line in lines}
+            if self._suite == "lifecycle":
+                reached |= {Goal("rule", rule): whole for rule in sorted(outcome.exercised)}
+                for situation in sorted(outcome.reached):
+                    until_then = {"actions": whole.actions[: lengths.get(situation)]}
+                    reached[Goal("situation", situation)] = whole.model_copy(update=until_then)
             has_passed = not (outcome.failed or outcome.refusal or outcome.inconclusive)
             self.steering.note(reached, has_passed)
             outcome.case = whole.model_copy(update={"actions": with_merged_steps(whole.actions)})

@@ -1,18 +1,24 @@
-"""Draws a search towards the aimed lines and the situations that few examples reach."""
+"""Draws a search towards the aimed lines, situations and rules that few examples reach."""
 
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from kvconform.cases.format import Case
 from kvconform.coverage import probes
 from kvconform.coverage.aim import Aim
-from kvconform.coverage.probes import Line
 
-_SHARE_FOR_A_LINE = 1 / 4
-_SHARE_FOR_A_SITUATION = 1 / 8
+
+class Goal(NamedTuple):
+    kind: Literal["line", "situation", "rule"]
+    which: probes.Line | str
+
+
+_SHARES = {"line": 1 / 4, "situation": 1 / 8, "rule": 1 / 12}
+"""The share of the examples in which a goal of each kind should be reached."""
 _ONE_STEERED_IN = 2
-_FEWER_HITS = "fewer hits than the base"
+_FEWER_HITS = Goal("situation", "fewer hits than the base")
 _CASES_PER_GOAL = 8
 _MOST_ACTIONS = 40  # or variations of variations would grow without end
 
@@ -22,8 +28,8 @@ class Steering:
         self._aim = aim
         self._probes: dict[str, list[int]] = {}
         self._examples = 0
-        self._hits: Counter[Line | str] = Counter()
-        self._cases: defaultdict[Line | str, deque[Case]] = defaultdict(
+        self._hits: Counter[Goal] = Counter()
+        self._cases: defaultdict[Goal, deque[Case]] = defaultdict(
             lambda: deque(maxlen=_CASES_PER_GOAL)
         )
 
@@ -33,8 +39,9 @@ class Steering:
             self._probes[path] = [n for n, probe in enumerate(module.probes) if probe.line in lines]
         return self._probes[path]
 
-    def note(self, reached: Mapping[Line | str, Case], is_worth_varying: bool) -> None:
-        """For each line or situation of an example, its case up to where that was reached."""
+    def note(self, reached: Mapping[Goal, Case], is_worth_varying: bool) -> None:
+        """Takes each goal that an example reached, with its case. For a situation, the case ends
+        where the situation arose."""
         self._examples += 1
         self._hits.update(reached.keys())
         for goal, case in reached.items() if is_worth_varying else ():
@@ -48,16 +55,14 @@ class Steering:
 
     def case_to_go_on_from(self, rng: random.Random) -> Case | None:
         lacking = {
-            goal: self._examples * share - self._hits[goal]
-            for goal in self._cases
-            for share in [_SHARE_FOR_A_SITUATION if isinstance(goal, str) else _SHARE_FOR_A_LINE]
+            goal: self._examples * _SHARES[goal.kind] - self._hits[goal] for goal in self._cases
         }
         rare = [goal for goal in lacking if lacking[goal] > 0]
         if not rare or rng.randrange(_ONE_STEERED_IN):
             return None
         [goal] = rng.choices(rare, [lacking[each] ** 2 for each in rare])
         case = min(rng.choices(self._cases[goal], k=2), key=lambda case: len(case.actions))
-        if isinstance(goal, str):
+        if goal.kind == "situation":
             return case
         kept = rng.choice((0, len(case.actions), rng.randint(0, len(case.actions))))
         return case.model_copy(update={"actions": case.actions[:kept]})

@@ -114,6 +114,10 @@ class EngineDriver(Driver):
         return "a synchronous load can fail only with one group, and no step in flight"
 
     @property
+    def may_write_files(self) -> bool:
+        return self.subject.keeps_state or self.setup.disk_tier
+
+    @property
     def can_sleep(self) -> bool:
         can_pause = "pause" in self.subject.capabilities
         return can_pause and cast(PausableEngine, self._engine).can_sleep

@@ -53,7 +53,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     suite = "lifecycle"
     stops_per_event: ClassVar[Sequence[float]] = (0, 0.15, 0.3, 0.3, 0.6)
     """One is drawn for each example: how often in it each kind of event gets an action."""
-    feature_counts: ClassVar[Sequence[int]] = (0, 1, 2, 3, 4, 6)
+    feature_counts: ClassVar[Sequence[int]] = (0, 0, 1, 2, 3, 4, 6)
     """Few leave the rules on a host tier something to judge, and many cover more pairs."""
     favoured_features: ClassVar[Sequence[str]] = ()
     one_cold_in: ClassVar[int] = 5
@@ -114,6 +114,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
         super().attach(example)
         self._events, self._prompts = example.events, list[Submit]()
         self._applied: set[str] = set()
+        self._has_a_predictable_tier = example.ledger.tier.has_exact_room
         self._requests = Requests(self, self.driver.setup, self._constant)
         self._lengths = self._requests.lengths
 
@@ -121,8 +122,7 @@ class LifecycleGenerator(Generator["EngineDriver"]):
     def roles(self) -> tuple[Role, ...]:
         setup, roles = self.driver.setup, super().roles
         roles += ("rank",) if setup.workers > 1 else ()
-        can_kill = "kill" in self.subject.capabilities
-        has_files = can_kill and (self.subject.keeps_state or setup.disk_tier)
+        has_files = "kill" in self.subject.capabilities and self.driver.may_write_files
         return (*roles, "file") if setup.engines > 1 or has_files else roles
 
     def values_of(self, action: type[Action], key: str) -> Sequence[Any]:
@@ -208,10 +208,14 @@ class LifecycleGenerator(Generator["EngineDriver"]):
             variants.setdefault(self._variant(action), []).append(action)
         if variants:
             counts = self.explored.actions_at_events
-            rank = {name: (name in self._applied, counts[event, name]) for name in variants}
+            keys = {
+                name: (event if action.depends_on_timing(self.driver) else "any event", name)
+                for name, (action, *_) in variants.items()
+            }
+            rank = {name: (name in self._applied, counts[keys[name]]) for name in variants}
             variant = self.pick([name for name in rank if rank[name] == min(rank.values())])
             self._applied.add(variant)
-            counts[event, variant] += 1
+            counts[keys[variant]] += 1
             own = [a for a in variants[variant] if getattr(a, "request", None) == request]
             yield self.pick(own if own and not self.chance(4) else variants[variant])
 
@@ -273,6 +277,8 @@ class LifecycleGenerator(Generator["EngineDriver"]):
 
     def actions(self) -> Iterator[Action]:
         self._stops_per_event, self._loads_before = self.pick(self.stops_per_event), 0
+        if self._has_a_predictable_tier and self.chance(3):  # a fault excuses any eviction
+            self._stops_per_event = 0
         # It may go on from an earlier example.
         self._prompts = [request.submitted for request in self.driver.requests.values()][-3:]
         yield from self._run_with_faults() if self._prompts else self._round()
