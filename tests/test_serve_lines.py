@@ -9,7 +9,7 @@ from kvconform.cases import files
 from kvconform.cases.known_causes import known_causes
 from kvconform.cases.signature import REMOVABLE
 from kvconform.cli import main
-from kvconform.config import settings
+from kvconform.config import serve_lines, settings
 from kvconform.core.errors import UsageError
 from kvconform.core.features import FEATURES
 from kvconform.core.setups import RingSetup
@@ -82,6 +82,29 @@ def test_init_keeps_both_lines_and_no_secret(tmp_path, monkeypatch):
     first, second = settings.from_file(tmp_path).serve
     assert (first.env, first.words, second.words) == ({"A": "b c"}, WORDS, WORDS)
     assert first.folder == tmp_path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """vllm serve m --kv-transfer-config '{"kv_connector_extra_config": {"password": "zq"}}'""",
+        """vllm serve m --kv-transfer-config='{"kv_connector_extra_config": {"api_key": "zq"}}'""",
+        "vllm serve m --kv-transfer-config.kv_connector_extra_config.password zq",
+        "vllm serve m --kv-transfer-config.kv_connector_extra_config.password=zq",
+        "STORE=redis://me:zq@kv1 vllm serve m",
+    ],
+)
+def test_a_replay_command_has_no_secret_of_a_line_and_all_else(text):
+    [line] = serve_lines.parse(f"{text} --max-num-batched-tokens 64")
+    [expected] = serve_lines.parse(f"{text.replace('zq', 'REMOVED')} --max-num-batched-tokens 64")
+    assert [*serve_lines.parse(line.without_secrets())] == [expected]
+
+
+def test_another_exception_in_the_function_of_a_known_crash_is_not_that_crash():
+    [cause] = [c for c in known_causes() if "abort-before-scheduling" in c.cases]
+    place = "no-crash-on-legal-input", "vllm/scheduler.py:_build_store_jobs"
+    assert cause.shows_as((*place, "AssertionError at: assert keys"))
+    assert not cause.shows_as((*place, "KeyError at: jobs[key]"))
 
 
 def test_a_line_goes_with_no_other_subject_and_replaces_that_of_the_file():

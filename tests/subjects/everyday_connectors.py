@@ -344,7 +344,8 @@ class QuotesItsConfig(OnDisk):
     def unpack(self, pages, block):
         extra = self._vllm_config.kv_transfer_config.kv_connector_extra_config
         if extra["password"] == "hunter2":
-            raise KeyError(extra)
+            print("my config is", extra, os.environ.get("STORE_TOKEN"))
+            raise KeyError(extra, os.environ.get("STORE_TOKEN"))
         super().unpack(pages, block)
 
 

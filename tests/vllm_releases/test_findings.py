@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from packaging.specifiers import SpecifierSet
 
 from kvconform.cases import files
 from kvconform.cases.format import Case
@@ -19,6 +20,8 @@ from kvconform_adapters.vllm.releases import import_paths
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("0.36.0")]
 
+RELEASES = ("0.21.0", "0.22.1", "0.23.0", "0.24.0", "0.26.0", "0.27.1")
+RELEASES += tuple(f"0.{minor}.0" for minor in range(28, 37))
 EXTRA = "kv_connector_extra_config"
 DOCS = Path(__file__).parents[2] / "docs"
 WHOLE_PAGE = (DOCS / "findings.md").read_text()
@@ -57,6 +60,28 @@ def test_the_case_names_its_cause_and_passes_with_the_stated_change(session, cau
     assert (finding.known, finding.cause.title) == (True, cause.title)
     changed = case.to_data() | {"setup": case.setup | yaml.safe_load(cause.passes_with[name])}
     assert errors_in(run, path, Case.model_validate(changed)) == []
+
+
+def last_release_with(cause):
+    return [release for release in RELEASES if release in SpecifierSet(cause.releases)][-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cause",
+    sorted((c for c in known_causes() if BUNDLED.keys() & c.cases), key=last_release_with),
+    ids=lambda cause: cause.cases[0],
+)
+def test_a_bundled_case_of_the_cause_is_recognised_as_that_cause(session, cause):
+    release, named = last_release_with(cause), []
+    for path in (BUNDLED[name] for name in cause.cases if name in BUNDLED):
+        case = files.load(path)
+        listed = (f.subject for f in case.known_failures if f.covers(f.subject, release))
+        if subject := next((s for s in listed if cause.is_in(s, release)), None):
+            run = session(subject=subject, vllm=release, worker="real")
+            run.run_case(path, case, optional=True)
+            named += [(f.cause and f.cause.title, f.where, f.detail) for f in run.report.findings]
+    assert cause.title in [title for title, *_ in named], named
 
 
 def dotted(line):

@@ -9,6 +9,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from kvconform.cases import files
+from kvconform.cases.signature import kind_of
 from kvconform.core.setups import Strict
 from kvconform.core.validation import FormatOne, parsed_version
 from kvconform.rules import RULES
@@ -29,7 +30,8 @@ class KnownCause(Strict):
     """Features and faults. `a|b` is either of them, `!a` is the absence of one, and `key=value`
     is a key of the connector's config."""
     places: tuple[str, ...] = ()
-    """The rules that it breaks. `RULE in FUNCTION` and `RULE: DETAIL` match only such findings."""
+    """The rules that it breaks. `RULE in FUNCTION`, `RULE: DETAIL` and, for a crash,
+    `RULE in FUNCTION: EXCEPTION` match only such findings."""
     cases: tuple[str, ...] = ()
     """Bundled ones, or files in docs/findings."""
     passes_with: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
@@ -73,7 +75,8 @@ class KnownCause(Strict):
     def shows_as(self, place: Place) -> bool:
         """The file is not compared, since releases move code."""
         rule, where, detail = place
-        spellings = {rule, f"{rule} in {where.rpartition(':')[2]}", f"{rule}: {detail}"}
+        in_function = f"{rule} in {where.rpartition(':')[2]}"
+        spellings = {rule, in_function, f"{rule}: {detail}", f"{in_function}: {kind_of(detail)}"}
         return not spellings.isdisjoint(self.places)
 
 

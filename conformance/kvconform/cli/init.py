@@ -65,7 +65,7 @@ def _string(text: str, as_a_block: bool = False) -> str:
 
 def _subject_lines(folder: Path, flags: Settings) -> str:
     if flags.serve:
-        lines = "\n".join(line.without_secrets() for line in flags.serve)
+        lines = "\n".join(line.without_credentials() for line in flags.serve)
         return (
             f"# As it stands in your script; two for a P/D pair.\nserve = {_string(lines, True)}\n"
         )

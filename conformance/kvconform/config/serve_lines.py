@@ -1,12 +1,13 @@
 """Finds the `vllm serve` commands in a piece of a shell script. Nothing in it is run."""
 
+import json
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kvconform.core.redaction import is_a_secrets_name
+from kvconform.core.redaction import is_a_secrets_name, without_secrets
 from kvconform.core.setups import Strict
 
 MAX_LINES = 2
@@ -36,16 +37,38 @@ class ServeLine(Strict):
     folder: Path | None = None
     """Of the settings file that has the line. Its paths are relative to that."""
 
-    def without_secrets(self) -> str:
+    def without_credentials(self) -> str:
+        """The line without the server's own keys. It keeps the connector's, which a run needs."""
         words, is_a_secrets_value = [], False
         for word in self.words:
             if word.startswith("-"):
                 is_a_secrets_value = bool(re.match(r"--(api[-_]key|hf[-_]token)", word))
             words += [] if is_a_secrets_value else [word]
-        # Unlike a config's `key_prefix`, a variable with KEY anywhere in its name is left out.
-        names = (name for name in self.env if not is_a_secrets_name(name))
-        env = (f"{k}={shlex.quote(self.env[k])}" for k in names if "key" not in k.lower())
+        env = (f"{k}={shlex.quote(v)}" for k, v in self.env.items() if not is_a_secrets_name(k))
         return " ".join([*env, shlex.join(["vllm", "serve", *words])])
+
+    def without_secrets(self) -> str:
+        """As `without_credentials`, and with each secret that is left replaced."""
+        words, flag = [], ""
+        for word in self.words:
+            start, value = "", word
+            if word.startswith("-"):
+                flag, equals, value = word.partition("=")
+                start = flag + equals
+            words.append(start + _value_without_secrets(flag, value))
+        changes = {"env": without_secrets(self.env), "words": words}
+        return self.model_copy(update=changes).without_credentials()
+
+
+def _value_without_secrets(flag: str, text: str) -> str:
+    """A flag may name a key of a JSON argument, as in `--kv-transfer-config.KEY`."""
+    key = flag.rpartition(".")[2] if "." in flag else ""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = text
+    clean = without_secrets(value, key)
+    return text if clean == value else clean if isinstance(clean, str) else json.dumps(clean)
 
 
 class _Unknown(ValueError):

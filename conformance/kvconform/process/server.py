@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import pkgutil
 from collections.abc import Callable
 
@@ -71,7 +72,7 @@ class Server:
             probes.forget_aimed_lines()
             probes.start_afresh()
         self._last_on_base = {}
-        conceal(job.subject.kv_transfer_config)
+        conceal(job.subject.kv_transfer_config, dict(os.environ))
         self._serve(job)
         if isinstance(job.work, Search | Replay):
             self._send_new_coverage(job.aim)

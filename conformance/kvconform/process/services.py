@@ -58,7 +58,7 @@ class RunningService:
         home: Path,
         log: Path,
     ) -> None:
-        self._service, self._log = service, log
+        self._service, self.log = service, log
         self.port = placeholders.fill(service.ready_port)
         program, *arguments = map(str, placeholders.fill(service.command))
         # A package's scripts lie beside this Python, also if its environment is not activated.
@@ -81,7 +81,7 @@ class RunningService:
 
     def _is_ready(self) -> bool:
         ready = self._service.ready
-        if ready.log and ready.log not in self._log.read_text(errors="replace"):
+        if ready.log and ready.log not in self.log.read_text(errors="replace"):
             return False
         if self.port is None:
             return True
@@ -110,5 +110,5 @@ class RunningService:
         return None if status is None else self._describe(f"ended with status {status}")
 
     def _describe(self, what: str) -> str:
-        heading = f"service {self._service.label} {what}; its log is {self._log}"
-        return "\n".join([heading, *tail(self._log)])
+        heading = f"service {self._service.label} {what}; its log is {self.log}"
+        return "\n".join([heading, *tail(self.log)])

@@ -14,7 +14,7 @@ from kvconform.config.deployment import Deployment
 from kvconform.config.environment import Environment
 from kvconform.config.settings import Settings, with_preset
 from kvconform.core.errors import UsageError
-from kvconform.core.redaction import REMOVED, conceal, secrets_in
+from kvconform.core.redaction import REMOVED, secrets_in
 from kvconform.coverage.aim import Aim
 from kvconform.process.supervisor import ChildLost, Launch, Supervisor
 from kvconform.protocols import WorkerKind
@@ -87,9 +87,8 @@ class SubjectProcess:
         if REMOVED in secrets_in(settings.kv_transfer_config):
             raise UsageError(
                 f"a secret of the connector's config is {REMOVED}, as in every saved case. Give "
-                "the whole config as --kv-transfer-config, or in kvconform.toml"
+                "the whole config as --kv-transfer-config, in --serve, or in kvconform.toml"
             )
-        conceal(settings.kv_transfer_config)
         return plugins.SubjectChoice(
             name=settings.subject_name,
             kv_transfer_config=settings.kv_transfer_config,

@@ -21,6 +21,7 @@ from kvconform.cases.signature import Signature
 from kvconform.config.environment import SET_BY_USER, Environment
 from kvconform.core import source
 from kvconform.core.errors import clipped
+from kvconform.core.redaction import conceal, redact_file
 from kvconform.process import orphans
 from kvconform.process.journal import last_case
 from kvconform.process.services import Placeholders, RunningService, tail
@@ -156,6 +157,7 @@ class Child:
             self._pipe.send_bytes(text.encode())
 
     def ask(self, job: Job, watchdog_seconds: float) -> Iterator[Message]:
+        conceal(job.subject.kv_transfer_config, self._environment)
         self._start_services()
         self._journal.write_bytes(b"")
         # A folder that no service shares is left for the child to make afresh for each example.
@@ -256,6 +258,9 @@ class Child:
                 process.wait()
             self._pipe.close()
             self._scratch.cleanup()
+            for log in (self._log, *(service.log for service in self._services)):
+                with contextlib.suppress(FileNotFoundError):  # the output folder may be gone
+                    redact_file(log)
 
 
 class Supervisor:
