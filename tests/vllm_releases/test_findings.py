@@ -77,7 +77,8 @@ def test_a_bundled_case_of_the_cause_is_recognised_as_that_cause(session, cause)
     for path in (BUNDLED[name] for name in cause.cases if name in BUNDLED):
         case = files.load(path)
         listed = (f.subject for f in case.known_failures if f.covers(f.subject, release))
-        if subject := next((s for s in listed if cause.is_in(s, release)), None):
+        other = next((subject for subject in listed if cause.is_in(subject, release)), None)
+        if subject := subject_with(cause, case, release) or other:
             run = session(subject=subject, vllm=release, worker="real")
             run.run_case(path, case, optional=True)
             named += [(f.cause and f.cause.title, f.where, f.detail) for f in run.report.findings]
