@@ -33,6 +33,9 @@ def _section(rule: type[Checker], example: RuleExample) -> str:
         rule.requires.description, f"every connector, given {rule.requires.description}"
     )
     is_a_warning = rule.consequence in WARNINGS and not rule.only_if_claimed
+    if rule.needs_race_detector:
+        is_a_race = rule.consequence == "corruption"
+        subjects += "; on hardware it shows as wrong bytes" if is_a_race else "; not on hardware"
     variants = [f"`{name}`" for name, variant in VARIANTS.items() if variant.rule == rule.name]
     return f"""
 ## {rule.name}
@@ -41,7 +44,7 @@ def _section(rule: type[Checker], example: RuleExample) -> str:
 
 - Consequence: {rule.consequence}{"; a warning unless claimed or `--strict`" * is_a_warning}
 - Hooks: {example.hooks}
-- Applies to: {subjects}{"; on hardware it shows as wrong bytes" * rule.needs_race_detector}
+- Applies to: {subjects}
 - Faulty variant: {", ".join(variants)}
 
 ```python

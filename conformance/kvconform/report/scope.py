@@ -42,7 +42,7 @@ def _effort(report: Report) -> Iterator[str]:
     if report.violations:
         yield (
             f"failures in all: {report.violations.total()}, of which {report.suppressed.total()} "
-            "also happen on the base, are in the baseline, or are faults of vLLM's engine"
+            "also happen on the base, are in the baseline, or are bugs of vLLM's engine"
         )
     yield from (
         f"{rule}: {state}" for rule, state in report.rules.items() if state != NOT_EXERCISED

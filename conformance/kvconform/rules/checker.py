@@ -72,7 +72,7 @@ class Checker:
     only_if_claimed: ClassVar[bool] = False
     """For promises that the connector contract does not ask for."""
     needs_race_detector: ClassVar[bool] = False
-    """On hardware the same fault shows as wrong bytes, under another rule."""
+    """It runs only on the simulator. On hardware a race shows as wrong bytes, in another rule."""
 
     relies_on_capacity: ClassVar[bool] = False
     """Whether its verdict may change with how much the host tier really holds."""

@@ -31,8 +31,8 @@ class SurvivesIoErrors(Checker):
 
 
 class FailedEntryIsDropped(Checker):
-    """The connector does not keep offering a prefix whose load has failed. After three failed loads
-    of the same prefix, with no new fault in between, the entry is still valid in its index."""
+    """The connector does not keep offering a prefix whose load has failed. The rule is broken
+    by three failed loads of the same prefix with no new fault in between."""
 
     name, consequence = "failed-entry-is-dropped", "waste"
     requires = Requirement("a failed load")

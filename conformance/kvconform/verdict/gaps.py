@@ -60,5 +60,5 @@ def gaps(tallies: Mapping[str, Tally], on_engines: Tally, subject: SubjectInfo) 
         what = "the connector never loaded anything" if has_stepped else "no engine step ran"
         found += unexcused(f"{what} in {examples} examples")
     if 2 * (cut_short := sum(tally.suppressed[BY_THE_ENGINE] for tally in engine)) > examples:
-        found += unexcused(f"a fault of the engine ended {cut_short} of {examples} examples early")
+        found += unexcused(f"a bug of the engine ended {cut_short} of {examples} examples early")
     return found + _of_the_copies(on_engines, subject)
