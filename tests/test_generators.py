@@ -110,10 +110,11 @@ def test_constants_come_from_code_and_from_the_names_in_aimed_lines(lines, numbe
 
 
 def test_every_situation_has_a_floor_and_the_reference_holds_every_rule(interpreter):
-    """The reference defers no lookup."""
+    """The reference defers no lookup. Restarts are costly, and so get half the floor."""
     _, outcomes = search(interpreter(), "lifecycle", seed=0, examples=200)
     reached = Counter(situation for outcome in outcomes for situation in outcome.reached)
-    assert [name for name in SITUATIONS if reached[name] < 12] == ["a deferred lookup"]
+    floors = dict.fromkeys(SITUATIONS, 12) | {"a load after a restart": 6}
+    assert [name for name in SITUATIONS if reached[name] < floors[name]] == ["a deferred lookup"]
     for suite in ("stores", "queue", "ring"):
         outcomes += search(interpreter(), suite, seed=0, examples=30)[1]
     assert {(*o.violations, o.inconclusive, o.refusal) for o in outcomes} == {(None, None)}

@@ -64,7 +64,7 @@ def checked(report: Report) -> list[Topic]:
     if compared := report.comparison.examples[OVERALL]:
         hits, on_base = report.comparison.hit_tokens, report.comparison.hit_tokens_on_base
         detail = f"they hit {hits[OVERALL]} tokens here, and {on_base[OVERALL]} on {report.against}"
-        topics.append(Topic(f"{count(compared, 'example')} also ran on the base", [detail]))
+        topics.append(Topic(f"{compared} of them also ran on the base", [detail]))
     if report.coverage:
         topics.append(Topic(coverage.summary(report.coverage)))
     return topics
