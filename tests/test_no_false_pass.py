@@ -212,8 +212,9 @@ def test_what_counts_as_worse(changes, detail):
 
 
 def test_a_warning_of_the_base_is_marked_and_equal_code_is_no_worse(session):
-    fault = "no-hits:priority"
-    report = searched(session(fault, on_base=fault, setup={"priority": True}))
+    run = session("no-hits:priority", on_base="no-hits:priority")
+    run.run_case(Path("a.yaml"), case_of({"priority": True}), optional=False)
+    report = searched(run)
     assert (report.verdict, report.rules[WORSE]) == ("pass", "held")
     assert {(f.warning, f.preexisting, f.new) for f in report.findings} == {(True, True, False)}
 
