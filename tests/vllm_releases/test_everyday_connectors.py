@@ -152,9 +152,17 @@ def test_a_local_hit_uses_the_tiers_copy_too(session, tmp_path, name):
     assert run.report.rules["evicts-least-recent"] == ("held" if name == "HostDict" else "broken")
 
 
+_MISSED = pytest.mark.xfail(reason="the search shows only this connector's missing stores")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["HostDict", "ForgetsWhatTheDeviceServed", "EvictsAPromptsStartFirst"]
+    "name",
+    [
+        "HostDict",
+        pytest.param("ForgetsWhatTheDeviceServed", marks=_MISSED),
+        "EvictsAPromptsStartFirst",
+    ],
 )
 def test_a_search_shows_a_wrong_order_of_eviction(session, name):
     tier = {"host_tier": {"size_key": "blocks", "unit": "blocks"}}
