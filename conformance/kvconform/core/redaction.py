@@ -13,7 +13,7 @@ _SECRETS_NAME = re.compile(
 _PASSWORDS_NAME = re.compile("secret|passw", re.IGNORECASE)
 """Under any other name, a number is a size, such as that of `max_keys`."""
 _PASSWORD_IN_A_URL = re.compile(r"(?P<before>://[^/:@\s]*:)(?P<secret>[^/\s]+)(?=@)")
-_PARAMETER = re.compile(r"(?P<before>(?P<name>[\w-]+)=)(?P<secret>[^\s&;]+)")
+_PARAMETER = re.compile(r"(?<![\w-])(?P<before>(?P<name>[\w-]++)=)(?P<secret>[^\s&;]+)")
 _SHORTEST_IN_FREE_TEXT = 6
 _concealed: set[str] = set()
 
