@@ -15,7 +15,7 @@ from kvconform.cases.signature import kind_of
 from kvconform.config.settings import Settings
 from kvconform.config.trust import untrusted_parts
 from kvconform.core.features import CONDITIONS, names_in
-from kvconform.core.redaction import without_secrets
+from kvconform.core.redaction import redacted, without_secrets
 from kvconform.core.setups import EngineSetup
 from kvconform.core.validation import expanded, is_version
 from kvconform.results.messages import Found, SubjectInfo
@@ -47,7 +47,7 @@ def as_typed(path: Path) -> str:
 def _replay_command(case: Case, path: Path, settings: Settings, needs_the_base: bool) -> str:
     words = ["kvconform", "replay", as_typed(path)]
     lines = (line.without_secrets() for line in settings.serve if not line.folder)
-    words += [f"--serve={line}" for line in lines]
+    words += [f"--serve={redacted(line)}" for line in lines]
     for key, value in untrusted_parts(case).items():
         if settings.serve and key != "vllm":
             continue
